@@ -1,0 +1,1 @@
+"""Benchmarks. Run each module from a checkout with ``python -m bench.NAME``."""

@@ -1,0 +1,241 @@
+"""Fit the network behind the boundary condition, and write it into the package.
+
+Each generated problem gives a forest, probe rows, and the votes that a second forest gives those rows
+in trees that did not draw them. Later rounds first stream requests through the forests with the
+previous round's network, so that the next one learns to discount past edits. No real dataset is
+used, which leaves all of them free for `bench.forgetting` to judge the result.
+"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from joblib import Memory, Parallel, delayed
+from safetensors.numpy import save_file
+from threadpoolctl import threadpool_limits
+from tqdm.auto import tqdm
+
+from bench.problems import make_problem
+from mumi_gpu._forest import Forest
+from mumi_gpu._input import Rows
+from mumi_gpu._journal import Journal
+from mumi_gpu._ledger import Ledger
+from mumi_gpu._methods import boundary, growth, local
+from mumi_gpu._model import Model, Request
+from mumi_gpu._recipe import NO_DEPTH_LIMIT, Recipe, Sampling, count_features
+from mumi_gpu.kernels import Cpu, SplitRule
+from mumi_gpu.kernels.common import Array
+from mumi_gpu.kernels.evidence import HIDDEN, N_EVIDENCE
+
+CPU = Cpu(n_jobs=1)
+REFERENCE_TREES = 120
+GROUP_ROWS = 48
+BIAS_WEIGHT = 6.0
+
+
+class Case(NamedTuple):
+    model: Model
+    rows: Rows
+    probes: Array
+    unseen_votes: Array  # (n_probes, 2) hard and soft
+
+
+class Group(NamedTuple):
+    """Probe rows of one class in one state of a forest."""
+
+    evidence: Array
+    class_inputs: Array
+    falls: Array
+
+
+def _grow(
+    rows: Rows, recipe: Recipe, n_trees: int, seed: int, left_out: Array
+) -> tuple[Forest, Array]:
+    """Return a forest, and which rows each tree drew. Our grower stands in for the slower trainers."""
+    n_rows, n_classes = len(rows.labels), len(recipe.sampling.rates)
+    ids = np.arange(n_rows, dtype=np.int32)
+    pool = growth.Pool(
+        rows.keys, rows.labels, ids, *recipe.sampling.for_rows(rows.labels, None, np)
+    )
+    pool.rates[left_out] = 0
+    seeds, depths = (
+        growth.tree_seeds(seed, 0, n_trees, np),
+        np.full(n_trees, recipe.max_depth, np.int32),
+    )
+    plots = growth.Plots(np.tile(ids, n_trees), np.arange(n_trees + 1) * n_rows, seeds, depths)
+    members, _, bounds = growth.draw(CPU, pool, plots, bootstrap=True)
+    drawn = np.zeros((n_trees, n_rows), bool)
+    drawn[np.repeat(np.arange(n_trees), np.diff(bounds)), members] = True
+    trees = list(growth.grow(CPU, pool, plots, n_classes, recipe.rule, bootstrap=True).one_by_one())
+    return Forest.build(trees, np.ones(n_trees), n_trees, rows.keys.shape[1], CPU), drawn
+
+
+def make_case(seed: int) -> Case:
+    X, y, settings = make_problem(seed)
+    keys, sizes = CPU.encode_rows(X)[0], np.bincount(y)
+    rows, balance, ones = (
+        Rows(keys, keys, y.astype(np.int32)),
+        sizes.mean() / sizes,
+        np.ones(len(sizes)),
+    )
+    rates = (settings["max_samples"] or 1.0) * (
+        balance if settings["class_weight"] == "balanced" else ones
+    )
+    units = balance if settings["class_weight"] == "balanced_subsample" else ones
+    n_tried, entropy = (
+        count_features(settings["max_features"], X.shape[1]),
+        settings["criterion"] == "entropy",
+    )
+    recipe = Recipe(
+        SplitRule(n_tried, 2, settings["min_samples_leaf"], 0.0, entropy, False),
+        settings["max_depth"] or NO_DEPTH_LIMIT,
+        Sampling(True, True, "known", True, rates, units, sizes.astype(float)),
+    )
+    # Hardly any tree misses a row of a heavily drawn class, so a few such rows are left out instead.
+    rng, heavy = np.random.default_rng(seed), rates > 1.6
+    quotas = np.minimum(
+        np.where(heavy, np.maximum(sizes // 20, 2), sizes // 2), max(GROUP_ROWS, 400 // len(sizes))
+    )
+    probes = np.concatenate(
+        [rng.permutation(np.flatnonzero(y == c))[:n] for c, n in enumerate(quotas)]
+    )
+    forest, _ = _grow(rows, recipe, settings["n_estimators"], int(rng.integers(2**62)), probes[:0])
+    reference, drawn = _grow(
+        rows, recipe, REFERENCE_TREES, int(rng.integers(2**62)), probes[heavy[y[probes]]]
+    )
+    counts = reference.counts[CPU.find_leaves(reference.original, keys[probes])]
+    own = counts[:, np.arange(len(probes)), y[probes]]
+    votes = np.stack([counts.argmax(axis=2) == y[probes], own / counts.sum(axis=2)], axis=2)
+    unseen = ~drawn[:, probes, None]
+    context = np.zeros((len(sizes), 1 + N_EVIDENCE))
+    model = Model(forest, recipe, Ledger(False, np.zeros(0, np.uint64)), seed, 0 * sizes, context)
+    return Case(model, rows, probes, (votes * unseen).sum(axis=0) / unseen.sum(axis=0))
+
+
+def _observe(case: Case, model: Model, soft: bool, rng: np.random.Generator) -> list[Group]:
+    rows = case.rows.take(case.probes)
+    evidence = boundary.gather_evidence(
+        model, CPU.find_leaves(model.forest.original, rows.keys), rows.labels, None
+    )
+    falls, groups = evidence[:, int(soft)] - case.unseen_votes[:, int(soft)], []
+    blank = replace(model, context=np.zeros_like(model.context))
+    for label in rng.permutation(np.unique(rows.labels))[:3]:
+        members = rng.permutation(np.flatnonzero(rows.labels == label))
+        # A model that never saw its training rows has a context of only the rows it has forgotten.
+        for known in (members, members[: int(GROUP_ROWS ** rng.random())]):
+            context = boundary.updated_context(blank, evidence[known], rows.labels[known])
+            chosen = rng.choice(known, min(len(known), GROUP_ROWS), replace=False)
+            groups.append(
+                Group(
+                    evidence[chosen],
+                    boundary.class_inputs(model, context, soft)[label],
+                    falls[chosen],
+                )
+            )
+    return groups
+
+
+def examples(case: Case, network: boundary.Network | None) -> list[Group]:
+    """Observe a fresh forest and, given a network, the same forest along a stream of requests."""
+    model, rng = case.model, np.random.default_rng(case.model.seed)
+    groups = [*_observe(case, model, False, rng), *_observe(case, model, True, rng)]
+    if network is None:
+        return groups
+    for soft in (False, True):
+        arrays = {
+            name: getattr(case.model.forest, name).copy() for name in ("nodes", "counts", "parents")
+        }
+        model = replace(case.model, forest=replace(case.model.forest, **arrays))
+        others = rng.permutation(np.setdiff1d(np.arange(len(case.rows.labels)), case.probes))
+        model = replace(
+            model, context=boundary.context_from_sample(model, case.rows.take(case.probes), None)
+        )
+        share = boundary.MOST_DRIFT * rng.random() ** 1.5
+        for step, chosen in enumerate(
+            np.array_split(others[: max(8, int(share * len(case.rows.labels)))], 8)
+        ):
+            rows = case.rows.take(chosen)
+            request = Request(
+                rows, chosen, None, np.bincount(rows.labels, minlength=model.forest.n_classes)
+            )
+            model = local.plan(model, request, soft, False, network).apply(Journal())
+            model = replace(model, forgotten=model.forgotten + request.class_rows)
+            if step in (2, 7):
+                groups += _observe(case, model, soft, rng)
+    return groups
+
+
+def fit_network(groups: list[Group], n_steps: int) -> boundary.Network:
+    """Minimise the rows' squared error plus, weighted up, that of each group's mean, with Adam."""
+    sizes = np.array([len(group.falls) for group in groups])
+    starts = np.cumsum(sizes) - sizes
+    evidence, falls = (np.concatenate([group[field] for group in groups]) for field in (0, 2))
+    classes = np.array([group.class_inputs for group in groups])
+    centre = np.append(evidence.mean(axis=0), classes.mean(axis=0)[:-1])
+    scale = np.append(evidence.std(axis=0), classes.std(axis=0)[:-1])
+    scale[scale < 1e-9] = np.inf  # the first round has no drift
+    rng = np.random.default_rng(0)
+    shapes = [(len(centre) + 1, HIDDEN), (HIDDEN + 1, HIDDEN), (HIDDEN + 1, 1)]
+    layers = [(rng.normal(size=shape) / np.sqrt(shape[0])).astype(np.float32) for shape in shapes]
+    moments = [np.zeros((2, *shape), np.float32) for shape in shapes]
+    for step in tqdm(range(n_steps), "fitting", leave=False):
+        batch = rng.integers(len(groups), size=48)
+        owner = np.repeat(np.arange(len(batch)), sizes[batch])
+        rows = (
+            np.arange(len(owner)) + (starts[batch] - np.cumsum(sizes[batch]) + sizes[batch])[owner]
+        )
+        values = (
+            (np.hstack([evidence[rows], classes[batch[owner], :-1]]) - centre) / scale
+        ).astype(np.float32)
+        inputs = []
+        for layer in layers:
+            inputs.append(np.maximum(values, 0) if inputs else values)
+            values = inputs[-1] @ layer[:-1] + layer[-1]
+        errors = values[:, 0] - 10 * falls[rows]
+        # Errors count relative to the noise of a vote, which is least for easy rows.
+        emphasis = 1 / (0.5 + 4 * evidence[rows, 1] * (1 - evidence[rows, 1]))
+        errors = emphasis * errors + BIAS_WEIGHT * (np.bincount(owner, errors) / GROUP_ROWS)[owner]
+        gradient = (errors / len(rows)).astype(np.float32)[:, None]
+        pace = 3e-3 * min(step / 200, 1 - step / n_steps)
+        for layer, given, moment in zip(layers[::-1], inputs[::-1], moments[::-1], strict=True):
+            change = np.vstack([given.T @ gradient, gradient.sum(axis=0)])
+            gradient = (gradient @ layer[:-1].T) * (given > 0)
+            moment[0] += 0.1 * (change - moment[0])
+            moment[1] += 0.01 * (change**2 - moment[1])
+            layer -= pace * (moment[0] / (np.sqrt(moment[1]) + 1e-8) + 0.05 * layer)
+    first = layers[0][:-1] / scale[:, None]
+    for_class = np.vstack([first[N_EVIDENCE:], layers[0][-1] - centre @ first])
+    return boundary.Network(
+        first[:N_EVIDENCE], for_class, layers[1].astype(float), layers[2][:, 0].astype(float) / 10
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--problems", type=int, default=1500)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=60_000)
+    parser.add_argument(
+        "--cache", type=Path, default=Path("results/calibration"), help="needs 15 GB"
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path(boundary.__file__).with_suffix(".safetensors")
+    )
+    args = parser.parse_args()
+    cached_case, network = Memory(args.cache, verbose=0).cache(make_case), None
+    for _ in range(args.rounds):
+        observe = delayed(lambda seed, network: examples(cached_case(seed), network))
+        found = Parallel(-1)(
+            observe(seed, network) for seed in tqdm(range(args.problems), "problems")
+        )
+        with threadpool_limits(1):
+            network = fit_network([group for groups in found for group in groups], args.steps)
+        save_file(
+            {name: layer.astype(np.float32) for name, layer in network._asdict().items()}, args.out
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""Everything that a fitted estimator knows, and a request to change it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ._forest import Forest
+from ._input import Rows
+from ._journal import Journal
+from ._ledger import Ledger
+from ._recipe import Recipe
+from .kernels.common import Array, scramble
+
+
+@dataclass(frozen=True)
+class Model:
+    forest: Forest
+    recipe: Recipe
+    ledger: Ledger
+    seed: int
+    forgotten: Array  # (n_classes,) the rows forgotten so far
+    context: Array  # (n_classes, 1 + N_EVIDENCE) a number of recent rows, and their mean evidence
+    n_local: int = 0  # the rows forgotten by "local"
+    n_imaged: int = 0  # the rows that the image trees stand for
+    image_check: int = 0  # the low bits of the sum of their digests
+
+    @property
+    def next_seed(self) -> int:
+        """Return 63 random bits for the next request."""
+        return int(scramble(self.seed, int(self.forgotten.sum()))) >> 1
+
+
+class Request(NamedTuple):
+    rows: Rows
+    digests: Array  # on the host, as are the next two
+    weights: Array | None
+    class_rows: Array  # (n_classes,)
+
+
+class Changes(NamedTuple):
+    leaves_edited: int = 0
+    leaves_turned: int = 0
+    subtrees_regrown: int = 0
+    image_trees_added: int = 0
+    image_trees_removed: int = 0
+
+
+class Edit(NamedTuple):
+    apply: Callable[[Journal], Model]
+    changes: Changes

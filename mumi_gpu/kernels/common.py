@@ -1,0 +1,96 @@
+"""The data layout and the helpers that all Numba twins share. `common.cuh` mirrors this file.
+
+A *key* is a float recoded as an unsigned integer of the same order, so that comparisons are exact
+for subnormals on a GPU too. Both zeros have one key, and NaN has `MISSING`.
+
+A *node* is two unsigned words::
+
+    split   [ key of the threshold ]  [ offset to left child | missing goes right | feature ]
+    leaf    [ 1...1 | mixed | class ]  [ 0 ]
+
+A row goes right, to the left child's neighbour, when its key is above the threshold. A leaf's first
+word is above every key and its offset is 0, so a row that has arrived stays where it is. The offset
+is signed and starts at bit `shift`.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, cast
+
+import numba
+import numpy as np
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+Array: TypeAlias = Any
+"""A NumPy or CuPy array, on the device of the forest."""
+
+MISSING = 0
+CLASS_MASK = 0xFFFF
+MIXED_LEAF = 1 << 16
+LEAF = -(1 << 17)
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _compiler(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return cast(Any, numba.njit(nogil=True, cache=True, error_model="numpy", **options))
+
+
+compiled = _compiler()
+inlined = _compiler(forceinline=True)
+# An unsigned index spares Numba's test for negative ones, which would double a hot loop.
+at: Callable[[Any], Any] = np.uint64
+
+
+@inlined
+def scramble(seed: Any, counter: Any) -> Any:
+    """Return 64 random bits that depend only on the arguments (the SplitMix64 finaliser)."""
+    bits = np.uint64(seed) + (np.uint64(counter) + np.uint64(1)) * GOLDEN
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+@inlined
+def uniform(seed: Any, counter: Any) -> float:
+    return float(scramble(seed, counter) >> np.uint64(11)) * 2.0**-53
+
+
+@inlined
+def single_key(value: Any) -> Any:
+    bits = np.int64(np.float32(value).view(np.int32))
+    size = bits & 0x7FFFFFFF
+    return np.uint32(MISSING if size > 0x7F800000 else (1 << 31) + (-size if bits < 0 else size))
+
+
+@inlined
+def double_key(value: Any) -> Any:
+    bits = np.float64(value).view(np.int64)
+    size = bits & 0x7FFFFFFFFFFFFFFF
+    key = np.uint64(1 << 63) + np.uint64(-size if bits < 0 else size)
+    return np.uint64(MISSING) if size > 0x7FF0000000000000 else key
+
+
+@inlined
+def single_value(key: Any) -> float:
+    size = np.int64(key) - (1 << 31)
+    return np.float64(np.uint32(size if size >= 0 else (1 << 31) - size).view(np.float32))
+
+
+@intrinsic
+def signed(_: Any, word: Any) -> Any:
+    """Read an unsigned word of either width as a signed 64-bit integer."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.cast(builder, args[0], types.Integer(f"int{word.bitwidth}"), types.int64)
+
+    return types.int64(word), generate
+
+
+@intrinsic
+def atomic_max(_: Any, array: Any, index: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        view = context.make_array(array)(context, builder, args[0])
+        place = cgutils.get_item_pointer(context, builder, array, view, [args[1]])
+        builder.atomic_rmw("max", place, args[2], "monotonic")
+
+    return types.void(array, types.intp, array.dtype), generate

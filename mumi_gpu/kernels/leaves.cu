@@ -1,0 +1,113 @@
+// Edit a working copy of the leaves that a request reaches. Twin: leaves.py.
+//
+// `slots` is (n_trees, n_rows), so neighbouring threads, which take neighbouring rows, read it together.
+
+#define TREE_BITS 20
+#define CLASS_BITS 12
+#define NO_TURN 0x7FFFFFFFFFFFFFFFll
+
+// One thread a leaf.
+extern "C" __global__ void store_leaves(i64 n_items, Node* nodes, float* counts, const int* places,
+                                        const float* fresh, i64 n_classes) {
+    i64 item = thread_index();
+    if (item >= n_items || places[item] < 0) return;
+    int place = places[item], winner = 0, n_present = 0;
+    float best = 0;
+    for (int label = 0; label < n_classes; ++label) {
+        float count = counts[place * n_classes + label] = fresh[item * n_classes + label];
+        if (count > best) best = count, winner = label;
+        n_present += count > 0;
+    }
+    nodes[place] = Node{(WORD)(i64)(LEAF | winner | (n_present > 1 ? MIXED_LEAF : 0)), 0};
+}
+
+// One thread a row in a tree. Each tree has `size` slots, used as a hash table; the thread that takes a
+// slot copies the leaf.
+extern "C" __global__ void copy_leaves(i64 n_cells, const float* counts, const int* leaves,
+                                       const int* labels, int* slots, int* places, float* copies,
+                                       int* requested, i64 n_rows, i64 n_classes, i64 size) {
+    i64 cell = thread_index();
+    if (cell >= n_cells) return;
+    int leaf = leaves[cell], holder;
+    i64 first = cell / n_rows * size, probe = (scramble(0, leaf) >> 32) * size >> 32;
+    while ((holder = atomicCAS(places + first + probe, -1, leaf)) >= 0 && holder != leaf)
+        probe = probe + 1 < size ? probe + 1 : 0;
+    i64 slot = slots[cell] = first + probe;
+    atomicAdd(requested + slot * n_classes + labels[cell % n_rows], 1);
+    for (int label = 0; holder < 0 && label < n_classes; ++label)
+        copies[slot * n_classes + label] = counts[leaf * n_classes + label];
+}
+
+// One thread a row.
+extern "C" __global__ void measure_cover(i64 n_rows, const float* copies, const int* requested,
+                                         const int* slots, const int* labels, const double* row_sizes,
+                                         const double* chances, double least_share, double* surprises,
+                                         i64 n_trees, i64 n_classes) {
+    i64 row = thread_index();
+    if (row >= n_rows) return;
+    int label = labels[row];
+    double surprise = 0;
+    for (i64 tree = 0; tree < n_trees; ++tree) {
+        i64 cell = slots[tree * n_rows + row] * n_classes + label;
+        double company = requested[cell] - 1, others = fmax(company, copies[cell] / row_sizes[label] - 1);
+        double expected = chances[label] * others;
+        if (company > expected && company >= least_share * others)
+            surprise += (expected - company * log(expected) + lgamma(company + 1)) / n_trees;
+    }
+    surprises[row] = surprise;
+}
+
+// One thread a row in a tree. Rows that share a leaf write the same values.
+extern "C" __global__ void thin_leaves(i64 n_cells, const float* copies, const int* requested,
+                                       const int* slots, const int* labels, const double* rates,
+                                       const double* units, i64 least_draws, i64 seed, float* thinned,
+                                       i64 n_rows, i64 n_classes) {
+    i64 cell = thread_index();
+    if (cell >= n_cells) return;
+    i64 first = slots[cell] * n_classes;
+    double dither = uniform(seed, cell / n_rows), spare = -least_draws;
+    for (int label = 0; label < n_classes; ++label) spare += ceil(copies[first + label] / units[label] - 0.01);
+    for (int label = 0; label < n_classes; ++label) {
+        double count = copies[first + label], draws = ceil(count / units[label] - 0.01);
+        double wanted = floor(requested[first + label] * rates[label] + dither);
+        double taken = fmax(0.0, fmin(fmin(wanted, draws), spare));
+        spare -= taken;
+        thinned[first + label] = (float)(taken ? count * (draws - taken) / draws : count);
+    }
+}
+
+// One thread a row. `order` (n_trees, n_rows) is scratch for the ranks of its leaves.
+extern "C" __global__ void choose_turns(i64 n_rows, const float* thinned, const int* slots,
+                                        const int* labels, const double* targets, i64 soft,
+                                        const double* reaches, i64 seed, int* claims, i64 n_trees,
+                                        i64 n_classes, i64* order) {
+    i64 row = thread_index();
+    if (row >= n_rows) return;
+    int label = labels[row];
+    double excess = -targets[row] * n_trees;
+    for (i64 tree = 0; tree < n_trees; ++tree) {
+        Summary leaf(thinned, slots[tree * n_rows + row], label, n_classes);
+        double gain = soft ? leaf.own / leaf.total : leaf.wins, moved = soft ? leaf.own : leaf.own - leaf.rival;
+        excess += gain;
+        i64 cost = __float_as_uint((float)(soft ? leaf.total : moved));
+        i64 luck = scramble(seed, row * n_trees + tree) >> (32 + TREE_BITS);
+        order[tree * n_rows + row] =
+            gain > 0 && moved <= reaches[label] ? cost << 32 | luck << TREE_BITS | tree : NO_TURN;
+    }
+    while (excess > 0) {
+        i64 rank = NO_TURN;
+        for (i64 tree = 0; tree < n_trees; ++tree) rank = min(rank, order[tree * n_rows + row]);
+        if (rank == NO_TURN) return;
+        i64 chosen = rank & ((1 << TREE_BITS) - 1), slot = slots[chosen * n_rows + row];
+        Summary leaf(thinned, slot, label, n_classes);
+        double gain = soft ? leaf.own / leaf.total : 1;
+        if (2 * excess <= gain) return;
+        order[chosen * n_rows + row] = NO_TURN, excess -= gain;
+        int new_label = n_classes == 2 ? 1 - label : -1;
+        for (i64 step = 0; step < n_trees && new_label < 0; ++step)
+            new_label = Summary(thinned, slots[(chosen + step) % n_trees * n_rows + row], label, n_classes).rival_label;
+        if (new_label < 0) return;
+        int luck = rank >> TREE_BITS & 127;
+        atomicMax(claims + slot, (luck << CLASS_BITS | label) << CLASS_BITS | new_label);
+    }
+}

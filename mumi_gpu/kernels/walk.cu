@@ -1,0 +1,176 @@
+// Send rows down trees. Twin: walk.py.
+//
+// TILED: a block first copies its rows to shared memory, feature after feature. A thread then reads
+//     only its own bank, whichever features its neighbours ask for. Wide rows stay in global memory.
+// REGISTER_CLASSES: how many vote sums a thread keeps in registers; with 0 they stay in `shares`.
+
+// A walk is a chain of dependent loads, so each thread follows several trees at once.
+#define WALKS 4
+
+struct Row {
+    const KEY* first;
+    __device__ KEY operator[](int feature) const {
+        return first[TILED ? feature * blockDim.x : feature];
+    }
+};
+
+// Every thread of the block calls this. The block's rows are listed from rows[0], or, without that
+// list, numbered from `first`.
+__device__ inline Row load_rows(const KEY* keys, i64 n_features, const int* rows, i64 first, int n) {
+    int own = threadIdx.x < n ? threadIdx.x : 0;
+    if (!TILED) return Row{keys + (rows ? rows[own] : first + own) * n_features};
+    KEY* tile = (KEY*)shared;
+    // Eight neighbouring threads fetch one 32-byte sector of a row.
+    for (int place = threadIdx.x / 8; place < n; place += blockDim.x / 8) {
+        const KEY* source = keys + (rows ? rows[place] : first + place) * n_features;
+        for (int feature = threadIdx.x % 8; feature < n_features; feature += 8)
+            tile[feature * blockDim.x + place] = source[feature];
+    }
+    __syncthreads();
+    return Row{tile + own};
+}
+
+template <class Keys>
+__device__ inline int next_offset(Node node, int shift, Keys row) {
+    KEY key = row[(int)(node.link & ((1u << (shift - 1)) - 1))];
+    bool right = key == MISSING ? node.link >> (shift - 1) & 1 : key > node.threshold;
+    return (sizeof(WORD) == 4 ? (int)node.link >> shift : (int)((i64)node.link >> shift)) + right;
+}
+
+// Walk trees [tree, tree + WALKS), as far as they come before `stop`, to their leaves.
+__device__ inline void descend(const Node* __restrict__ nodes, int shift, const int* roots, int tree,
+                               int stop, Row row, int (&leaves)[WALKS], Node (&ends)[WALKS]) {
+#pragma unroll
+    for (int walk = 0; walk < WALKS; ++walk) {
+        leaves[walk] = tree + walk < stop ? roots[tree + walk] : 0;
+        ends[walk] = tree + walk < stop ? nodes[leaves[walk]] : Node{0, 0};
+    }
+    for (bool moving = true; moving;) {
+        moving = false;
+#pragma unroll
+        for (int walk = 0; walk < WALKS; ++walk) {
+            if (!ends[walk].link) continue;
+            leaves[walk] += next_offset(ends[walk], shift, row);
+            ends[walk] = nodes[leaves[walk]];
+            moving = true;
+        }
+    }
+}
+
+// One thread a cell of leaves (n_trees, n_rows): requests are small, and this gives them most threads.
+extern "C" __global__ void find_leaves(i64 n_cells, const Node* __restrict__ nodes, i64 shift,
+                                       const int* roots, const KEY* keys, int* leaves, i64 n_rows,
+                                       i64 n_features) {
+    i64 cell = thread_index();
+    if (cell >= n_cells) return;
+    const KEY* row = keys + cell % n_rows * n_features;
+    int index = roots[cell / n_rows];
+    for (Node node = nodes[index]; node.link; node = nodes[index])
+        index += next_offset(node, shift, row);
+    leaves[cell] = index;
+}
+
+// One thread a row. Each cell's cursor advances by its number of rows, which are listed if `rows` is
+// given. The order within a cell is arbitrary.
+extern "C" __global__ void __launch_bounds__(256)
+collect_rows(i64 n_rows, const Node* __restrict__ nodes, i64 shift, const int* roots, const KEY* keys,
+             const int* cell_of_leaf, i64* cursors, int* rows, i64 n_trees, i64 n_features) {
+    i64 first = (i64)blockIdx.x * blockDim.x;
+    Row row = load_rows(keys, n_features, nullptr, first, min(n_rows - first, (i64)blockDim.x));
+    if (thread_index() >= n_rows) return;
+    for (int tree = 0; tree < n_trees; tree += WALKS) {
+        int leaves[WALKS];
+        Node ends[WALKS];
+        descend(nodes, shift, roots, tree, n_trees, row, leaves, ends);
+#pragma unroll
+        for (int walk = 0; walk < WALKS; ++walk) {
+            int cell = tree + walk < n_trees ? cell_of_leaf[leaves[walk]] : -1;
+            if (cell < 0) continue;
+            u64 place = atomicAdd((u64*)cursors + cell, 1ull);
+            if (rows) rows[place] = thread_index();
+        }
+    }
+}
+
+// Registers can be indexed only by constants, so loops over them are unrolled to their full length.
+#if REGISTER_CLASSES
+#define EACH_CLASS(label)                                                        \
+    _Pragma("unroll") for (int label = 0; label < REGISTER_CLASSES; ++label) if (label < n_classes)
+#else
+#define EACH_CLASS(label) for (int label = 0; label < n_classes; ++label)
+#endif
+
+// One thread a row, for trees [first_tree, last_tree): few enough to stay in L2 while all rows pass.
+// The rows still undecided go to next_rows for the next launch, which so keeps its warps full. Their
+// number stays on the device, in n_open[1], and the host never waits for it.
+extern "C" __global__ void __launch_bounds__(256)
+tally_votes(i64 n_rows, const Node* __restrict__ nodes, i64 shift, const int* roots, const KEY* keys,
+            const float* __restrict__ counts, const double* __restrict__ weights, i64 soft,
+            i64 early_exit, double* shares, int* winners, i64 n_trees, i64 n_features, i64 n_classes,
+            i64 first_tree, i64 last_tree, const int* open_rows, int* next_rows, int* n_open) {
+    i64 first = (i64)blockIdx.x * blockDim.x, n = open_rows ? n_open[0] : n_rows;
+    if (first >= n) return;
+    Row row = load_rows(keys, n_features, open_rows ? open_rows + first : nullptr, first,
+                        min(n - first, (i64)blockDim.x));
+    if (thread_index() >= n) return;
+    i64 index = open_rows ? open_rows[thread_index()] : thread_index();
+    double* stored = shares + index * n_classes;
+#if REGISTER_CLASSES
+    double sums[REGISTER_CLASSES];
+    EACH_CLASS(label) sums[label] = stored[label];
+#else
+    double* sums = stored;
+#endif
+    double total = 0, cast = 0;
+    for (int tree = 0; tree < n_trees; ++tree) {
+        if (tree == first_tree) cast = total;
+        total += weights[tree];
+    }
+
+    bool decided = false;
+    for (int tree = first_tree; tree < last_tree && !decided; tree += WALKS) {
+        int leaves[WALKS];
+        Node ends[WALKS];
+        descend(nodes, shift, roots, tree, last_tree, row, leaves, ends);
+#pragma unroll
+        for (int walk = 0; walk < WALKS; ++walk) {
+            if (tree + walk >= last_tree) continue;
+            double weight = weights[tree + walk];
+            int vote = ends[walk].threshold & CLASS_MASK;
+            cast += weight;
+            if (soft && ends[walk].threshold & MIXED_LEAF) {
+                const float* leaf = counts + leaves[walk] * n_classes;
+                double size = 0;
+                EACH_CLASS(label) size += leaf[label];
+                EACH_CLASS(label) sums[label] += weight * (leaf[label] / size);
+            } else {
+#if REGISTER_CLASSES
+                EACH_CLASS(label) sums[label] += label == vote ? weight : 0;
+#else
+                sums[vote] += weight;
+#endif
+            }
+        }
+        if (early_exit && 2 * cast > total) {
+            double best = 0, second = 0;
+            EACH_CLASS(label) {
+                second = fmax(second, fmin(best, sums[label]));
+                best = fmax(best, sums[label]);
+            }
+            decided = best - second > total - cast + 1e-9 * total;
+        }
+    }
+
+    if (decided || last_tree == n_trees) {
+        double best = -1;
+        int winner = 0;
+        EACH_CLASS(label) {
+            double share = stored[label] = sums[label] / total;
+            if (share > best) best = share, winner = label;
+        }
+        winners[index] = winner;
+    } else {
+        EACH_CLASS(label) stored[label] = sums[label];
+        if (next_rows) next_rows[atomicAdd(n_open + 1, 1)] = index;
+    }
+}
