@@ -56,6 +56,19 @@ def _table(rng: np.random.Generator, n_rows: int, prior: NDArray[Any]) -> tuple[
     return X, scores.argmax(axis=1)
 
 
+def _shapes(rng: np.random.Generator, n_rows: int, prior: NDArray[Any]) -> tuple[Any, Any]:
+    """Classes that are thin curved sheets with clean labels, as in pattern recognition."""
+    y, n_styles = rng.choice(len(prior), n_rows, p=prior), int(rng.integers(1, 12))
+    n_features, n_latent = int(_log_uniform(rng, 4, 64)), int(rng.integers(2, 7))
+    centres = rng.normal(size=(len(prior), 1, 16)) * (rng.random((len(prior), 1, 16)) < 0.5)
+    centres = centres + rng.uniform(0.2, 0.8) * rng.normal(size=(len(prior), n_styles, 16))
+    hidden = _log_uniform(rng, 0.7, 3) * centres[y, rng.integers(n_styles, size=n_rows)]
+    hidden += rng.normal(size=(n_rows, n_latent)) @ rng.normal(size=(n_latent, 16)) / n_latent
+    mixing = rng.normal(size=(16, n_features)) * (rng.random((16, n_features)) < rng.uniform(0.1, 0.5))
+    X = 3 * np.maximum(hidden, 0) @ mixing + _log_uniform(rng, 0.2, 2) * rng.normal(size=(n_rows, n_features))
+    return _pick(rng, X, X.round()), y
+
+
 def make_problem(seed: int) -> tuple[NDArray[np.float32], NDArray[np.intp], dict[str, Any]]:
     """Return rows, labels from 0 and settings for a scikit-learn forest."""
     rng = np.random.default_rng(seed)
@@ -67,7 +80,11 @@ def make_problem(seed: int) -> tuple[NDArray[np.float32], NDArray[np.intp], dict
             _log_uniform(rng, 30 / n_rows, 0.35) if rng.random() < 0.4 else rng.uniform(0.05, 0.3)
         )
         prior = np.array([1 - rare, rare])
-    X, y = _pick(rng, _clusters, _table, _table)(rng, n_rows, prior)
+    family = _pick(rng, _clusters, _table, _table)
+    if seed % 4 == 0:
+        family, n_classes = _shapes, min(_pick(rng, 2, 3, 6, 10, 20, 30), n_rows // 50)
+        prior = rng.dirichlet(np.full(n_classes, _pick(rng, 4.0, 100.0)))
+    X, y = family(rng, n_rows, prior)
     settings = {
         "n_estimators": _pick(rng, 10, 25, 50, 100, 100, 100, 100, 200),
         "criterion": _pick(rng, "gini", "gini", "entropy"),

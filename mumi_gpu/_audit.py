@@ -1,7 +1,8 @@
 """Judge whether a model treats forgotten rows as it treats rows it never saw."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
@@ -57,6 +58,7 @@ class AuditReport:
     measures: dict[str, Measure]
     forgotten_confidence: Array = field(repr=False)
     held_out_confidence: Array = field(repr=False)
+    classes: Array = field(repr=False)
 
     @property
     def membership_auc(self) -> float:
@@ -174,17 +176,30 @@ def audit(
     unseen, unseen_labels, unseen_accuracy = _confidence(model, held_out, "held_out")
     auc, margin = _matched_auc(confidence, labels, unseen, unseen_labels)
     measures = {"membership AUC": Measure(auc, margin, 0.5, AUC_TOLERANCE)}
-    if retained is not None:
-        references, aucs = [], []
-        seeds = check_random_state(random_state).randint(2**31, size=n_references)
-        for seed in tqdm(seeds, "reference forests", disable=not progress, leave=False):
-            reference = _retrain(model, retained, int(seed))
-            references.append(_confidence(reference, forgotten, "forgotten", model.classes_)[0])
-            reference_unseen = _confidence(reference, held_out, "held_out", model.classes_)[0]
-            aucs.append(_matched_auc(references[-1], labels, reference_unseen, unseen_labels)[0])
-        measures = {"membership AUC": Measure(auc, margin, float(np.mean(aucs)), AUC_TOLERANCE)}
-        measures |= _compare(confidence, np.array(references))
-    return AuditReport(accuracy, unseen_accuracy, measures, confidence, unseen)
+    report = AuditReport(accuracy, unseen_accuracy, measures, confidence, unseen, model.classes_)
+    if retained is None:
+        return report
+    seeds = check_random_state(random_state).randint(2**31, size=n_references).tolist()
+    bar = tqdm(seeds, "reference forests", disable=not progress, leave=False)
+    references = (_retrain(model, retained, seed) for seed in bar)
+    return compare_with_references(report, references, forgotten, held_out)
+
+
+def compare_with_references(
+    report: AuditReport,
+    references: Iterable[Any],
+    forgotten: tuple[Any, Any],
+    held_out: tuple[Any, Any],
+) -> AuditReport:
+    confidences, aucs = [], []
+    for reference in references:
+        confidence, labels, _ = _confidence(reference, forgotten, "forgotten", report.classes)
+        unseen, unseen_labels, _ = _confidence(reference, held_out, "held_out", report.classes)
+        confidences.append(confidence)
+        aucs.append(_matched_auc(confidence, labels, unseen, unseen_labels)[0])
+    auc = replace(report.measures["membership AUC"], ideal=float(np.mean(aucs)))
+    differences = _compare(report.forgotten_confidence, np.array(confidences))
+    return replace(report, measures={"membership AUC": auc} | differences)
 
 
 def _confidence(

@@ -14,7 +14,7 @@ import numpy as np
 from ._input import Rows, as_labels, as_table, encode_labels, encode_rows, is_dask
 from ._ledger import Ledger
 from ._retained import MemberTask, Retained, renumber
-from ._train import cuml_obstacle, cuml_settings, has_cuml
+from . import _train
 from .kernels import Device, select_device
 from .kernels.common import Array
 
@@ -37,17 +37,17 @@ def _whole_rows(array: Any) -> Any:
 
 
 def train(settings: dict[str, Any], X: Any, y: Any, device: Device, random_state: Any) -> Any:
-    if device.name != "gpu" or not has_cuml():
+    if device.name != "gpu" or not _train.has_cuml():
         raise RuntimeError(
             "Fitting on a Dask collection needs GPUs and cuML. Without them, fit on X.compute(), or "
             "train a forest some other way and adopt it with from_forest."
         )
     shape = (int(dask.compute(X.shape[0])[0]), X.shape[1])
-    if obstacle := cuml_obstacle(settings, shape[0], has_weights=False):
+    if obstacle := _train.cuml_obstacle(settings, shape[0], has_weights=False):
         raise ValueError(f"cuML's multi-GPU forest cannot train with {obstacle}.")
     from cuml.dask.ensemble import RandomForestClassifier
 
-    return RandomForestClassifier(**cuml_settings(settings, shape, random_state)).fit(
+    return RandomForestClassifier(**_train.cuml_settings(settings, shape, random_state)).fit(
         X.astype(np.float32), y
     )
 

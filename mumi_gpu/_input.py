@@ -1,5 +1,6 @@
 """Turn users' tables and labels into what the kernels read, a batch at a time."""
 
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,10 +85,16 @@ def _is_number(dtype: Any) -> bool:
     return dtype.kind in "fiub"
 
 
+def _pick(array: Array, index: Any) -> Array:
+    if isinstance(index, np.ndarray) and is_cupy(array):
+        index = sys.modules["cupy"].asarray(index)
+    return array[index]
+
+
 def dense(table: Any, index: Any) -> Array:
     """Return some rows of a table as a float array, on the table's own device."""
     if isinstance(table, np.ndarray) or is_cupy(table):
-        values = table[index]
+        values = _pick(table, index)
     elif sparse.issparse(table):
         values = table[index].toarray()
     elif library_of(table) == "polars":
@@ -131,7 +138,7 @@ def encode_rows(
 ) -> Rows:
     keys = encode(device, table, index, double, name)
     single_keys = encode(device, table, index, False, name) if double else keys
-    return Rows(keys, single_keys, device.to_device(labels[index]))
+    return Rows(keys, single_keys, device.to_device(_pick(labels, index)))
 
 
 def digest_table(device: Device, table: Any, labels: Array) -> Array:

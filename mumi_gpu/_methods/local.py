@@ -38,7 +38,7 @@ def plan(
     rates = np.maximum(sampling.rates, 1e-3)
     reaches = device.to_device(REACH_ROWS * sampling.units * rates / -np.expm1(-rates))
     units = device.to_device(sampling.units)
-    edited = device.thin_leaves(
+    edited, cleared = device.thin_leaves(
         copy, device.to_device(sampling.rates), units, model.recipe.rule.min_leaf, seed
     )
     claims = device.choose_turns(copy._replace(counts=edited), targets, soft, reaches, seed)
@@ -49,7 +49,7 @@ def plan(
         store = partial(device.store_leaves, forest.nodes, forest.counts, places)
         journal.record(partial(store, copy.counts))
         store(edited)
-        forest.merge_twins(places[turned], journal)
+        forest.merge_twins(places[device.xp.flatnonzero(cleared | (claims >= 0))], journal)
         return replace(model, context=context, n_local=model.n_local + len(labels))
 
     return Edit(

@@ -221,13 +221,16 @@ class Device(ABC):
 
     def thin_leaves(
         self, copy: LeafCopies, rates: Array, units: Array, least_draws: int, seed: int
-    ) -> Array:
-        """Return the counts less the rows' expected draws, in whole draws and down to `least_draws`."""
+    ) -> tuple[Array, Array]:
+        """Take the rows' expected draws out, in whole draws and leaving at least `least_draws`.
+
+        Returns the new counts, and for each slot whether a class has gone from it.
+        """
         n_trees, n_rows = copy.slots.shape
-        thinned = self.xp.zeros_like(copy.counts)
-        args = (*copy, rates, units, least_draws, seed, thinned)
+        thinned, cleared = self.xp.zeros_like(copy.counts), self.xp.zeros(len(copy.counts), bool)
+        args = (*copy, rates, units, least_draws, seed, thinned, cleared)
         self._run(leaves.thin_leaves, (n_trees, n_rows, 4 * len(rates)), args, (n_rows, len(rates)))
-        return thinned
+        return thinned, cleared
 
     def choose_turns(
         self, copy: LeafCopies, targets: Array, soft: bool, reaches: Array, seed: int

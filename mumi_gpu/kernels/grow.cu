@@ -78,7 +78,7 @@ __device__ inline void share_best(double& score, int& size, double* scores, int*
 
 // Shared memory, in 8-byte words: n_classes, 2 * blockDim.x, 4, and 4 * capacity. A node with more
 // samples than `capacity` works in `overflow`, which has four words for each sample.
-extern "C" __global__ void __launch_bounds__(512)
+extern "C" __global__ void __launch_bounds__(512, 1)
 grow_trees(i64 n_threads, const u32* keys, const int* labels, int* all_rows, float* all_weights,
            const i64* bounds, const u64* seeds, const int* max_depths, i64 max_features, i64 min_split,
            i64 min_leaf, double min_gain, i64 entropy, i64 random_splits, int* n_nodes, int* splits,

@@ -61,7 +61,7 @@ extern "C" __global__ void measure_cover(i64 n_rows, const float* copies, const 
 extern "C" __global__ void thin_leaves(i64 n_cells, const float* copies, const int* requested,
                                        const int* slots, const int* labels, const double* rates,
                                        const double* units, i64 least_draws, i64 seed, float* thinned,
-                                       i64 n_rows, i64 n_classes) {
+                                       bool* cleared, i64 n_rows, i64 n_classes) {
     i64 cell = thread_index();
     if (cell >= n_cells) return;
     i64 first = slots[cell] * n_classes;
@@ -72,6 +72,7 @@ extern "C" __global__ void thin_leaves(i64 n_cells, const float* copies, const i
         double wanted = floor(requested[first + label] * rates[label] + dither);
         double taken = fmax(0.0, fmin(fmin(wanted, draws), spare));
         spare -= taken;
+        if (taken > 0 && taken == draws) cleared[slots[cell]] = true;
         thinned[first + label] = (float)(taken ? count * (draws - taken) / draws : count);
     }
 }

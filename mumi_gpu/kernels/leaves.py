@@ -110,6 +110,7 @@ def thin_leaves(
     least_draws: int,
     seed: int,
     thinned: Array,
+    cleared: Array,
 ) -> None:
     n_classes = copies.shape[1]
     for tree in range(start, stop):
@@ -124,6 +125,7 @@ def thin_leaves(
                 wanted = np.floor(requested[slot, at(label)] * rates[label] + dither)
                 taken = max(0.0, min(wanted, draws, spare))
                 spare -= taken
+                cleared[slot] |= (taken > 0) & (taken == draws)
                 thinned[slot, at(label)] = count * (draws - taken) / draws if taken else count
 
 

@@ -72,7 +72,7 @@ extern "C" __global__ void find_leaves(i64 n_cells, const Node* __restrict__ nod
 
 // One thread a row. Each cell's cursor advances by its number of rows, which are listed if `rows` is
 // given. The order within a cell is arbitrary.
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(256, 3)
 collect_rows(i64 n_rows, const Node* __restrict__ nodes, i64 shift, const int* roots, const KEY* keys,
              const int* cell_of_leaf, i64* cursors, int* rows, i64 n_trees, i64 n_features) {
     i64 first = (i64)blockIdx.x * blockDim.x;
@@ -103,7 +103,7 @@ collect_rows(i64 n_rows, const Node* __restrict__ nodes, i64 shift, const int* r
 // One thread a row, for trees [first_tree, last_tree): few enough to stay in L2 while all rows pass.
 // The rows still undecided go to next_rows for the next launch, which so keeps its warps full. Their
 // number stays on the device, in n_open[1], and the host never waits for it.
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(256, 3)
 tally_votes(i64 n_rows, const Node* __restrict__ nodes, i64 shift, const int* roots, const KEY* keys,
             const float* __restrict__ counts, const double* __restrict__ weights, i64 soft,
             i64 early_exit, double* shares, int* winners, i64 n_trees, i64 n_features, i64 n_classes,

@@ -1,0 +1,87 @@
+"""The measures of forgetting, computed apart from the package's own `audit`."""
+
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.metrics import accuracy_score, average_precision_score, roc_auc_score
+
+Labelled = tuple[NDArray[Any], NDArray[Any]]
+
+
+def metric_for(y: NDArray[Any]) -> str:
+    """Apply the paper's rule: AP below 1% of positives, AUC up to 20%, and otherwise accuracy."""
+    sizes = np.unique(y, return_counts=True)[1]
+    rare = sizes.min() / len(y) if len(sizes) == 2 else 1
+    return "AP" if rare < 0.01 else "AUC" if rare <= 0.2 else "accuracy"
+
+
+def score(model: Any, rows: Labelled, metric: str) -> float:
+    X, y = rows
+    if metric == "accuracy":
+        return float(accuracy_score(y, model.predict(X)))
+    if len(np.unique(y)) < 2:
+        return np.nan
+    scorer = roc_auc_score if metric == "AUC" else average_precision_score
+    return float(scorer(y == model.classes_[1], model.predict_proba(X)[:, 1]))
+
+
+def confidence(model: Any, rows: Labelled) -> NDArray[np.float64]:
+    X, y = rows
+    return np.asarray(model.predict_proba(X)[np.arange(len(y)), np.searchsorted(model.classes_, y)])
+
+
+def membership_auc(model: Any, forgotten: Labelled, held_out: Labelled) -> float:
+    ours, theirs = confidence(model, forgotten), confidence(model, held_out)
+    return float(roc_auc_score(np.arange(len(ours) + len(theirs)) < len(ours), np.r_[ours, theirs]))
+
+
+def jitter(
+    X: NDArray[Any], like: NDArray[Any], rng: np.random.Generator, size: float = 0.03
+) -> NDArray[Any]:
+    """Move the rows a little along the features that are not binary."""
+    spread = like.std(axis=0) * (like != like.astype(bool)).any(axis=0)
+    return (X + size * spread * rng.normal(size=X.shape)).astype(X.dtype)
+
+
+def near_copies(
+    X: NDArray[Any], y: NDArray[Any], rng: np.random.Generator
+) -> tuple[NDArray[Any], NDArray[Any], NDArray[np.intp]]:
+    """Replace the last 200 rows with ten near-copies of each of 20 of them, and say which they are."""
+    rows, records = np.arange(len(y) - 200, len(y)), np.repeat(np.arange(len(y) - 20, len(y)), 10)
+    return np.vstack([X[:-200], jitter(X[records], X, rng)]), np.r_[y[:-200], y[records]], rows
+
+
+def compare(
+    model: Any,
+    references: Sequence[Any],
+    forgotten: Labelled,
+    held_out: Labelled,
+    metric: str = "accuracy",
+) -> dict[str, float]:
+    """Measure a model against two or more forests retrained with different seeds."""
+
+    def gap(measure: Any, *args: Any) -> Any:
+        return measure(model, *args) - np.mean(
+            [measure(other, *args) for other in references], axis=0
+        )
+
+    ours, theirs = (
+        confidence(model, forgotten),
+        [confidence(other, forgotten) for other in references],
+    )
+    floor = np.mean([np.abs(first - second) for first, second in combinations(theirs, 2)])
+    classes, sizes = np.unique(held_out[1], return_counts=True)
+    rare = forgotten[1] == classes[sizes.argmin()]
+    near = jitter(forgotten[0], held_out[0], np.random.default_rng(0)), forgotten[1]
+    return {
+        "bias": float(gap(confidence, forgotten).mean()),
+        "bias rare": float(gap(confidence, forgotten)[rare].mean()) if rare.any() else np.nan,
+        "bias near": float(gap(confidence, near).mean()),
+        "distance": float(np.abs(ours - np.array(theirs)).mean() / floor) if floor else np.nan,
+        "membership AUC": membership_auc(model, forgotten, held_out),
+        "AUC gap": float(gap(membership_auc, forgotten, held_out)),
+        "score gap": float(gap(score, held_out, metric)),
+    }

@@ -1,0 +1,334 @@
+"""Time mumi-gpu on the CPU beside its peers, with equal threads, after checking the results."""
+
+import argparse
+import copy
+import functools
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from joblib import cpu_count
+from sklearn.datasets import make_classification
+from sklearn.ensemble import RandomForestClassifier
+from threadpoolctl import threadpool_limits
+
+from bench import datasets, peers
+from bench.measures import confidence
+from bench.results import ResultLog
+from bench.timing import Timing, hardware, measure, wall_clock
+from mumi_gpu import MUMIForestClassifier
+
+Row = dict[str, Any]
+# Features, classes, depth and training rows.
+SHAPES = [
+    (13, 2, 6, 50_000),
+    (13, 2, None, 50_000),
+    (16, 26, None, 16_000),
+    (100, 5, 12, 20_000),
+    (1000, 2, 6, 5000),
+    (1000, 10, None, 5000),
+]
+
+
+def row(task: str, ours: Timing, others: dict[str, Timing]) -> Row:
+    ratios = ", ".join(f"{name} {time.median / ours.median:,.1f}x" for name, time in others.items())
+    print(f"  {task}: {ours}; {ratios}", file=sys.stderr)
+    return {"task": task, "ours": ours, "peers": others}
+
+
+class Bench:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+
+    def train(self, X: Any, y: Any, depth: int | None = 20) -> Any:
+        return RandomForestClassifier(
+            max_depth=depth, n_jobs=self.args.threads, random_state=0
+        ).fit(X, y)
+
+    def adopt(self, forest: Any, *rows: Any, **params: Any) -> MUMIForestClassifier:
+        params = {
+            "voting": "hard",
+            "device": "cpu",
+            "n_jobs": self.args.threads,
+            "random_state": 0,
+        } | params
+        return MUMIForestClassifier.from_forest(forest, *rows, **params)
+
+    def real_sets(self) -> Iterator[tuple[str, Any, Any]]:
+        for name in ("higgs", "adult"):
+            if self.args.data and name in datasets.available(self.args.data):
+                yield name, *datasets.load(name, self.args.data, 40_000)[:2]
+            else:
+                print(f"Skipped: {name} needs --data.")
+
+    def checked_predictors(
+        self, forest: Any, X: Any, y: Any, rows: Any
+    ) -> dict[str, peers.Predictor]:
+        expected, others = forest.predict_proba(rows), peers.predictors(forest, X, y)
+        np.testing.assert_allclose(
+            self.adopt(forest, voting="soft").predict_proba(rows), expected, atol=1e-12
+        )
+        votes = np.array([tree.predict(rows) for tree in forest.estimators_])
+        hard = (votes[:, :, None] == np.arange(forest.n_classes_)).sum(axis=0).argmax(axis=1)
+        np.testing.assert_array_equal(self.adopt(forest).predict(rows), hard)
+        for name, peer in others.items():
+            error = np.abs(peer.predict_proba(rows) - expected).mean()
+            if error > (1e-4 if peer.same_forest else 0.1):
+                raise RuntimeError(f"{name} is off by {error}")
+        return others
+
+    def race(
+        self,
+        task: str,
+        forest: Any,
+        others: dict[str, peers.Predictor],
+        method: str,
+        rows: Any,
+        votings: tuple[str, ...],
+    ) -> Iterator[Row]:
+        times = {
+            name: measure(functools.partial(getattr(peer, method), rows))
+            for name, peer in others.items()
+        }
+        for voting in votings:
+            call = getattr(self.adopt(forest, voting=voting), method)
+            yield row(f"{method}, {voting}, {task}", measure(functools.partial(call, rows)), times)
+
+    def predict(self) -> Iterator[Row]:
+        X, y, rows, _ = datasets.higgs_shaped(150_000, 300_000)
+        forest = self.train(X, y)
+        others = self.checked_predictors(forest, X, y, rows[:5000])
+        for method in ("predict", "predict_proba"):
+            yield from self.race("300,000 x 28", forest, others, method, rows, ("hard", "soft"))
+        # A different row each time, so that its paths are not in the cache.
+        singles = (rows[index : index + 1] for index in range(len(rows)))
+        calls = {"ours": self.adopt(forest).predict} | {
+            name: peer.predict for name, peer in others.items()
+        }
+        times = {
+            name: measure(call, lambda: (next(singles),), most=5000) for name, call in calls.items()
+        }
+        yield row("predict, one row", times.pop("ours"), times)
+
+    def breadth(self) -> Iterator[Row]:
+        for n_features, n_classes, depth, n_train in SHAPES:
+            n_rows = 20_000 if n_features > 100 else 100_000
+            X, y = make_classification(
+                n_train + n_rows,
+                n_features,
+                n_informative=10,
+                n_classes=n_classes,
+                flip_y=0.1,
+                random_state=0,
+            )
+            X, y, rows = X[:n_train].astype(np.float32), y[:n_train], X[n_train:].astype(np.float32)
+            forest = self.train(X, y, depth)
+            others = self.checked_predictors(forest, X, y, rows[:1000])
+            shape = f"x {n_features}, {n_classes} classes, depth {depth or 'unlimited'}"
+            for size in (100, 3000, n_rows):
+                yield from self.race(
+                    f"{size:,} {shape}", forest, others, "predict_proba", rows[:size], ("soft",)
+                )
+            if depth == 6:  # where reading the input matters most
+                with tempfile.TemporaryDirectory() as folder:
+                    np.save(Path(folder, "rows.npy"), rows)
+                    for name, table in {
+                        "float64": rows.astype(np.float64),
+                        "Fortran": np.asfortranarray(rows),
+                        "Fortran float64": np.asfortranarray(rows, np.float64),
+                        "pandas": pd.DataFrame(rows.astype(np.float64)),
+                        "memory map": np.load(Path(folder, "rows.npy"), mmap_mode="r"),
+                    }.items():
+                        yield from self.race(
+                            f"{n_rows:,} {shape}, {name}",
+                            forest,
+                            others,
+                            "predict_proba",
+                            table,
+                            ("soft",),
+                        )
+
+    def time_unlearning(
+        self, trained: MUMIForestClassifier, X: Any, y: Any, size: int, **params: Any
+    ) -> Timing:
+        """Time a request and the prediction after it, each time with other rows."""
+        rng, trained = np.random.default_rng(size), copy.deepcopy(trained).set_params(**params)
+        order = iter(rng.permutation(len(y)))
+
+        def setup() -> tuple[Any, ...]:
+            if size == 1:
+                index = [next(order)]
+                return trained, X[index], y[index], None
+            rows = rng.choice(len(y), size, replace=False)
+            retained = (
+                (np.delete(X, rows, axis=0), np.delete(y, rows))
+                if trained.method == "regrow"
+                else None
+            )
+            return copy.deepcopy(trained), X[rows], y[rows], retained
+
+        def request(model: MUMIForestClassifier, X_f: Any, y_f: Any, retained: Any) -> None:
+            model.unlearn(X_f, y_f, retained=retained)
+            model.predict(X_f[:1])
+
+        if size >= 100:
+            model, *rows, retained = setup()
+            request(model, *rows, retained)
+            if (
+                confidence(model, (rows[0], rows[1])).mean()
+                >= confidence(trained, (rows[0], rows[1])).mean()
+            ):
+                raise RuntimeError(f"{params} did not lower the forgotten rows' votes")
+        return measure(request, setup, least=3 if trained.method == "regrow" else 9)
+
+    def unlearn(self) -> Iterator[Row]:
+        for name, X, y in self.real_sets():
+            forest = self.train(X, y)
+            trained, retraining = (
+                self.adopt(forest, X, y),
+                measure(functools.partial(self.train, X, y)),
+            )
+            dare = peers.dare(self.args.dare_python, X, y, [1, 100, 1000])
+            for method, size in (("auto", 1), ("auto", 1000), ("regrow", 100)):
+                others = {"retraining": retraining} | ({"DaRE": dare[size]} if dare else {})
+                task = f"{method.replace('auto', 'local')}, {size:,} of {name}"
+                yield row(task, self.time_unlearning(trained, X, y, size, method=method), others)
+            for size in (10, 100, 1000, 10_000):
+                # scikit-learn is faster on one thread for small requests, so it gets its best.
+                on_sklearn = min(
+                    measure(
+                        functools.partial(
+                            peers.algorithm_1, forest, X[:size], y[:size], 50, n_jobs
+                        ),
+                        least=5,
+                    )
+                    for n_jobs in {1, self.args.threads}
+                )
+                ours = self.time_unlearning(trained, X, y, size, method="global", n_image_trees=50)
+                yield row(
+                    f"global, k=50, {size:,} of {name}",
+                    ours,
+                    {"Algorithm 1 on scikit-learn": on_sklearn},
+                )
+            yield row(
+                f"from_forest with rows, {name}",
+                measure(functools.partial(self.adopt, forest, X, y)),
+                {"retraining": retraining},
+            )
+            yield row(
+                f"fit less its trainer, {name}",
+                self.time_fit_overhead(forest, X, y),
+                {"retraining": retraining},
+            )
+            yield row(f"import, load and predict, {name}", self.time_first_call(trained), {})
+
+    def time_fit_overhead(self, forest: Any, X: Any, y: Any) -> Timing:
+        """Time `fit` with a trainer that returns at once, since training varies by more than the rest."""
+        from unittest import mock
+
+        model = MUMIForestClassifier(max_depth=20, n_jobs=self.args.threads, device="cpu")
+        with mock.patch.object(RandomForestClassifier, "fit", return_value=forest):
+            return measure(functools.partial(model.fit, X, y))
+
+    def time_first_call(self, model: MUMIForestClassifier) -> Timing:
+        script = (
+            "import sys, numpy, mumi_gpu; model = mumi_gpu.MUMIForestClassifier.load(sys.argv[1], device='cpu');"
+            "model.predict(numpy.zeros((1, model.n_features_in_), 'f4'))"
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            model.save(Path(folder, "model"))
+            return measure(
+                lambda: subprocess.run(
+                    [sys.executable, "-c", script, Path(folder, "model")], check=True
+                )
+            )
+
+    def million(self) -> Iterator[Row]:
+        X, y, _, _ = datasets.higgs_shaped(1_000_000)
+        forests: list[Any] = []
+        retraining = {
+            "retraining (one run)": Timing.of(
+                [wall_clock(lambda: forests.append(self.train(X, y)))]
+            )
+        }
+        trained = self.adopt(forests.pop(), X, y)
+        for method, size in (("auto", 1000), ("regrow", 100)):
+            task = f"{method.replace('auto', 'local')}, {size:,} of 1,000,000 generated"
+            yield row(task, self.time_unlearning(trained, X, y, size, method=method), retraining)
+
+
+def markdown(results: pd.DataFrame) -> str:
+    lines = ["| task | mumi-gpu | peers, and their time over ours |", "| --- | ---: | --- |"]
+    for task, ours, others in results[["task", "ours", "peers"]].itertuples(index=False):
+        ratios = "; ".join(
+            f"{name} {Timing(*time)}, **{time[0] / ours[0]:,.1f}x**"
+            for name, time in others.items()
+        )
+        lines.append(f"| {task} | {Timing(*ours)} | {ratios} |")
+    return "\n".join(lines)
+
+
+def chart(results: pd.DataFrame, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    results = results[
+        (results["part"] != "breadth") & ~results["task"].str.match("fit|from_forest|import")
+    ]
+    best = [min(others.items(), key=lambda peer: peer[1][0]) for others in results["peers"]]
+    ratios = [time[0] / ours[0] for (_, time), ours in zip(best, results["ours"], strict=True)]
+    figure = Figure((9, 0.27 * len(results) + 1), layout="constrained")
+    ax = figure.subplots()
+    bars = ax.barh(
+        results["task"],
+        np.array(ratios) - 1,
+        left=1,
+        color=["C0" if r >= 1 else "C3" for r in ratios],
+    )
+    ax.bar_label(
+        bars,
+        [f"{ratio:,.1f}x {name}" for ratio, (name, _) in zip(ratios, best, strict=True)],
+        padding=3,
+    )
+    ax.set(
+        xscale="log",
+        xlim=(min(1, min(ratios) / 30), 60 * max(ratios)),
+        title=f"Speed over the fastest peer ({hardware()})",
+    )
+    ax.axvline(1, color="black", lw=1)
+    ax.invert_yaxis()
+    ax.margins(y=0.01)
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parts = ["predict", "unlearn", "breadth", "million"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--data", type=Path, help="the folder with higgs and adult")
+    parser.add_argument("--dare-python", type=Path, help="a Python 3.10 that has dare-rf")
+    parser.add_argument("--threads", type=int, default=cpu_count())
+    parser.add_argument("--out", type=Path, default=Path("results/speed"))
+    parser.add_argument("--resume", action="store_true", help="reuse the parts already in --out")
+    args = parser.parse_args()
+    bench, log = Bench(args), ResultLog(args.out, args.resume)
+    with threadpool_limits(args.threads):
+        for part in args.parts:
+            run: Callable[[], Iterator[Row]] = getattr(bench, part)
+            log.run({"part": part, "threads": args.threads}, run)
+    versions = ", ".join(f"{name} {version(name)}" for name in ("scikit-learn", "numba", "numpy"))
+    print(
+        f"{hardware()}; {args.threads} threads; {versions}. Medians, ± half the interquartile range.\n"
+    )
+    print(markdown(log.table()))
+    if peers.installed("matplotlib") and set(args.parts) != {"breadth"} and len(log.table()):
+        chart(log.table(), args.out / "speed.png")
+
+
+if __name__ == "__main__":
+    main()

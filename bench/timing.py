@@ -1,0 +1,60 @@
+"""Time calls, and name the machine."""
+
+import platform
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from joblib import cpu_count
+
+
+class Timing(NamedTuple):
+    """Seconds: the median and the quartiles."""
+
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, seconds: list[float]) -> "Timing":
+        return cls(*np.percentile(seconds, [50, 25, 75]).tolist())
+
+    def __str__(self) -> str:
+        scale, unit = next(
+            (s, u)
+            for s, u in ((1, "s"), (1e3, "ms"), (1e6, "us"))
+            if self.median * s >= 1 or u == "us"
+        )
+        return f"{self.median * scale:.3g} {unit} ±{50 * (self.high - self.low) / self.median:.0f}%"
+
+
+def wall_clock(call: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
+
+
+def measure(
+    call: Callable[..., object],
+    setup: Callable[[], tuple[Any, ...]] = tuple,
+    clock: Callable[[Callable[[], object]], float] = wall_clock,
+    least: int = 3,
+    most: int = 300,
+) -> Timing:
+    """Time ``call(*setup())`` at `least` so often, and for about half a second, after a warm-up."""
+    seconds: list[float] = []
+    started = time.perf_counter()
+    while len(seconds) <= least or (len(seconds) <= most and time.perf_counter() - started < 0.5):
+        args = setup()
+        seconds.append(clock(lambda: call(*args)))  # noqa: B023
+        started = time.perf_counter() if len(seconds) == 1 else started
+    return Timing.of(seconds[1:])
+
+
+def hardware() -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{name[1] if name else platform.machine()}, {cpu_count()} cores"

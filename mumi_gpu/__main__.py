@@ -1,0 +1,94 @@
+"""Train on generated rows, forget some in every way, and compare each way with retraining."""
+
+import argparse
+import copy
+import time
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from . import AuditReport, MUMIForestClassifier, audit
+from ._audit import compare_with_references
+from ._sample_data import make_collisions
+
+
+def _plot(reports: dict[str, AuditReport], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((13, 2.8), layout="constrained")
+    axes = figure.subplots(1, len(reports), sharey=True)
+    for ax, (name, report) in zip(axes, reports.items(), strict=True):
+        report.plot(ax).set_title(f"{name}\n{ax.get_title()}")
+        ax.label_outer()
+        ax.get_legend().set_visible(ax is axes[0])
+    figure.savefig(path, dpi=110)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m mumi_gpu", description=__doc__)
+    parser.add_argument("--rows", type=int, default=15_000, help="training rows (default 15000)")
+    parser.add_argument("--forget", type=int, default=300, help="rows to forget (default 300)")
+    parser.add_argument(
+        "--plot", type=Path, metavar="PNG", help="draw the audits (needs matplotlib)"
+    )
+    args = parser.parse_args(argv)
+    if not 2 <= args.forget <= args.rows // 2:
+        parser.error("--forget must be from 2 to half of --rows")
+    (X, y), held_out, n = (
+        make_collisions(args.rows, seed=0),
+        make_collisions(5000, seed=1),
+        args.forget,
+    )
+    forgotten, retained = (X[:n], y[:n]), (X[n:], y[n:])
+
+    def train(rows: tuple[Any, Any], seed: int) -> MUMIForestClassifier:
+        return MUMIForestClassifier(max_depth=20, random_state=seed).fit(*rows)
+
+    print(
+        f"Training 100 trees on {args.rows:,} rows. The first run also compiles the kernels.",
+        flush=True,
+    )
+    trained = train((X, y), 0)
+    print(
+        f"Trained by {trained.trainer_} on the {trained.device_.upper()}. Forgetting {n:,} rows.\n",
+        flush=True,
+    )
+    models, seconds = {"do nothing": trained}, {"do nothing": 0.0}
+    for method in ("global", "local", "regrow"):
+        for _ in range(2):  # the first call loads or compiles kernels
+            models[method] = copy.deepcopy(trained).set_params(method=method)
+            seconds[method] = models[method].unlearn(*forgotten, retained=retained).seconds
+    started = time.perf_counter()
+    models["retrain"] = train(retained, 1)
+    seconds["retrain"] = time.perf_counter() - started
+
+    references = [train(retained, seed) for seed in (2, 3)]
+    reports = {
+        name: compare_with_references(
+            audit(model, forgotten, held_out), references, forgotten, held_out
+        )
+        for name, model in models.items()
+    }
+    rows = {
+        name: {
+            "time": f"{1000 * seconds[name]:,.1f} ms",
+            "accuracy: held out": report.held_out_accuracy,
+            "forgotten": report.forgotten_accuracy,
+            "membership AUC": report.membership_auc,
+            "bias": report.bias,
+            "distance": f"{report.distance:.2f}",
+            "audit": report.verdict,
+        }
+        for name, report in reports.items()
+    }
+    print(pd.DataFrame.from_dict(rows, "index").to_string(float_format="%.3f"))
+    print(
+        "\nAfter retraining, the membership AUC is near 0.5, the bias near 0 and the distance near 1."
+    )
+    if args.plot:
+        _plot(reports, args.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+import shutil
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from mumi_gpu import _train, kernels
+from mumi_gpu._sample_data import make_collisions
+
+from .harness import cupy as stand_in
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+HAS_GPU = kernels.gpu_problem() is None
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """Put the stand-in in CuPy's place."""
+    if sys.platform != "linux" or not shutil.which("g++"):
+        pytest.skip("the kernel harness needs Linux and g++")
+    monkeypatch.setitem(sys.modules, "cupy", stand_in)
+    monkeypatch.setattr(_train, "has_cuml", lambda: False)
+    monkeypatch.setattr(stand_in, "downloads", [])
+    monkeypatch.setattr(stand_in, "launches", [])
+    kernels.gpu_problem.cache_clear()
+    yield stand_in
+    kernels.gpu_problem.cache_clear()
+
+
+@pytest.fixture
+def cupy(request, monkeypatch):
+    """The real CuPy on a GPU, or else the stand-in. scikit-learn trains, so that devices agree."""
+    monkeypatch.setattr(_train, "has_cuml", lambda: False)
+    return sys.modules["cupy"] if HAS_GPU else request.getfixturevalue("emulated")
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def device(request):
+    if request.param == "gpu":
+        request.getfixturevalue("cupy")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def small():
+    return make_collisions(300, seed=0)
+
+
+@pytest.fixture(scope="session")
+def probe():
+    return make_collisions(200, seed=1)[0]

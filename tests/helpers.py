@@ -1,0 +1,67 @@
+import numpy as np
+
+from mumi_gpu import MUMIForestClassifier, _storage
+from mumi_gpu._forest import FREE
+
+
+def fit(X, y, device="cpu", **params):
+    params = {"n_estimators": 12, "random_state": 0} | params
+    return MUMIForestClassifier(device=device, **params).fit(X, y)
+
+
+def adopt(forest, *rows, device="cpu", **params):
+    return MUMIForestClassifier.from_forest(forest, *rows, device=device, random_state=0, **params)
+
+
+def without(X, y, rows):
+    return np.delete(X, rows, axis=0), np.delete(y, rows)
+
+
+def blobs(n_rows, n_features, n_classes, seed=0, missing=0.0):
+    """Noisy rows with continuous, rounded and binary columns."""
+    rng = np.random.default_rng(seed)
+    y = rng.permutation(np.arange(n_rows) % n_classes)
+    X = rng.normal(size=(n_rows, n_features)) + 0.7 * rng.normal(size=(n_classes, n_features))[y]
+    X[:, 1::3], X[:, 2::3] = X[:, 1::3].round(), X[:, 2::3] > 0
+    X[rng.random(X.shape) < missing] = np.nan
+    return X.astype(np.float32), y
+
+
+def snapshot(model):
+    return _storage.flatten(model._model)
+
+
+def assert_same_state(first, second):
+    assert first[0] == second[0]
+    assert first[1].keys() == second[1].keys()
+    for name, array in first[1].items():
+        if name == "context":  # sums of floats, in each device's order
+            np.testing.assert_allclose(array, second[1][name], rtol=1e-9, atol=1e-12)
+        else:
+            np.testing.assert_array_equal(array, second[1][name], err_msg=name)
+
+
+def assert_tidy(model):
+    """Every slot is reachable or blank, and votes and parents agree with counts and children."""
+    forest = model._model.forest
+    nodes, counts, parents = map(
+        forest.device.to_host, (forest.nodes, forest.counts, forest.parents)
+    )
+    reached = np.zeros(len(nodes), bool)
+    for index in range(len(forest.weights)):
+        tree, slots = forest.read(index)
+        reached[slots] = True
+        leaves, splits = slots[tree.left == 0], slots[tree.left > 0]
+        assert (counts[leaves].sum(axis=1) > 0).all()
+        assert not counts[splits].any()
+        np.testing.assert_array_equal(nodes[leaves, 0] & 0xFFFF, counts[leaves].argmax(axis=1))
+        np.testing.assert_array_equal(slots[1::2] + parents[slots[1::2] // 2], splits)
+    assert not nodes[~reached].any()
+    assert not counts[~reached].any()
+    np.testing.assert_array_equal(parents != FREE, reached[::2])
+
+
+def hard_shares(forest, X):
+    """The hard vote of a scikit-learn forest, counted tree by tree."""
+    votes = np.array([tree.predict_proba(X).argmax(axis=1) for tree in forest.estimators_])
+    return (votes[:, :, None] == np.arange(len(forest.classes_))).mean(axis=0)
