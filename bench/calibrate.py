@@ -1,8 +1,8 @@
 """Fit the network behind the boundary condition, and write it into the package.
 
-Each generated problem gives a forest, probe rows, and the votes that a second forest gives those rows
-in trees that did not draw them. Later rounds first stream requests through the forests with the
-previous round's network, so that the next one learns to discount past edits. No real dataset is
+Each generated problem gives a forest, probe rows, and the votes that a second forest gives those
+rows in trees that did not draw them. Later rounds first stream requests through the forests with
+the previous round's network, so that the next one learns to discount past edits. No real dataset is
 used, which leaves all of them free for `bench.forgetting` to judge the result.
 """
 
@@ -24,7 +24,7 @@ from mumi_gpu._model import Model, Request
 from mumi_gpu.kernels.common import Array
 from mumi_gpu.kernels.evidence import HIDDEN, N_EVIDENCE
 
-BIAS_WEIGHT = 6.0
+BIAS_WEIGHT = 30.0
 
 
 class Group(NamedTuple):
@@ -41,12 +41,12 @@ def _observe(case: Case, model: Model, soft: bool, rng: np.random.Generator) -> 
         model, CPU.find_leaves(model.forest.original, rows.keys), rows.labels, None
     )
     falls, groups = evidence[:, int(soft)] - case.unseen_votes[:, int(soft)], []
-    blank = replace(model, context=np.zeros_like(model.context))
+    blank = boundary.blank_context(model.forest.n_classes)
     for label in rng.permutation(np.unique(rows.labels))[:3]:
         members = rng.permutation(np.flatnonzero(rows.labels == label))
         # A model that never saw its training rows has a context of only the rows it has forgotten.
         for known in (members, members[: int(GROUP_ROWS ** rng.random())]):
-            context = boundary.updated_context(blank, evidence[known], rows.labels[known])
+            context = boundary.with_evidence(CPU, blank, evidence[known], rows.labels[known])[0]
             chosen = rng.choice(known, min(len(known), GROUP_ROWS), replace=False)
             groups.append(
                 Group(
@@ -70,9 +70,7 @@ def examples(case: Case, network: boundary.Network | None) -> list[Group]:
         }
         model = replace(case.model, forest=replace(case.model.forest, **arrays))
         others = rng.permutation(np.setdiff1d(np.arange(len(case.rows.labels)), case.probes))
-        model = replace(
-            model, context=boundary.context_from_sample(model, case.rows.take(case.probes), None)
-        )
+        model = boundary.with_sample(model, case.rows.take(case.probes), None, network)
         share = boundary.MOST_DRIFT * rng.random() ** 1.5
         for step, chosen in enumerate(
             np.array_split(others[: max(8, int(share * len(case.rows.labels)))], 8)
@@ -98,7 +96,7 @@ def fit_network(groups: list[Group], n_steps: int) -> boundary.Network:
     scale = np.append(evidence.std(axis=0), classes.std(axis=0)[:-1])
     scale[scale < 1e-9] = np.inf  # the first round has no drift
     rng = np.random.default_rng(0)
-    shapes = [(len(centre) + 1, HIDDEN), (HIDDEN + 1, HIDDEN), (HIDDEN + 1, 1)]
+    shapes = [(len(centre) + 1, HIDDEN[0]), (HIDDEN[0] + 1, HIDDEN[1]), (HIDDEN[1] + 1, 1)]
     layers = [(rng.normal(size=shape) / np.sqrt(shape[0])).astype(np.float32) for shape in shapes]
     moments = [np.zeros((2, *shape), np.float32) for shape in shapes]
     for step in tqdm(range(n_steps), "fitting", leave=False):
@@ -110,7 +108,7 @@ def fit_network(groups: list[Group], n_steps: int) -> boundary.Network:
         values = (
             (np.hstack([evidence[rows], classes[batch[owner], :-1]]) - centre) / scale
         ).astype(np.float32)
-        inputs = []
+        inputs: list[Array] = []
         for layer in layers:
             inputs.append(np.maximum(values, 0) if inputs else values)
             values = inputs[-1] @ layer[:-1] + layer[-1]
@@ -137,7 +135,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--problems", type=int, default=1200)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=60_000)
+    parser.add_argument("--steps", type=int, default=120_000)
     parser.add_argument(
         "--cache", type=Path, default=Path("results/calibration"), help="needs 15 GB"
     )

@@ -30,7 +30,7 @@ class Case(NamedTuple):
 def _grow(
     rows: Rows, recipe: Recipe, n_trees: int, seed: int, left_out: Array
 ) -> tuple[Forest, Array]:
-    """Return a forest, and which rows each tree drew. Our grower stands in for the slower trainers."""
+    """Return a forest, and which rows each tree drew. Our grower stands in for a trainer."""
     n_rows, n_classes = len(rows.labels), len(recipe.sampling.rates)
     ids = np.arange(n_rows, dtype=np.int32)
     pool = growth.Pool(
@@ -70,7 +70,8 @@ def make_case(seed: int) -> Case:
         settings["max_depth"] or NO_DEPTH_LIMIT,
         Sampling(True, True, "known", True, rates, units, sizes.astype(float)),
     )
-    # Hardly any tree misses a row of a heavily drawn class, so a few such rows are left out instead.
+    # Hardly any tree misses a row of a heavily drawn class, so a few such rows are left out
+    # instead.
     rng, heavy = np.random.default_rng(seed), rates > 1.6
     quotas = np.minimum(
         np.where(heavy, np.maximum(sizes // 20, 2), sizes // 2), max(GROUP_ROWS, 400 // len(sizes))

@@ -94,6 +94,10 @@ def main() -> None:
     args = parser.parse_args()
     log, fit = ResultLog(args.out), Memory(args.cache, verbose=0).cache(train)
     load = functools.lru_cache(1)(lambda name: datasets.load(name, args.data, args.max_rows))
+
+    def job(name: str, setting: str, kind: str, seed: int) -> list[dict[str, Any]]:
+        return run(load(name), SETTINGS[setting], kind, seed, fit)
+
     jobs = product(
         range(args.seeds), args.sets or datasets.available(args.data), args.settings, args.requests
     )
@@ -110,12 +114,7 @@ def main() -> None:
             "request": kind,
             "seed": seed,
         }
-        log.run(
-            key,
-            lambda k=key: run(
-                load(k["dataset"]), SETTINGS[k["setting"]], k["request"], k["seed"], fit
-            ),
-        )  # type: ignore[misc]
+        log.run(key, functools.partial(job, name, setting, kind, seed))
     for by in (["trial", "dataset"], ["trial", "setting"], ["trial"]):
         print(summarise(log.table(), by).to_string(), end="\n\n")
 

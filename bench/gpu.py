@@ -1,4 +1,4 @@
-"""For a machine with a GPU: check every kernel against the CPU, time the card, and write a report."""
+"""On a GPU: check every kernel against the CPU, time the card, and write a report."""
 
 import argparse
 import copy
@@ -89,14 +89,17 @@ class Run:
         if not _train.has_cuml():
             model.set_params(max_samples=min(len(y), 100_000))
             self.say(
-                f"cuML is not installed, so scikit-learn trains each tree on {model.max_samples:,} draws, and retraining is not timed."
+                f"cuML is not installed, so scikit-learn trains each tree on {model.max_samples:,} "
+                "draws, and retraining is not timed."
             )
         seconds = self.clock(partial(model.fit, X, y))
         self.say(
-            f"\n| {len(y):,} x 28, {self.args.trees} trees of depth 20 | time | over our predict |\n| --- | ---: | ---: |"
+            f"\n| {len(y):,} x 28, {self.args.trees} trees of depth 20 | time | over our predict "
+            "|\n| --- | ---: | ---: |"
         )
         self.say(
-            f"| {'retraining' if model.trainer_ == 'cuml' else 'fit'} with {model.trainer_}, one run | {seconds:.3g} s | |"
+            f"| {'retraining' if model.trainer_ == 'cuml' else 'fit'} with {model.trainer_}, one "
+            f"run | {seconds:.3g} s | |"
         )
         return model
 
@@ -175,7 +178,8 @@ def main(argv: list[str] | None = None) -> None:
     run = Run(args)
     card = run.cupy.cuda.runtime.getDeviceProperties(run.cupy.cuda.Device().id)["name"].decode()
     run.say(
-        f"# mumi-gpu on {card}\n\nHost: {hardware()}. CUDA events; medians, ± half the interquartile range.\n"
+        f"# mumi-gpu on {card}\n\nHost: {hardware()}. CUDA events; medians, ± half the "
+        "interquartile range.\n"
     )
     check_kernels(min(args.rows, 6000))
     run.say("Every kernel gives the CPU's results.")

@@ -49,7 +49,7 @@ def jitter(
 def near_copies(
     X: NDArray[Any], y: NDArray[Any], rng: np.random.Generator
 ) -> tuple[NDArray[Any], NDArray[Any], NDArray[np.intp]]:
-    """Replace the last 200 rows with ten near-copies of each of 20 of them, and say which they are."""
+    """Replace the last 200 rows with ten near-copies each of 20 of them, and list them."""
     rows, records = np.arange(len(y) - 200, len(y)), np.repeat(np.arange(len(y) - 20, len(y)), 10)
     return np.vstack([X[:-200], jitter(X[records], X, rng)]), np.r_[y[:-200], y[records]], rows
 

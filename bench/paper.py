@@ -1,4 +1,4 @@
-"""Reproduce Tables 2-7 of the MUMI paper, with held-out scores, and add the measures of forgetting."""
+"""Reproduce Tables 2-7 of the MUMI paper, with held-out scores and measures of forgetting."""
 
 import argparse
 import copy

@@ -10,7 +10,8 @@ extern "C" __global__ void plain_vote(long long n_rows, const unsigned* nodes, l
     for (int tree = 0; tree < n_trees; ++tree) {
         long long node = roots[tree];
         while (int link = nodes[2 * node + 1])
-            node += (link >> shift) + (keys[row * n_features + (link & ((1 << (shift - 1)) - 1))] > nodes[2 * node]);
+            node += (link >> shift) +
+                    (keys[row * n_features + (link & ((1 << (shift - 1)) - 1))] > nodes[2 * node]);
         ones += nodes[2 * node] & 1;
     }
     winners[row] = 2 * ones > n_trees;

@@ -64,8 +64,12 @@ def _shapes(rng: np.random.Generator, n_rows: int, prior: NDArray[Any]) -> tuple
     centres = centres + rng.uniform(0.2, 0.8) * rng.normal(size=(len(prior), n_styles, 16))
     hidden = _log_uniform(rng, 0.7, 3) * centres[y, rng.integers(n_styles, size=n_rows)]
     hidden += rng.normal(size=(n_rows, n_latent)) @ rng.normal(size=(n_latent, 16)) / n_latent
-    mixing = rng.normal(size=(16, n_features)) * (rng.random((16, n_features)) < rng.uniform(0.1, 0.5))
-    X = 3 * np.maximum(hidden, 0) @ mixing + _log_uniform(rng, 0.2, 2) * rng.normal(size=(n_rows, n_features))
+    mixing = rng.normal(size=(16, n_features)) * (
+        rng.random((16, n_features)) < rng.uniform(0.1, 0.5)
+    )
+    X = 3 * np.maximum(hidden, 0) @ mixing + _log_uniform(rng, 0.2, 2) * rng.normal(
+        size=(n_rows, n_features)
+    )
     return _pick(rng, X, X.round()), y
 
 

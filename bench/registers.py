@@ -42,7 +42,7 @@ def compile_variant(file: str, variant: dict[str, Any], architecture: str) -> li
     nvrtc.nvrtcDestroyProgram(program)
     if status or b"warning" in log:
         raise RuntimeError(log.decode())
-    pattern = r"entry function '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill.*?Used (\d+) registers"
+    pattern = r"entry function '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill.*?Used (\d+)"
     return [
         Usage(name, *map(int, sizes)) for name, *sizes in re.findall(pattern, log.decode(), re.S)
     ]

@@ -74,7 +74,8 @@ def main() -> None:
             f"{method}, {n:,} rows", partial(model.unlearn, X[:n], y[:n], retained=(X[n:], y[n:]))
         )
     print(
-        f"\nThe process peaked at {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GB."
+        f"\nThe process peaked at {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} "
+        "GB."
     )
 
     print("\n| one-row requests | median time | memory gained |\n| --- | ---: | ---: |")
@@ -88,7 +89,8 @@ def main() -> None:
         gained = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
         print(
-            f"| {first + 1:,} to {first + 2000:,} | {1e6 * np.median(seconds):.0f} us | {gained / 1024:.0f} KB |"
+            f"| {first + 1:,} to {first + 2000:,} | {1e6 * np.median(seconds):.0f} us | "
+            f"{gained / 1024:.0f} KB |"
         )
 
 

@@ -178,12 +178,9 @@ class Bench:
             model.predict(X_f[:1])
 
         if size >= 100:
-            model, *rows, retained = setup()
-            request(model, *rows, retained)
-            if (
-                confidence(model, (rows[0], rows[1])).mean()
-                >= confidence(trained, (rows[0], rows[1])).mean()
-            ):
+            model, X_f, y_f, retained = setup()
+            request(model, X_f, y_f, retained)
+            if confidence(model, (X_f, y_f)).mean() >= confidence(trained, (X_f, y_f)).mean():
                 raise RuntimeError(f"{params} did not lower the forgotten rows' votes")
         return measure(request, setup, least=3 if trained.method == "regrow" else 9)
 
@@ -229,7 +226,7 @@ class Bench:
             yield row(f"import, load and predict, {name}", self.time_first_call(trained), {})
 
     def time_fit_overhead(self, forest: Any, X: Any, y: Any) -> Timing:
-        """Time `fit` with a trainer that returns at once, since training varies by more than the rest."""
+        """Time `fit` with a trainer that returns at once, whose noise would hide the rest."""
         from unittest import mock
 
         model = MUMIForestClassifier(max_depth=20, n_jobs=self.args.threads, device="cpu")
@@ -238,8 +235,8 @@ class Bench:
 
     def time_first_call(self, model: MUMIForestClassifier) -> Timing:
         script = (
-            "import sys, numpy, mumi_gpu; model = mumi_gpu.MUMIForestClassifier.load(sys.argv[1], device='cpu');"
-            "model.predict(numpy.zeros((1, model.n_features_in_), 'f4'))"
+            "import sys, numpy, mumi_gpu; model = mumi_gpu.MUMIForestClassifier.load(sys.argv[1], "
+            "device='cpu');model.predict(numpy.zeros((1, model.n_features_in_), 'f4'))"
         )
         with tempfile.TemporaryDirectory() as folder:
             model.save(Path(folder, "model"))
@@ -323,7 +320,8 @@ def main() -> None:
             log.run({"part": part, "threads": args.threads}, run)
     versions = ", ".join(f"{name} {version(name)}" for name in ("scikit-learn", "numba", "numpy"))
     print(
-        f"{hardware()}; {args.threads} threads; {versions}. Medians, ± half the interquartile range.\n"
+        f"{hardware()}; {args.threads} threads; {versions}. Medians, ± half the interquartile "
+        "range.\n"
     )
     print(markdown(log.table()))
     if peers.installed("matplotlib") and set(args.parts) != {"breadth"} and len(log.table()):

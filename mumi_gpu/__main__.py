@@ -84,7 +84,8 @@ def main(argv: list[str] | None = None) -> None:
     }
     print(pd.DataFrame.from_dict(rows, "index").to_string(float_format="%.3f"))
     print(
-        "\nAfter retraining, the membership AUC is near 0.5, the bias near 0 and the distance near 1."
+        "\nAfter retraining, the membership AUC is near 0.5, the bias near 0 and the distance "
+        "near 1."
     )
     if args.plot:
         _plot(reports, args.plot)

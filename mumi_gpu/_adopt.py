@@ -195,8 +195,8 @@ def _read_treelite(model: Any) -> Source:
         and n_classes == header("num_class")[0]
     ):
         raise ValueError(
-            "Cannot adopt this model: its leaves must hold class fractions that are averaged, as in a "
-            "random forest classifier. Boosted, regression and multi-output models have none."
+            "Cannot adopt this model: its leaves must hold class fractions that are averaged, as "
+            "in a random forest classifier. Boosted, regression and multi-output models have none."
         )
     read = [_read_treelite_tree(model, index, n_classes) for index in range(model.num_tree)]
     has_counts = all(has_counts for _, has_counts, _ in read)
@@ -238,8 +238,8 @@ def _read_treelite_tree(model: Any, index: int, n_classes: int) -> tuple[Trees, 
             f"Cannot adopt this model: the leaves of tree {index} are not class fractions."
         )
 
-    # A forest from cuML has its draws in data_count. One from scikit-learn has them in sum_hess, and
-    # its distinct rows in data_count.
+    # A forest from cuML has its draws in data_count. One from scikit-learn has them in sum_hess,
+    # and its distinct rows in data_count.
     rows, weights = (np.asarray(get(name), np.float64) for name in ("data_count", "sum_hess"))
     has_rows, has_weights = (
         len(sizes) > 0 and bool((sizes[~is_split] > 0).all()) for sizes in (rows, weights)

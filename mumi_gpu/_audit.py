@@ -135,7 +135,8 @@ class AuditReport:
                 if failed.value > failed.ideal
                 else "they stand out downwards"
             )
-        sizes = f"{len(self.forgotten_confidence):,} forgotten and {len(self.held_out_confidence):,} held-out rows"
+        n_forgotten, n_held_out = len(self.forgotten_confidence), len(self.held_out_confidence)
+        sizes = f"{n_forgotten:,} forgotten and {n_held_out:,} held-out rows"
         table = self.to_frame().fillna({"check": ""}).to_string(float_format="%.3f", na_rep="")
         return f"Audit of {sizes}, with 99% intervals\n{table}\n{self.verdict.upper()}: {reason}"
 
@@ -208,7 +209,12 @@ def _confidence(
     """Return the probability of each row's class, the classes' indices, and the accuracy."""
     if not isinstance(rows, tuple | list) or len(rows) != 2:
         raise ValueError(f"{name} must be a pair (X, y), got a {type(rows).__name__}.")
-    X, y = as_batch(*rows, getattr(model, "n_features_in_", 1))
+    X, y = as_batch(
+        rows[0],
+        rows[1],
+        getattr(model, "feature_names_in_", None),
+        getattr(model, "n_features_in_", 1),
+    )
     shares = Device.to_host(model.predict_proba(X))
     if not len(shares):
         raise ValueError(f"{name} has no rows.")
@@ -259,7 +265,8 @@ def _matched_auc(
 ) -> tuple[float, float]:
     """Return the AUC between rows of the same class, and its margin if both came from one source.
 
-    Across classes, a request for one easy class would look remembered however well it was forgotten.
+    Across classes, a request for one easy class would look remembered however well it was
+    forgotten.
     """
     n_matched = int(np.isin(labels, their_labels).sum())
     if not n_matched:

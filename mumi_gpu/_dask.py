@@ -1,4 +1,4 @@
-"""Dask collections: training through cuML, lazy prediction, and retained rows that stay distributed."""
+"""Dask collections: cuML training, lazy prediction, and retained rows that stay on workers."""
 
 import functools
 import pickle
@@ -11,10 +11,10 @@ import dask
 import dask.array as da
 import numpy as np
 
+from . import _train
 from ._input import Rows, as_labels, as_table, encode_labels, encode_rows, is_dask
 from ._ledger import Ledger
 from ._retained import MemberTask, Retained, renumber
-from . import _train
 from .kernels import Device, select_device
 from .kernels.common import Array
 
@@ -39,8 +39,8 @@ def _whole_rows(array: Any) -> Any:
 def train(settings: dict[str, Any], X: Any, y: Any, device: Device, random_state: Any) -> Any:
     if device.name != "gpu" or not _train.has_cuml():
         raise RuntimeError(
-            "Fitting on a Dask collection needs GPUs and cuML. Without them, fit on X.compute(), or "
-            "train a forest some other way and adopt it with from_forest."
+            "Fitting on a Dask collection needs GPUs and cuML. Without them, fit on X.compute(), "
+            "or train a forest some other way and adopt it with from_forest."
         )
     shape = (int(dask.compute(X.shape[0])[0]), X.shape[1])
     if obstacle := _train.cuml_obstacle(settings, shape[0], has_weights=False):

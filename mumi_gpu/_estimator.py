@@ -1,4 +1,4 @@
-"""The public estimator: it checks input, takes the locks, and leaves the work to the layers below."""
+"""The public estimator: it checks input, takes the locks, and calls the layers below."""
 
 import os
 import time
@@ -11,21 +11,19 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
-from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import validate_data
 
 from . import _export, _predict, _requests, _storage
-from ._adopt import Source, keep_classes, read_forest
-from ._build import TrainingRows, build_model
-from ._forest import check_limits
-from ._input import as_labels, as_table, as_weights, encode_labels, is_dask, is_on_gpu
+from ._adopt import Source, read_forest
+from ._build import TrainingRows, build_model, match_training, train_source
+from ._input import as_labels, as_table, as_weights, encode_labels, header_of, is_dask
 from ._journal import Gate, Journal
 from ._methods import images, local, regrow
-from ._model import Edit, Model, Request
+from ._model import Edit, Fitted, Model, Request
 from ._receipt import Receipt
 from ._retained import LocalRows, Retained
 from ._settings import check, check_settings
-from ._train import FOREST_SETTINGS, train
+from ._train import FOREST_SETTINGS
 from .kernels import Cpu, Device, gpu_problem, select_device
 
 _UNLEARN_SETTINGS = ("method", "n_image_trees", "image_weight", "cell_size")
@@ -142,39 +140,10 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         if self.max_samples is not None and not self.bootstrap:
             raise ValueError("max_samples cannot be set when bootstrap=False.")
         device, settings = select_device(self.device, self.n_jobs), self._forest_settings()
-        if is_dask(X):
-            from . import _dask
-
-            if sample_weight is not None:
-                raise ValueError("cuML's multi-GPU forest does not take sample_weight.")
-            forest = _dask.train(settings, X, y, device, self.random_state)
-            return self._adopt("cuml", read_forest(forest, Cpu(self.n_jobs)), device, X, y, None)
-        table = as_table(X)
-        if 0 in table.shape:
-            raise ValueError(
-                f"Found {table.shape[0]} sample(s) and {table.shape[1]} feature(s) "
-                f"(shape={table.shape}) while a minimum of 1 is required."
-            )
-        names = _feature_names(table)
-        y = device.to_host(as_labels(y, table.shape[0]))
-        check_classification_targets(y)
-        classes, labels = np.unique(y, return_inverse=True)
-        check_limits(table.shape[1], len(classes))
+        run = {"n_jobs": self.n_jobs, "random_state": self.random_state, "verbose": self.verbose}
         with device.active():
-            training = TrainingRows.read(
-                device, table, labels.astype(np.int32), as_weights(sample_weight, len(y))
-            )
-            run = {
-                "n_jobs": self.n_jobs,
-                "random_state": self.random_state,
-                "verbose": self.verbose,
-            }
-            trainer, forest = train(
-                settings, table, training.labels, classes, training.weights, device, run
-            )
-        source = read_forest(forest, Cpu(self.n_jobs))
-        source.classes, source.feature_names = classes, names
-        return self._install(trainer, source, training, device)
+            source, training = train_source(settings, run, device, X, y, sample_weight)
+        return self._install(source, training, device)
 
     @classmethod
     def from_forest(
@@ -221,7 +190,9 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
             raise ValueError("Pass both X and y, or neither of them and no sample_weight.")
         chosen, source = select_device(device, n_jobs), read_forest(forest, Cpu(n_jobs))
         model.set_params(**source.settings)
-        model._adopt(source.library, source, chosen, X, y, sample_weight)
+        with chosen.active():
+            training = None if X is None else match_training(source, chosen, X, y, sample_weight)
+        model._install(source, training, chosen)
         if source.library == "treelite":
             model.set_params(**model._model.recipe.sampling.as_settings(model.classes_))
         return model
@@ -229,7 +200,8 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
     def predict(self, X: Any) -> Any:
         """Return the class with the most votes for each row; a tie goes to the first in `classes_`.
 
-        Input on the GPU gives a CuPy array, unless the labels are text. Dask input gives a lazy array.
+        Input on the GPU gives a CuPy array, unless the labels are text. Dask input gives a lazy
+        array.
         """
         return self._infer("predict", X, _predict.predict_labels)
 
@@ -352,7 +324,7 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         )
 
     def to_treelite(self) -> Any:
-        """Return a ``treelite.Model`` with this model's probabilities, in the order of `classes_`."""
+        """Return a ``treelite.Model`` with the same probabilities, ordered as `classes_`."""
         soft = self._ready()
         return self._read(lambda model: _export.to_treelite(model.forest, soft))
 
@@ -360,43 +332,18 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         """Write the model to one file. A failure leaves an existing file whole."""
         self._fitted()
         check_settings(self, self.get_params())
-        params = self.get_params()
-        if isinstance(self.class_weight, dict):
-            params["class_weight"] = list(self.class_weight.items())
-        if isinstance(self.random_state, np.random.RandomState):
-            params["random_state"] = None
+        names = getattr(self, "feature_names_in_", None)
         # Saves take turns with requests, so an older state can never replace a newer one.
         with self._gate.planning:
-            header, arrays = _storage.flatten(self._model)
-            header |= {
-                "params": params,
-                "trainer": self.trainer_,
-                "classes": _storage.describe_labels(self.classes_),
-                "feature_names": _storage.describe_labels(getattr(self, "feature_names_in_", None)),
-            }
-            _storage.write(Path(path), header, arrays)
+            fitted = Fitted(self._model, self.trainer_, self.classes_, names)
+            _storage.save_model(Path(path), self.get_params(), fitted)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: str = "auto") -> Self:
         """Read a saved model onto `device`, wherever it was saved. No code in the file is run."""
         check("device", device)
-        try:
-            header, arrays = _storage.read(Path(path))
-            params = header["params"] | {"device": device}
-            if isinstance(params["class_weight"], list):
-                params["class_weight"] = dict(params["class_weight"])
-            loaded = cls(**params)
-            check_settings(loaded, params)
-            model = _storage.restore(
-                header, arrays, select_device(device, loaded.n_jobs), Cpu(loaded.n_jobs)
-            )
-            classes = _storage.labels_from(dict(header["classes"]), model.forest.n_classes)
-            names = _storage.labels_from(header["feature_names"], model.forest.n_features)
-            return loaded._set_fitted(model, str(header["trainer"]), classes, names)
-        except ValueError as error:
-            raise ValueError(f"Cannot load {os.fspath(path)}: {error}") from error
-        except (KeyError, TypeError, IndexError, OverflowError, AttributeError) as error:
-            raise ValueError(f"Cannot load {os.fspath(path)}: it is corrupt ({error!r})") from error
+        params, fitted = _storage.load_model(Path(path), device)
+        return cls(**params)._set_fitted(fitted)
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
@@ -410,10 +357,9 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         if "_model" in state:
             on_cpu = self.device == "cpu" or gpu_problem() is not None
             device = select_device("cpu" if on_cpu else "gpu", self.n_jobs)
-            self._model, self._gate = (
-                _storage.restore(*state["_model"], device, Cpu(self.n_jobs)),
-                Gate(),
-            )
+            header, arrays = state["_model"]
+            self._model = _storage.restore(header, arrays, device, Cpu(self.n_jobs))
+            self._gate = Gate()
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -423,78 +369,29 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
     def _forest_settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in FOREST_SETTINGS}
 
-    def _adopt(
-        self, trainer: str, source: Source, device: Device, X: Any, y: Any, sample_weight: Any
-    ) -> Self:
-        n_classes = source.trees[0].counts.shape[1]
-        if X is None:
-            source.classes = np.arange(n_classes) if source.classes is None else source.classes
-            return self._install(trainer, source, None, device)
-        if is_dask(X):
-            from . import _dask
-
-            y, table = y.compute() if is_dask(y) else y, None
-            n_rows, names = len(y), _feature_names(_dask.example(X))
-        else:
-            table = as_table(X)
-            n_rows, names = table.shape[0], _feature_names(table)
-        if (
-            X.shape[1] != source.n_features
-            if table is None
-            else table.shape[1] != source.n_features
-        ):
-            raise ValueError(f"X does not have the forest's {source.n_features} features.")
-        if source.feature_names is None:
-            source.feature_names = names
-        elif names is not None and not np.array_equal(names, source.feature_names):
-            raise ValueError("The feature names of X, or their order, differ from the forest's.")
-        y = device.to_host(as_labels(y, n_rows))
-        if source.classes is None:  # Treelite keeps no labels
-            found = np.unique(y)
-            source.classes = (
-                found
-                if len(found) == n_classes or n_classes == 2 == len(found) + 1
-                else np.arange(n_classes)
-            )
-            source.trees = keep_classes(source.trees, len(source.classes))
-        labels, weights = (
-            encode_labels(y, source.classes, device),
-            as_weights(sample_weight, n_rows),
-        )
-        with device.active():
-            if table is None:
-                digests = _dask.DaskRows(device, X, y, source.classes, False).digests()
-                training = TrainingRows(None, labels, digests, weights)
-            else:
-                training = TrainingRows.read(device, table, labels, weights)
-        return self._install(trainer, source, training, device)
-
-    def _install(
-        self, trainer: str, source: Source, training: TrainingRows | None, device: Device
-    ) -> Self:
+    def _install(self, source: Source, training: TrainingRows | None, device: Device) -> Self:
         seed = int(check_random_state(self.random_state).randint(2**62, dtype=np.int64))
         with device.active():
             model = build_model(
                 source, self._forest_settings(), training, seed, device, Cpu(self.n_jobs)
             )
-        return self._set_fitted(model, trainer, source.classes, source.feature_names)
+        classes = np.arange(model.forest.n_classes) if source.classes is None else source.classes
+        return self._set_fitted(Fitted(model, source.library, classes, source.feature_names))
 
-    def _set_fitted(self, model: Model, trainer: str, classes: Any, feature_names: Any) -> Self:
-        fitted = {
-            "classes_": classes,
-            "n_classes_": len(classes),
-            "n_features_in_": model.forest.n_features,
-        }
-        vars(self).pop("feature_names_in_", None)
-        if feature_names is not None:
-            fitted["feature_names_in_"] = np.array(feature_names, object)
-        vars(self).update(fitted, trainer_=trainer, _model=model, _gate=Gate())
+    def _set_fitted(self, fitted: Fitted) -> Self:
+        self.__dict__.pop("feature_names_in_", None)
+        if fitted.feature_names is not None:
+            self.feature_names_in_ = np.array(fitted.feature_names, object)
+        self.classes_, self.n_classes_ = fitted.classes, len(fitted.classes)
+        self.n_features_in_, self.trainer_ = fitted.model.forest.n_features, fitted.trainer
+        self._model, self._gate = fitted.model, Gate()
         return self
 
     def _fitted(self) -> Model:
         if "_model" not in vars(self):
             raise NotFittedError(
-                f"This {type(self).__name__} is not fitted yet; call fit, from_forest or load first."
+                f"This {type(self).__name__} is not fitted yet; call fit, from_forest or load "
+                "first."
             )
         return self._model
 
@@ -523,7 +420,7 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         if names is not None and list(getattr(table, "columns", ())) == names.tolist():
             return table
         if names is not None or table.shape[1] != self.n_features_in_ or hasattr(table, "columns"):
-            validate_data(self, _header(table), reset=False, skip_check_array=True)
+            validate_data(self, header_of(table), reset=False, skip_check_array=True)
         return table
 
     def _infer(self, name: str, X: Any, task: Callable[..., Any]) -> Any:
@@ -535,12 +432,8 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         return self._read(partial(task, self._table(X), soft, self.classes_))
 
     def _read_request(self, X: Any, y: Any) -> Request:
-        X, y = _requests.as_batch(X, y, self.n_features_in_)
-        table = (
-            self._table(X)
-            if len(getattr(X, "shape", ())) != 2 or X.shape[0]
-            else np.zeros((0, self.n_features_in_))
-        )
+        X, y = _requests.as_batch(X, y, vars(self).get("feature_names_in_"), self.n_features_in_)
+        table = self._table(X)
         labels = encode_labels(
             as_labels(y, table.shape[0]), self.classes_, self._model.forest.device
         )
@@ -576,16 +469,3 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         return Receipt(
             method, len(request.digests), n_skipped, time.perf_counter() - started, *edit.changes
         )
-
-
-def _header(table: Any) -> Any:
-    """Return an empty host table with the same columns, for scikit-learn's checks of them."""
-    if not hasattr(table, "columns"):
-        return np.zeros((0, table.shape[1]))
-    return table.head(0).to_pandas() if is_on_gpu(table) else table
-
-
-def _feature_names(table: Any) -> Any:
-    probe = BaseEstimator()
-    validate_data(probe, _header(table), skip_check_array=True)
-    return getattr(probe, "feature_names_in_", None)

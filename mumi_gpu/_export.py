@@ -64,7 +64,7 @@ def to_treelite(forest: Forest, soft: bool) -> Any:
             scale * _ballots(tree, soft)[1][~is_split], ((0, 0), (0, n_classes - forest.n_classes))
         )
         ends = np.cumsum(~is_split) * n_classes
-        fields = {
+        fields: dict[str, tuple[Any, Any]] = {
             "num_nodes": ([n_nodes], np.int32),
             "node_type": (is_split, np.int8),
             "cleft": (np.where(is_split, tree.left, -1), np.int32),
@@ -97,8 +97,9 @@ def to_sklearn(
     copies, scales = _equal_votes(forest)
     if (scales != 1).any():
         warnings.warn(
-            f"image_weight is not a fraction with a denominator up to {_MOST_COPIES}, so the exported "
-            "leaves are scaled. scikit-learn predicts correctly from them, but skl2onnx does not.",
+            f"image_weight is not a fraction with a denominator up to {_MOST_COPIES}, so the "
+            "exported leaves are scaled. scikit-learn predicts correctly from them, but skl2onnx "
+            "does not.",
             stacklevel=3,
         )
     criterion = "entropy" if entropy else "gini"

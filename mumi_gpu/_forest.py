@@ -125,7 +125,7 @@ class Forest:
 
     @cached_property
     def level_order_numbers(self) -> Array:
-        """Return each slot's number in `read`. It holds until the next edit, which makes a new Forest."""
+        """Return each slot's number in `read`. Every edit makes a new Forest, without this."""
         numbers = np.zeros(len(self.nodes), np.int32)
         for tree in range(len(self.weights)):
             slots = self.read(tree)[1]
@@ -173,7 +173,7 @@ class Forest:
         return self._graft(tops, subtrees, journal)
 
     def _graft(self, tops: Array, subtrees: Trees, journal: Journal) -> Self:
-        """Write each subtree into the first free pairs of its tree, after making room if need be."""
+        """Write each subtree into the first free pairs of its tree, making room if need be."""
         xp, bounds = self.device.xp, self.device.to_device(self.bounds)
         first_subtrees = xp.searchsorted(tops, bounds)
         first_pairs = (subtrees.bounds - xp.arange(len(tops) + 1)) // 2
@@ -203,7 +203,7 @@ class Forest:
         return self
 
     def merge_twins(self, leaves: Array, journal: Journal) -> None:
-        """Fold each of `leaves` into its parent while it and its sibling hold one and the same class.
+        """Fold each of `leaves` into its parent while it and its sibling hold the same one class.
 
         No trainer makes such a split, so it would point at an edit. No vote changes.
         """

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from sklearn.base import BaseEstimator
 from sklearn.utils import check_array, column_or_1d
+from sklearn.utils.validation import validate_data
 
 from .kernels import Device, is_cupy
 from .kernels.common import Array
@@ -50,7 +52,7 @@ def as_table(X: Any, name: str = "X") -> Any:
             )
         return X
     if isinstance(X, np.ma.MaskedArray):
-        X = X.astype(np.float64).filled(np.nan)
+        X = np.ma.filled(X.astype(np.float64), np.nan)
     if not hasattr(X, "columns"):
         return check_array(
             X if sparse.issparse(X) or hasattr(X, "dtype") else _as_array(X),
@@ -71,6 +73,19 @@ def as_table(X: Any, name: str = "X") -> Any:
             "Encode them first, for example with OneHotEncoder in a Pipeline."
         )
     return X
+
+
+def header_of(table: Any) -> Any:
+    """Return a host table with the same columns, for scikit-learn's checks of them."""
+    if not hasattr(table, "columns"):
+        return np.zeros((0, table.shape[1]))
+    return table.head(0).to_pandas() if is_on_gpu(table) else table
+
+
+def feature_names_of(table: Any) -> Array | None:
+    probe = BaseEstimator()
+    validate_data(probe, header_of(table), skip_check_array=True)
+    return getattr(probe, "feature_names_in_", None)
 
 
 def _as_array(rows: Any) -> Array:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ._journal import Journal
-from .kernels.common import Array, compiled, inlined
+from .kernels.common import Array, compiled, inlined, integer
 
 _MAX_LOAD = 0.7
 
@@ -73,7 +73,7 @@ class Ledger:
         return self.knows_rows and self._table.totals.tolist() == [n_rows, checksum % 2**64]
 
     def strays(self, retained: Array, forgetting: Array) -> Array:
-        """Return the positions of the `retained` rows that must not be taught after `forgetting`."""
+        """Return the positions of `retained` rows that must not be taught after `forgetting`."""
         leaving = Ledger(False, forgetting).copies_of(retained)
         if self.knows_rows:
             return np.flatnonzero(_occurrences(retained) > self.copies_of(retained) - leaving)
@@ -96,7 +96,7 @@ def _occurrences(digests: Array) -> Array:
 
 @inlined
 def _home(digest: int, size: int) -> int:
-    return np.int64(((digest >> np.uint64(32)) * np.uint64(size)) >> np.uint64(32))
+    return integer(((digest >> np.uint64(32)) * np.uint64(size)) >> np.uint64(32))
 
 
 @inlined
@@ -145,7 +145,7 @@ def _assign(
     size = len(table)
     for row in range(len(new)):
         slot = _slot(table, new[row])
-        change = np.uint64(np.int64(new_copies[row]) - copies[slot])
+        change = np.uint64(integer(new_copies[row]) - copies[slot])
         totals[0] += change
         totals[1] += change * new[row]
         if new_copies[row]:

@@ -19,7 +19,7 @@ class Model:
     ledger: Ledger
     seed: int
     forgotten: Array  # (n_classes,) the rows forgotten so far
-    context: Array  # (n_classes, 1 + N_EVIDENCE) a number of recent rows, and their mean evidence
+    context: Array  # see `boundary.blank_context`
     n_local: int = 0  # the rows forgotten by "local"
     n_imaged: int = 0  # the rows that the image trees stand for
     image_check: int = 0  # the low bits of the sum of their digests
@@ -28,6 +28,13 @@ class Model:
     def next_seed(self) -> int:
         """Return 63 random bits for the next request."""
         return int(scramble(self.seed, int(self.forgotten.sum()))) >> 1
+
+
+class Fitted(NamedTuple):
+    model: Model
+    trainer: str
+    classes: Array
+    feature_names: Array | None
 
 
 class Request(NamedTuple):

@@ -13,7 +13,7 @@ from ._model import Edit, Model, Request
 from .kernels.common import Array
 
 
-def as_batch(X: Any, y: Any, n_features: int) -> tuple[Any, Any]:
+def as_batch(X: Any, y: Any, columns: Array | None, n_features: int) -> tuple[Any, Any]:
     """Turn one row with its label, an empty list, or a Dask collection into a table in memory."""
     if type(X) is np.ndarray and X.ndim == 2 and type(y) is np.ndarray and y.ndim:
         return X, y
@@ -21,9 +21,11 @@ def as_batch(X: Any, y: Any, n_features: int) -> tuple[Any, Any]:
     if isinstance(X, pd.Series):
         X = pd.DataFrame([X.tolist()], columns=X.index)
     elif isinstance(X, list | tuple):
-        X = np.array(X) if len(X) else np.zeros((0, n_features))
-    if getattr(X, "ndim", 2) == 1:
-        X = X.reshape(1, -1) if X.shape[0] else X.reshape(0, n_features)
+        X = np.array(X)
+    if getattr(X, "shape", None) == (0,):
+        X = pd.DataFrame(np.zeros((0, n_features)), columns=columns)
+    elif getattr(X, "ndim", 2) == 1:
+        X = X.reshape(1, -1)
     if np.isscalar(y) or getattr(y, "ndim", 1) == 0:
         y = y.reshape(1) if is_on_gpu(y) else np.reshape(y, 1)
     return X, y
@@ -59,7 +61,10 @@ def admit(model: Model, request: Request, errors: str, positions: Array | None =
     where = f"position {refused[0]}" if len(refused) == 1 else f"positions {refused[:5].tolist()}"
     more = f" and {len(refused) - 5} more" if len(refused) > 5 else ""
     if model.ledger.knows_rows:
-        cause = "was already forgotten, is requested twice, or was never trained on with these values and this label"
+        cause = (
+            "was already forgotten, is requested twice, or was never trained on with these values "
+            "and this label"
+        )
     else:
         cause = (
             "was already forgotten or is requested twice (only a model adopted with "
@@ -77,8 +82,8 @@ def split_for_compaction(model: Model, request: Request) -> Request:
     earlier, new = order[: model.n_imaged], np.sort(order[model.n_imaged :])
     if len(earlier) < model.n_imaged or checksum(request.digests[earlier]) != model.image_check:
         raise ValueError(
-            f"compact needs all {model.n_imaged:,} rows that method='global' has forgotten, followed "
-            "by any new ones. A row left out would be remembered again."
+            f"compact needs all {model.n_imaged:,} rows that method='global' has forgotten, "
+            "followed by any new ones. A row left out would be remembered again."
         )
     if not model.ledger.knows_rows and model.ledger.can_forget(request.digests[earlier]).any():
         raise ValueError("compact was given rows that this model has not forgotten.")

@@ -91,7 +91,7 @@ class LocalRows(Retained):
 
 
 def renumber(members: Array, weights: Array | None) -> tuple[Array, Array, Array | None]:
-    """Return the distinct rows among `members`, the members as indices of those, and their weights."""
+    """Return the distinct rows among `members`, the members' indices in them, and weights."""
     ids = distinct(members, np)
     return (
         ids,

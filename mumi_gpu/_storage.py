@@ -17,12 +17,13 @@ from safetensors.numpy import save
 
 from ._forest import Forest, check_limits
 from ._ledger import Ledger
-from ._model import Model
+from ._methods.boundary import blank_context
+from ._model import Fitted, Model
 from ._recipe import NO_DEPTH_LIMIT, Recipe, Sampling
+from ._settings import check
 from ._trees import Trees
-from .kernels import Cpu, Device, SplitRule
+from .kernels import Cpu, Device, SplitRule, select_device
 from .kernels.common import Array
-from .kernels.evidence import N_EVIDENCE
 
 FORMAT_VERSION = 1
 Header = dict[str, Any]
@@ -30,6 +31,41 @@ Arrays = dict[str, Array]
 
 _COUNTERS = ("seed", "n_local", "n_imaged", "image_check")
 _PER_CLASS = ("rates", "units", "class_rows")
+
+
+def save_model(path: Path, params: dict[str, Any], fitted: Fitted) -> None:
+    if isinstance(params["class_weight"], dict):  # JSON would turn its keys into text
+        params = params | {"class_weight": list(params["class_weight"].items())}
+    if isinstance(params["random_state"], np.random.RandomState):
+        params = params | {"random_state": None}
+    header, arrays = flatten(fitted.model)
+    header |= {
+        "params": params,
+        "trainer": fitted.trainer,
+        "classes": _describe_labels(fitted.classes),
+        "feature_names": _describe_labels(fitted.feature_names),
+    }
+    write(path, header, arrays)
+
+
+def load_model(path: Path, device: str) -> tuple[dict[str, Any], Fitted]:
+    try:
+        header, arrays = read(path)
+        params = header["params"] | {"device": device}
+        if isinstance(params["class_weight"], list):
+            params["class_weight"] = dict(params["class_weight"])
+        for name, value in params.items():
+            check(name, value)
+        model = restore(
+            header, arrays, select_device(device, params["n_jobs"]), Cpu(params["n_jobs"])
+        )
+        classes = _labels_from(dict(header["classes"]), model.forest.n_classes)
+        names = _labels_from(header["feature_names"], model.forest.n_features)
+        return params, Fitted(model, str(header["trainer"]), classes, names)
+    except ValueError as error:
+        raise ValueError(f"Cannot load {path}: {error}") from error
+    except (KeyError, TypeError, IndexError, OverflowError, AttributeError) as error:
+        raise ValueError(f"Cannot load {path}: it is corrupt ({error!r})") from error
 
 
 def flatten(model: Model) -> tuple[Header, Arrays]:
@@ -72,7 +108,7 @@ def restore(header: Header, arrays: Arrays, device: Device, host: Cpu) -> Model:
         )
     _check_array(arrays, "units", np.float64, (n_classes,), least=1e-30)
     _check_array(arrays, "tree_weights", np.float64, (n_trees,), least=1e-300)
-    _check_array(arrays, "context", np.float64, (n_classes, 1 + N_EVIDENCE))
+    _check_array(arrays, "context", np.float64, blank_context(n_classes).shape)
     _check_array(arrays, "digests", np.uint64, (digests.size,), least=1)
     if "row_weights" in arrays:
         _check_array(arrays, "row_weights", np.float32, digests.shape, least=0)
@@ -138,14 +174,14 @@ def read(path: Path) -> tuple[Header, Arrays]:
     return header, arrays
 
 
-def describe_labels(labels: Array | None) -> dict[str, Any] | None:
+def _describe_labels(labels: Array | None) -> dict[str, Any] | None:
     if labels is None:
         return None
     values = labels.astype(str) if labels.dtype.kind in "MS" else labels
     return {"dtype": labels.dtype.str, "values": values.tolist()}
 
 
-def labels_from(description: dict[str, Any] | None, size: int) -> Array | None:
+def _labels_from(description: dict[str, Any] | None, size: int) -> Array | None:
     if description is None:
         return None
     labels = np.array(description["values"], description["dtype"])
@@ -182,7 +218,8 @@ def _integer(value: Any) -> int:
 def _check_version(header: Header) -> None:
     _require(
         _integer(header["version"]) <= FORMAT_VERSION,
-        f"it has format version {header['version']}, newer than this mumi-gpu's {FORMAT_VERSION}; upgrade mumi-gpu",
+        f"it has format version {header['version']}, newer than this mumi-gpu's {FORMAT_VERSION}; "
+        "upgrade mumi-gpu",
     )
 
 

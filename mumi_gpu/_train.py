@@ -36,8 +36,8 @@ def train(
     weights: Array | None,
     device: Device,
     run: dict[str, Any],
-) -> tuple[str, Any]:
-    """Return the trainer's name and its forest. `run` has ``n_jobs``, ``random_state``, ``verbose``."""
+) -> Any:
+    """Return the trainer's forest. `run` has ``n_jobs``, ``random_state``, ``verbose``."""
     if isinstance(settings["class_weight"], dict):
         settings = settings | {"class_weight": _by_index(settings["class_weight"], classes)}
     X = table if sparse.issparse(table) else dense(table, slice(0, table.shape[0]))
@@ -52,10 +52,8 @@ def train(
             from cuml.ensemble import RandomForestClassifier
 
             forest = RandomForestClassifier(**cuml_settings(settings, X.shape, run["random_state"]))
-            return "cuml", forest.fit(
-                X, labels, **({} if weights is None else {"sample_weight": weights})
-            )
-    return "sklearn", _train_sklearn(settings, X.get() if is_cupy(X) else X, labels, weights, **run)
+            return forest.fit(X, labels, **({} if weights is None else {"sample_weight": weights}))
+    return _train_sklearn(settings, X.get() if is_cupy(X) else X, labels, weights, **run)
 
 
 def has_cuml() -> bool:

@@ -1,7 +1,7 @@
 """Forests with cuML's conventions, built without cuML.
 
-Thresholds are training values, nodes are in level order, NaN goes left, leaves are float32 fractions,
-``data_count`` counts bootstrap duplicates, and one class is padded to two columns.
+Thresholds are training values, nodes are in level order, NaN goes left, leaves are float32
+fractions, ``data_count`` counts bootstrap duplicates, and one class is padded to two columns.
 """
 
 import numpy as np

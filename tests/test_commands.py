@@ -41,7 +41,8 @@ def test_the_paper_benchmark_reads_the_publishers_file_and_resumes(capsys, monke
     assert sorted(np.r_[data.X_train, data.X_test][:, 27]) == sorted(X[:, 27])
     assert (len(data.y_train), data.y_train.sum() + data.y_test.sum()) == (800, y.sum())
 
-    command = f"--data {tmp_path} --out {tmp_path} --sets higgs --sizes 100 0.1% --trees 12 -k 5 --device cpu"
+    command = f"--data {tmp_path} --out {tmp_path} --sets higgs --sizes 100 0.1%"
+    command += " --trees 12 -k 5 --device cpu"
     paper.main(command.split())
     first = capsys.readouterr().out
     assert re.findall(r"^Table (\d)", first, re.M) == ["3", "5", "6", "7"]

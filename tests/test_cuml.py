@@ -1,4 +1,4 @@
-"""The cuML trainer and adapter: on cuML's conventions always, and on the real package if it is here."""
+"""The cuML trainer and adapter: on cuML's conventions, and on the real package if installed."""
 
 import sys
 from types import SimpleNamespace

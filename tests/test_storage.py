@@ -119,7 +119,8 @@ def test_a_killed_save_leaves_the_old_file(saved):
     script = (
         "import os, sys, mumi_gpu\n"
         "os.fsync = lambda _: os._exit(9)\n"
-        "mumi_gpu.MUMIForestClassifier.load(sys.argv[1]).set_params(voting='soft').save(sys.argv[1])"
+        "model = mumi_gpu.MUMIForestClassifier.load(sys.argv[1])\n"
+        "model.set_params(voting='soft').save(sys.argv[1])"
     )
     assert subprocess.run([sys.executable, "-c", script, saved]).returncode == 9
     assert load(saved).voting == "hard"

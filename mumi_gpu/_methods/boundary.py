@@ -5,11 +5,13 @@ known. A leaf with none of the row's class certainly is one. Scaling up their nu
 pure leaves, but noisy, and blind in mixed ones. So a small network maps the pooled statistics of a
 row's leaves to the fall in its vote. It also reads their recent mean over the row's class, which
 ties it to the forest at hand, and the share of rows gone, since past edits look like evidence.
+Finally each class's mean is held within the bounds that plain counting sets.
 
 `bench.calibrate` fits the weights in `boundary.safetensors`, on generated problems only.
 """
 
 import functools
+from dataclasses import replace
 from importlib import resources
 from typing import NamedTuple
 
@@ -18,11 +20,14 @@ from safetensors.numpy import load
 
 from .._input import Rows
 from .._model import Model
+from ..kernels import Device
 from ..kernels.common import Array
-from ..kernels.evidence import N_EVIDENCE
+from ..kernels.evidence import ABSENT, MIXED, N_EVIDENCE
 
 CONTEXT_ROWS = 256
 MOST_DRIFT = 0.5
+_MOST_INFLATION = 20.0
+_MOST_FROM_MIXED = 1.5
 
 
 class Network(NamedTuple):
@@ -44,56 +49,106 @@ def gather_evidence(model: Model, leaves: Array, labels: Array, weights: Array |
     return device.pool_evidence(model.forest.counts, leaves, labels, rates, units)
 
 
-def updated_context(model: Model, evidence: Array, labels: Array) -> Array:
-    """Blend these rows into each class's mean evidence, in which older rows fade."""
-    device, shape = model.forest.device, (model.forest.n_classes, N_EVIDENCE)
-    xp = device.xp
+def with_evidence(
+    device: Device, context: Array, evidence: Array, labels: Array
+) -> tuple[Array, Array]:
+    """Blend rows into their classes' mean evidence. Also return the weight that each row got."""
+    xp, shape = device.xp, (len(context), N_EVIDENCE)
     cells = (labels[:, None] * N_EVIDENCE + xp.arange(N_EVIDENCE)).ravel()
     sums = device.to_host(xp.bincount(cells, evidence.ravel(), shape[0] * shape[1])).reshape(shape)
-    n_new = device.to_host(xp.bincount(labels, minlength=shape[0]))[:, None]
-    n_rows, means = model.context[:, :1] + n_new, model.context[:, 1:]
-    means = means + (sums - n_new * means) / np.maximum(n_rows, 1)
-    return np.concatenate([np.minimum(n_rows, CONTEXT_ROWS), means], axis=1)
+    n_new = device.to_host(xp.bincount(labels, minlength=shape[0]))
+    context, weights = context.copy(), 1 / np.maximum(context[:, 0] + n_new, 1)
+    context[:, 0] = np.minimum(context[:, 0] + n_new, CONTEXT_ROWS)
+    context[:, 1:] *= 1 - (n_new * weights)[:, None]
+    context[:, 1:-1] += sums * weights[:, None]
+    return context, weights
 
 
-def context_from_sample(model: Model, rows: Rows, weights: Array | None) -> Array:
+def with_sample(model: Model, rows: Rows, weights: Array | None, network: Network) -> Model:
+    """Start the context from some training rows."""
     leaves = model.forest.device.find_leaves(model.forest.original, rows.keys)
-    return updated_context(model, gather_evidence(model, leaves, rows.labels, weights), rows.labels)
+    blank = replace(model, context=blank_context(model.forest.n_classes))
+    return replace(
+        model, context=estimate_votes(blank, leaves, rows.labels, weights, False, network)[2]
+    )
+
+
+def blank_context(n_classes: int) -> Array:
+    """For each class: a number of recent rows, their mean evidence, and their mean estimated fall."""
+    return np.zeros((n_classes, N_EVIDENCE + 2))
+
+
+def _drift(model: Model) -> float:
+    return min(model.n_local / max(float(model.recipe.sampling.class_rows.sum()), 1), MOST_DRIFT)
+
+
+def _counted_falls(model: Model, context: Array) -> tuple[Array, Array]:
+    """Return each class's mean fall as absent leaves alone tell it, and how many trees told it."""
+    missed = np.exp(-np.minimum(model.recipe.sampling.rates, 30))
+    n_witnesses = missed * np.maximum(context[:, 0], 1) * model.forest.n_original
+    return context[:, 1 + ABSENT] * (1 / missed - 1), n_witnesses
 
 
 def class_inputs(model: Model, context: Array, soft: bool) -> Array:
     """Return what the network is told about each class, ending in a constant."""
-    sampling = model.recipe.sampling
-    n_rows = max(sampling.class_rows.sum(), 1)
-    drift = min(model.n_local / n_rows, MOST_DRIFT)
-    inputs = np.empty((len(context), N_EVIDENCE + 10))
-    inputs[:, :N_EVIDENCE] = context[:, 1:]
-    inputs[:, -10] = np.maximum(context[:, 0], 1) ** -0.5
-    inputs[:, -9] = np.sqrt(sampling.class_rows / n_rows)
-    inputs[:, -8] = np.log(
-        sampling.units
-        * (sampling.class_rows.sum() / max(sampling.class_rows @ sampling.units, 1e-9))
+    sampling, drift, means = model.recipe.sampling, _drift(model), context[:, 1:-1]
+    shares = sampling.class_rows / max(sampling.class_rows.sum(), 1)
+    counted, n_witnesses = _counted_falls(model, context)
+    trust = n_witnesses / (n_witnesses + 30)
+    counted = np.minimum(counted, 1) * trust
+    by_class = (
+        np.maximum(context[:, 0], 1) ** -0.5,
+        np.sqrt(shares),
+        np.log(sampling.units / max(shares @ sampling.units, 1e-9)),
+        trust,
+        counted,
+        counted / (1 + 20 * drift),
+        means[:, ABSENT] * drift**0.5,
     )
-    inputs[:, -7:] = (
-        np.clip(model.forest.n_original, 10, 400) ** -0.5,
+    n_trees = min(max(model.forest.n_original, 10), 400)
+    shared = (
+        n_trees**-0.5,
         1 / len(context),
         1 / model.recipe.rule.min_leaf,
         drift,
+        drift**0.5,
         drift * soft,
         soft,
         1,
     )
-    return inputs
+    roots = np.sqrt(np.abs(means[:, ABSENT:-3]))
+    return np.concatenate(
+        [means, roots, np.array(by_class).T, np.full((len(means), len(shared)), shared)], axis=1
+    )
+
+
+def _corrections(model: Model, context: Array) -> Array:
+    """Return the factors that bring each class's mean fall within what plain counting allows.
+
+    Absent leaves give the whole fall in a fresh forest of pure leaves. Mixed leaves can add to it,
+    and past edits make it look larger than it is.
+    """
+    counted, n_witnesses = _counted_falls(model, context)
+    noise = np.sqrt((counted + 1 / n_witnesses) / n_witnesses)
+    least = counted / (1 + _MOST_INFLATION * _drift(model)) - 2 * noise
+    most = counted + _MOST_FROM_MIXED * context[:, 1 + MIXED] + 0.5 * noise
+    estimated = np.maximum(context[:, -1], 1e-9)
+    return np.where(
+        n_witnesses > 30, np.clip(np.clip(estimated, least, most) / estimated, 0.5, 2), 1
+    )
 
 
 def estimate_votes(
     model: Model, leaves: Array, labels: Array, weights: Array | None, soft: bool, network: Network
 ) -> tuple[Array, Array, Array]:
-    """Return the rows' votes for their own class after retraining, their evidence, and the new context."""
-    device = model.forest.device
+    """Return the rows' own-class votes after retraining, their evidence, and the new context."""
+    device, xp = model.forest.device, model.forest.device.xp
     evidence = gather_evidence(model, leaves, labels, weights)
-    context = updated_context(model, evidence, labels)
+    context, row_weights = with_evidence(device, model.context, evidence, labels)
     offsets = class_inputs(model, context, soft) @ network.first_for_class
     layers = map(device.to_device, (network.first, offsets, network.second, network.last))
-    falls = device.run_network(evidence, labels, *layers)
-    return evidence[:, int(soft)] - device.xp.maximum(falls, 0), evidence, context
+    falls = xp.maximum(device.run_network(evidence, labels, *layers), 0)
+    context[:, -1] += device.to_host(xp.bincount(labels, falls, len(context))) * row_weights
+    if weights is None:  # counting needs one rate for the whole class
+        falls *= device.to_device(_corrections(model, context))[labels]
+    return evidence[:, int(soft)] - falls, evidence, context

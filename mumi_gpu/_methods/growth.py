@@ -10,7 +10,7 @@ from ..kernels.common import GOLDEN, Array
 
 
 class Plots(NamedTuple):
-    """The rows on which each new tree may grow: ``members[bounds[t]:bounds[t + 1]]``, never none."""
+    """The rows for each new tree: ``members[bounds[t]:bounds[t + 1]]``, never none."""
 
     members: Array
     bounds: Array

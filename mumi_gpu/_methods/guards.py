@@ -9,6 +9,7 @@ from .._model import Model, Request
 from .._recipe import Sampling
 from ..kernels.common import Array
 from ..kernels.device import LeafCopies
+from ..kernels.evidence import ABSENT
 
 # A random request is refused with a probability below about exp(-_SURPRISE).
 _SURPRISE = 8.0
@@ -88,11 +89,11 @@ def _check_rate(model: Model, evidence: Array) -> None:
         math.exp(-model.recipe.sampling.rates.min())
         + model.n_local / model.recipe.sampling.class_rows.sum()
     )
-    n_missing = round(float(evidence[:, 2].max()) * n_trees)
+    n_missing = round(float(evidence[:, ABSENT].max()) * n_trees)
     if n_missing and len(evidence) * bdtrc(n_missing - 1, n_trees, min(missed, 1)) < math.exp(
         -_SURPRISE
     ):
         raise _refuse(
-            "too many trees never drew one of them, so either it is not a training row or the forest "
-            "used max_samples, which from_forest(forest, X, y) can measure"
+            "too many trees never drew one of them, so either it is not a training row or the "
+            "forest used max_samples, which from_forest(forest, X, y) can measure"
         )

@@ -62,10 +62,10 @@ def _allowed(n_trees: int, most: int, weight: float, voters: Forest) -> int:
     if n_trees > most:
         total = voters.weights[voters.n_original :].sum() + n_trees * weight
         raise ValueError(
-            f"This request would give the image trees at least {total:g} votes against the original "
-            f"trees' {voters.n_original}, which would ruin the model. Call compact(X, y) with the rows "
-            "that 'global' has forgotten and then these, lower n_image_trees or image_weight, or use "
-            "method='auto', which adds no trees."
+            f"This request would give the image trees at least {total:g} votes against the "
+            f"original trees' {voters.n_original}, which would ruin the model. Call compact(X, y) "
+            "with the rows that 'global' has forgotten and then these, lower n_image_trees or "
+            "image_weight, or use method='auto', which adds no trees."
         )
     return int(n_trees)
 

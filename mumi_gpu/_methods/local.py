@@ -13,6 +13,9 @@ from . import boundary, guards
 
 # Turning a leaf that many rows hold up would cost them more than it gains for one.
 REACH_ROWS = 8.0
+# A turn helps the rows of other classes in its leaf. Were it free to help requested ones, a large
+# request would end above its targets; were it barred, the turns that harm them would take it below.
+PENALTY_ROWS = 1.5
 
 
 def plan(
@@ -22,7 +25,7 @@ def plan(
     guarded: bool,
     network: boundary.Network | None = None,
 ) -> Edit:
-    """Lower each row's vote to the boundary condition. If `guarded`, refuse where that cannot work."""
+    """Lower each row's vote to the boundary condition. If `guarded`, refuse what cannot work."""
     forest, sampling, labels = model.forest, model.recipe.sampling, request.rows.labels
     device, seed = forest.device, model.next_seed
     if guarded:
@@ -36,12 +39,19 @@ def plan(
         guards.check_request(model, request, copy, evidence)
 
     rates = np.maximum(sampling.rates, 1e-3)
-    reaches = device.to_device(REACH_ROWS * sampling.units * rates / -np.expm1(-rates))
+    row_sizes = device.to_device(sampling.units * rates / -np.expm1(-rates))
     units = device.to_device(sampling.units)
     edited, cleared = device.thin_leaves(
         copy, device.to_device(sampling.rates), units, model.recipe.rule.min_leaf, seed
     )
-    claims = device.choose_turns(copy._replace(counts=edited), targets, soft, reaches, seed)
+    claims = device.choose_turns(
+        copy._replace(counts=edited),
+        targets,
+        soft,
+        REACH_ROWS * row_sizes,
+        PENALTY_ROWS * row_sizes,
+        seed,
+    )
     turned = device.xp.flatnonzero(claims >= 0)
     _turn(edited, turned, claims[turned], units, soft, device.xp)
 

@@ -6,8 +6,9 @@ import sys
 from typing import Any
 
 from .cpu import Cpu
-from .device import Device, SplitRule, Walkable
+from .device import Device, Walkable
 from .gpu import Gpu
+from .grow import SplitRule
 
 __all__ = [
     "Cpu",

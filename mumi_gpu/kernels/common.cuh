@@ -1,8 +1,9 @@
-// The device side of common.py, which describes keys and nodes. It is placed before every kernel file.
+// The device side of common.py, which describes keys and nodes. It is placed before every kernel
+// file.
 //
-// The launcher defines WORD (half a node) and KEY as 32- or 64-bit unsigned types. A kernel takes the
-// number of threads with work, then the arguments of its Numba twin, then the array sizes it needs.
-// Every integer argument is an i64 and every real one a double.
+// The launcher defines WORD (half a node) and KEY as 32- or 64-bit unsigned types. A kernel takes
+// the number of threads with work, then the arguments of its Numba twin, then the array sizes it
+// needs. Every integer argument is an i64 and every real one a double.
 
 typedef long long i64;
 typedef unsigned long long u64;
@@ -32,8 +33,8 @@ __device__ inline double uniform(u64 seed, u64 counter) {
     return (double)(scramble(seed, counter) >> 11) * 0x1p-53;
 }
 
-// CuPy compiles with -ftz=true, under which a cast would turn a subnormal float into zero. These two
-// conversions therefore carry floats as bits, and scale subnormals themselves.
+// CuPy compiles with -ftz=true, under which a cast would turn a subnormal float into zero. These
+// two conversions therefore carry floats as bits, and scale subnormals themselves.
 __device__ inline double widen(u32 bits) {
     if (bits & 0x7F800000) return (double)__uint_as_float(bits);
     return (bits >> 31 ? -0x1p-149 : 0x1p-149) * (bits & 0x007FFFFF);

@@ -16,10 +16,9 @@ is signed and starts at bit `shift`.
 from collections.abc import Callable
 from typing import Any, TypeAlias, cast
 
-import numba
+import numba.extending
 import numpy as np
 from numba.core import cgutils, types
-from numba.extending import intrinsic
 
 Array: TypeAlias = Any
 """A NumPy or CuPy array, on the device of the forest."""
@@ -36,9 +35,13 @@ def _compiler(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., An
 
 
 compiled = _compiler()
-inlined = _compiler(forceinline=True)
+# These allocate nothing, so they can skip reference counting, which costs an atomic for each array.
+helper = _compiler(_nrt=False)
+inlined = _compiler(_nrt=False, forceinline=True)
 # An unsigned index spares Numba's test for negative ones, which would double a hot loop.
 at: Callable[[Any], Any] = np.uint64
+integer: Callable[[Any], int] = cast(Any, np.int64)
+intrinsic: Callable[[Any], Callable[..., Any]] = numba.extending.intrinsic
 
 
 @inlined

@@ -9,6 +9,7 @@ import numpy as np
 
 from . import evidence, grow, leaves, rows, walk
 from .common import Array
+from .grow import SplitRule
 from .threads import Item
 
 Work: TypeAlias = tuple[int, int, int]
@@ -21,17 +22,6 @@ class Walkable(NamedTuple):
     nodes: Array
     shift: int
     roots: Array
-
-
-class SplitRule(NamedTuple):
-    """How a node is split. Sizes count distinct rows; `min_gain` is weight times impurity."""
-
-    max_features: int
-    min_split: int
-    min_leaf: int
-    min_gain: float
-    entropy: bool
-    random_splits: bool
 
 
 class LeafCopies(NamedTuple):
@@ -76,7 +66,7 @@ class Device(ABC):
         """Run one primitive. `sizes` are what a kernel cannot read off its bare pointers."""
 
     def encode_rows(self, values: Array, double: bool = False) -> tuple[Array, Array]:
-        """Return the keys of a float matrix on either device, and ``[1]`` if it overflows float32."""
+        """Return the keys of a float matrix on any device, and ``[1]`` if it overflows float32."""
         n_rows, n_features = shape = values.shape
         by_column = values.strides[0] < values.strides[1] and n_rows > 1 and n_features > 1
         values = values.T if by_column else values
@@ -98,7 +88,7 @@ class Device(ABC):
     def draw_rows(
         self, seeds: Array, owners: Array, members: Array, row_ids: Array, rates: Array
     ) -> Array:
-        """Return how often tree ``owners[i]`` draws row ``members[i]``: Poisson at the row's rate."""
+        """Return how often tree ``owners[i]`` draws row ``members[i]``: Poisson at its rate."""
         draws = self.xp.empty(len(members), np.float32)
         args = (seeds, owners, members, row_ids, rates, draws)
         self._run(rows.draw_rows, (len(members), 1, 10), args, ())
@@ -173,7 +163,7 @@ class Device(ABC):
             bounds,
             seeds,
             max_depths,
-            *rule,
+            rule,
             n_nodes,
             splits,
             counts,
@@ -192,7 +182,7 @@ class Device(ABC):
     def copy_leaves(
         self, counts: Array, found: Array, labels: Array, most: int
     ) -> tuple[LeafCopies, Array]:
-        """Copy the leaves in `found`, at `most` so many a tree; also return each slot's leaf or -1."""
+        """Copy the leaves in `found`, at `most` so many a tree, and give each slot's leaf or -1."""
         xp, (n_trees, n_rows), n_classes = self.xp, found.shape, counts.shape[1]
         size = min(n_rows, most) * 3 // 2
         places, shape = xp.full(n_trees * size, -1, np.int32), (n_trees * size, n_classes)
@@ -233,16 +223,23 @@ class Device(ABC):
         return thinned, cleared
 
     def choose_turns(
-        self, copy: LeafCopies, targets: Array, soft: bool, reaches: Array, seed: int
+        self,
+        copy: LeafCopies,
+        targets: Array,
+        soft: bool,
+        reaches: Array,
+        penalties: Array,
+        seed: int,
     ) -> Array:
-        """Pick each row's weakest supporting leaves, until the rest of its vote is near its target.
+        """Pick each row's smallest supporting leaves, until its vote would be near its target.
 
         Returns, for each slot, -1 or ``(priority, old class, new class)`` packed in `CLASS_BITS`
-        each. No leaf is picked in which more than ``reaches[label]`` would have to move.
+        each. No leaf is picked in which more than ``reaches[label]`` would have to move. A leaf
+        counts as ``penalties[label]`` larger for each requested row of another class in it.
         """
         n_trees, n_rows = copy.slots.shape
         claims = self.xp.full(len(copy.counts), -1, np.int32)
-        args = (copy.counts, copy.slots, copy.labels, targets, soft, reaches, seed, claims)
+        args = (*copy, targets, soft, reaches, penalties, seed, claims)
         self._run(
             leaves.choose_turns,
             (n_rows, 1, 5 * n_trees * len(reaches)),
@@ -254,7 +251,7 @@ class Device(ABC):
     def pool_evidence(
         self, counts: Array, found: Array, labels: Array, rates: Array, units: Array
     ) -> Array:
-        """Average statistics of each row's leaves over the trees. The first two are its hard and soft vote."""
+        """Average statistics of each row's leaves, starting with its hard and its soft vote."""
         (n_trees, n_rows), n_classes = found.shape, counts.shape[1]
         pooled = self.xp.zeros((n_rows, evidence.N_EVIDENCE))
         args = (counts, found, labels, rates, units, pooled)
@@ -275,7 +272,7 @@ class Device(ABC):
         second: Array,
         last: Array,
     ) -> Array:
-        """Run two ReLU layers of `HIDDEN` units and a linear one. Later layers end in their offsets."""
+        """Run two ReLU layers and a linear one. `second` and `last` end in their offsets."""
         outputs = self.xp.empty(len(pooled))
         args = (pooled, labels, first, class_offsets, second, last, outputs)
         self._run(evidence.run_network, (len(pooled), 1, 400), args, ())

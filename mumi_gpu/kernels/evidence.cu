@@ -2,16 +2,19 @@
 
 #define N_EVIDENCE 26
 #define N_POOLED (N_EVIDENCE - 3)
-#define HIDDEN 32
+#define INNER 64
+#define OUTER 32
 
 // One thread a row, with its sums in registers. `leaves` is (n_trees, n_rows).
 extern "C" __global__ void __launch_bounds__(256, 1)
-pool_evidence(i64 n_rows, const float* counts, const int* leaves, const int* labels, const double* rates,
-              const double* units, double* evidence, i64 n_trees, i64 n_classes) {
+    pool_evidence(i64 n_rows, const float* counts, const int* leaves, const int* labels,
+                  const double* rates, const double* units, double* evidence, i64 n_trees,
+                  i64 n_classes) {
     i64 row = thread_index();
     if (row >= n_rows) return;
     int label = labels[row];
-    double rate = fmax(rates[row], 1e-3), missed = exp(-rate), size = units[row] * rate / (1 - missed);
+    double rate = fmax(rates[row], 1e-3), missed = exp(-rate),
+           size = units[row] * rate / (1 - missed);
     double sums[N_POOLED] = {};
     for (i64 tree = 0; tree < n_trees; ++tree) {
         int index = leaves[tree * n_rows + row];
@@ -19,7 +22,8 @@ pool_evidence(i64 n_rows, const float* counts, const int* leaves, const int* lab
         double vote = leaf.wins, share = leaf.own / leaf.total;
         double absent = leaf.own == 0, pure = leaf.own == leaf.total;
         double alone = (1 - absent) * size / (size + leaf.own);
-        double close = size / (size + fabs(leaf.own - leaf.rival)), small = size / (size + leaf.total);
+        double close = size / (size + fabs(leaf.own - leaf.rival)),
+               small = size / (size + leaf.total);
         double paired = next.total > 0, next_share = next.own / (next.total + (1 - paired));
         const double terms[N_POOLED] = {
             vote,
@@ -59,25 +63,28 @@ pool_evidence(i64 n_rows, const float* counts, const int* leaves, const int* lab
 
 // One thread a row. A warp reads each weight together, as one broadcast.
 extern "C" __global__ void __launch_bounds__(256, 1)
-run_network(i64 n_rows, const double* evidence, const int* labels, const double* first,
-            const double* class_offsets, const double* second, const double* last, double* outputs) {
+    run_network(i64 n_rows, const double* evidence, const int* labels, const double* first,
+                const double* class_offsets, const double* second, const double* last,
+                double* outputs) {
     i64 row = thread_index();
     if (row >= n_rows) return;
-    double inner[HIDDEN];
+    double inner[INNER];
 #pragma unroll
-    for (int unit = 0; unit < HIDDEN; ++unit) inner[unit] = class_offsets[labels[row] * HIDDEN + unit];
+    for (int unit = 0; unit < INNER; ++unit)
+        inner[unit] = class_offsets[labels[row] * INNER + unit];
 #pragma unroll 1
     for (int index = 0; index < N_EVIDENCE; ++index) {
         double value = evidence[row * N_EVIDENCE + index];
 #pragma unroll
-        for (int unit = 0; unit < HIDDEN; ++unit) inner[unit] += value * first[index * HIDDEN + unit];
+        for (int unit = 0; unit < INNER; ++unit) inner[unit] += value * first[index * INNER + unit];
     }
-    double output = last[HIDDEN];
+    double output = last[OUTER];
 #pragma unroll 1
-    for (int unit = 0; unit < HIDDEN; ++unit) {
-        double outer = second[HIDDEN * HIDDEN + unit];
+    for (int unit = 0; unit < OUTER; ++unit) {
+        double outer = second[INNER * OUTER + unit];
 #pragma unroll
-        for (int index = 0; index < HIDDEN; ++index) outer += fmax(inner[index], 0.0) * second[index * HIDDEN + unit];
+        for (int index = 0; index < INNER; ++index)
+            outer += fmax(inner[index], 0.0) * second[index * OUTER + unit];
         output += fmax(outer, 0.0) * last[unit];
     }
     outputs[row] = output;

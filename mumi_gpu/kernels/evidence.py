@@ -4,11 +4,13 @@ import math
 
 import numpy as np
 
-from .common import Array, at, compiled
+from .common import Array, at, compiled, integer
 from .leaves import summarise, wins
 
 N_EVIDENCE = 26
-HIDDEN = 32
+HIDDEN = (64, 32)
+# Columns of the evidence that are read by name.
+ABSENT, MIXED = 2, 9
 
 
 @compiled
@@ -25,12 +27,12 @@ def pool_evidence(
     n_trees = len(leaves)
     facts = np.empty((n_trees, 6))
     for row in range(start, stop):
-        label, rate = np.int64(labels[row]), max(rates[row], 1e-3)
+        label, rate = integer(labels[row]), max(rates[row], 1e-3)
         missed = math.exp(-rate)
         size = units[row] * rate / (1 - missed)  # what a row adds to a tree that draws it
         # Fetching comes first and alone, so that many cache misses overlap.
         for tree in range(n_trees):
-            leaf = np.int64(leaves[tree, row])
+            leaf = integer(leaves[tree, row])
             own, total, rival, rival_label = summarise(counts, leaf, label)
             facts[tree, 0], facts[tree, 1], facts[tree, 2] = own, total, rival
             facts[tree, 3] = wins(own, label, rival, rival_label)

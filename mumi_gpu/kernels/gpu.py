@@ -126,7 +126,7 @@ class Gpu(Device):
             case "tally_votes":
                 self._tally_votes(twin, everything, n_trees=sizes[0], n_classes=sizes[2])
             case "choose_turns":
-                ranks = self.xp.empty(args[1].shape, np.int64)
+                ranks = self.xp.empty(args[2].shape, np.int64)
                 self._launch(twin, n_threads, (*everything, ranks))
             case "grow_trees":
                 self._grow_trees(twin, args, sizes)
@@ -166,8 +166,9 @@ class Gpu(Device):
 
     def _grow_trees(self, twin: Any, args: tuple[Any, ...], sizes: tuple[int, ...]) -> None:
         xp, small_size = self.xp, GROW_BLOCKS[0][1]
-        keys, labels, rows, weights, bounds, *rest = args
-        args = (keys, labels, rows.copy(), weights.copy(), bounds, *rest, *sizes)
+        keys, labels, rows, weights, bounds, seeds, max_depths, rule, *outputs = args
+        args = (keys, labels, rows.copy(), weights.copy(), bounds, seeds, max_depths)
+        args += (*rule, *outputs, *sizes)
         roots = xp.zeros((len(bounds) - 1, 4), np.int32)
         roots[:, 0], roots[:, 3] = xp.arange(len(roots)), bounds[1:] - bounds[:-1]
         queues = [roots[roots[:, 3] <= small_size], roots[roots[:, 3] > small_size]]

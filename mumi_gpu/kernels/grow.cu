@@ -1,8 +1,9 @@
 // Grow a batch of trees, one level a launch. Twin: grow.py.
 //
-// One block takes one node, whose samples are a range of `rows` and `weights`. For each feature it sorts
-// them, scores every threshold, and at the end reorders them into its children's ranges. Small nodes get
-// blocks of one warp and large ones wide blocks, so children go to one of two queues.
+// One block takes one node, whose samples are a range of `rows` and `weights`. For each feature it
+// sorts them, scores every threshold, and at the end reorders them into its children's ranges.
+// Small nodes get blocks of one warp and large ones wide blocks, so children go to one of two
+// queues.
 
 #define LOWEST 0x00800000u
 #define HIGHEST 0xFF800000u
@@ -30,7 +31,8 @@ __device__ inline double term(double weight, bool entropy) {
     return entropy ? (weight > 0 ? weight * log2(weight) : 0) : weight * weight;
 }
 
-__device__ inline double purity(double left, double right, double n_left, double n_right, bool entropy) {
+__device__ inline double purity(double left, double right, double n_left, double n_right,
+                                bool entropy) {
     if (entropy) return (left - term(n_left, true)) + (right - term(n_right, true));
     return (left * n_right + right * n_left) / (n_left * n_right);
 }
@@ -47,7 +49,8 @@ __device__ inline void sort_entries(u64* entries, u32 n) {
     for (u32 span = 1; span < n; span *= 2)
         for (u32 gap = span; gap; gap /= 2) {
             for (u32 pair = threadIdx.x;; pair += blockDim.x) {
-                u32 low = 2 * pair - (pair & (gap - 1)), high = low ^ (gap == span ? 2 * gap - 1 : gap);
+                u32 low = 2 * pair - (pair & (gap - 1)),
+                    high = low ^ (gap == span ? 2 * gap - 1 : gap);
                 if (low >= n) break;
                 if (high >= n) continue;
                 u64 first = entries[low], second = entries[high];
@@ -79,11 +82,12 @@ __device__ inline void share_best(double& score, int& size, double* scores, int*
 // Shared memory, in 8-byte words: n_classes, 2 * blockDim.x, 4, and 4 * capacity. A node with more
 // samples than `capacity` works in `overflow`, which has four words for each sample.
 extern "C" __global__ void __launch_bounds__(512, 1)
-grow_trees(i64 n_threads, const u32* keys, const int* labels, int* all_rows, float* all_weights,
-           const i64* bounds, const u64* seeds, const int* max_depths, i64 max_features, i64 min_split,
-           i64 min_leaf, double min_gain, i64 entropy, i64 random_splits, int* n_nodes, int* splits,
-           float* counts, i64 n_features, i64 n_classes, i64 depth, i64 capacity, i64 small_size,
-           const Task* tasks, u64* overflow, Task* next_small, Task* next_large, int* n_next) {
+    grow_trees(i64 n_threads, const u32* keys, const int* labels, int* all_rows, float* all_weights,
+               const i64* bounds, const u64* seeds, const int* max_depths, i64 max_features,
+               i64 min_split, i64 min_leaf, double min_gain, i64 entropy, i64 random_splits,
+               int* n_nodes, int* splits, float* counts, i64 n_features, i64 n_classes, i64 depth,
+               i64 capacity, i64 small_size, const Task* tasks, u64* overflow, Task* next_small,
+               Task* next_large, int* n_next) {
     const Task task = tasks[blockIdx.x];
     const i64 offset = bounds[task.tree] + task.lo, node = 2 * bounds[task.tree] + task.node;
     const int n = task.hi - task.lo, thread = threadIdx.x, n_block = blockDim.x;
@@ -93,11 +97,13 @@ grow_trees(i64 n_threads, const u32* keys, const int* labels, int* all_rows, flo
     int* sizes = (int*)(partial + n_block);
     u32* tallies = (u32*)(partial + 2 * n_block);
     u64* entries = n <= capacity ? (u64*)(tallies + 8) : overflow + 4 * offset;
-    double *left_terms = (double*)entries + n, *right_terms = left_terms + n, *n_left = right_terms + n;
+    double *left_terms = (double*)entries + n, *right_terms = left_terms + n,
+           *n_left = right_terms + n;
 
     for (int label = thread; label < n_classes; label += n_block) totals[label] = 0;
     __syncthreads();
-    for (int i = thread; i < n; i += n_block) atomicAdd(totals + labels[rows[i]], (double)weights[i]);
+    for (int i = thread; i < n; i += n_block)
+        atomicAdd(totals + labels[rows[i]], (double)weights[i]);
     __syncthreads();
     int n_present = 0;
     double total = 0, terms = 0;
@@ -110,7 +116,8 @@ grow_trees(i64 n_threads, const u32* keys, const int* labels, int* all_rows, flo
     if (n_present < 2 || n < max(min_split, 2 * min_leaf) || depth >= max_depths[task.tree]) return;
 
     // Each thread scans one run of the sorted samples.
-    const int run = (n + n_block - 1) / n_block, begin = min(thread * run, n), end = min(begin + run, n);
+    const int run = (n + n_block - 1) / n_block, begin = min(thread * run, n),
+              end = min(begin + run, n);
     const u64 seed = scramble(scramble(seeds[task.tree], task.lo), task.hi);
     double best = NO_SCORE;
     int best_feature = -1, best_size = 0;
@@ -139,7 +146,8 @@ grow_trees(i64 n_threads, const u32* keys, const int* labels, int* all_rows, flo
                 u32 least = entries[side ? n_missing : 0] >> 32;
                 u32 most = entries[side ? n - 1 : n - 1 - n_missing] >> 32;
                 cut = between(least, most, uniform(seed, 2 * feature + 4));
-                wanted = side == (n_missing && least < most && uniform(seed, 2 * feature + 5) < 0.5);
+                wanted =
+                    side == (n_missing && least < most && uniform(seed, 2 * feature + 5) < 0.5);
             }
             for (int i = begin; i < end; ++i) left_terms[i] = right_terms[i] = n_left[i] = 0;
             for (int label = 0; label < n_classes; ++label) {
@@ -161,13 +169,16 @@ grow_trees(i64 n_threads, const u32* keys, const int* labels, int* all_rows, flo
                 u32 lower = entries[i] >> 32, upper = entries[i + 1] >> 32;
                 if (i + 1 < min_leaf || lower == upper || lower == LOWEST) continue;
                 if (random_splits && !(lower <= cut && cut < upper)) continue;
-                double here = purity(left_terms[i], right_terms[i], n_left[i], total - n_left[i], entropy);
+                double here =
+                    purity(left_terms[i], right_terms[i], n_left[i], total - n_left[i], entropy);
                 if (here > score) score = here, size = i + 1;
             }
             share_best(score, size, partial, sizes);
             if (score > best) {
                 best = score, best_feature = feature, best_size = size;
-                best_key = random_splits ? cut : between(entries[size - 1] >> 32, entries[size] >> 32, 0.5);
+                best_key = random_splits
+                               ? cut
+                               : between(entries[size - 1] >> 32, entries[size] >> 32, 0.5);
                 best_right = n_missing ? side == 0 : 2 * size <= n;
             }
             if (!n_missing) break;

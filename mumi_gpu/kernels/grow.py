@@ -5,7 +5,7 @@ choose the same splits.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from .common import (
     Array,
     at,
     compiled,
+    helper,
     inlined,
+    integer,
     scramble,
     single_key,
     single_value,
@@ -26,6 +28,40 @@ _LOWEST = 0x00800000  # the keys of minus and plus infinity
 _HIGHEST = 0xFF800000
 
 
+class SplitRule(NamedTuple):
+    """How a node is split. Sizes count distinct rows; `min_gain` is weight times impurity."""
+
+    max_features: int
+    min_split: int
+    min_leaf: int
+    min_gain: float
+    entropy: bool
+    random_splits: bool
+
+
+class _Samples(NamedTuple):
+    """One tree's rows, ordered so that each node has a range of them."""
+
+    cells: Array  # the keys of all rows, flat
+    starts: Array  # where each sample's row begins in `cells`
+    weights: Array
+    labels: Array
+
+
+class _Node(NamedTuple):
+    """Scratch for the node in hand. Classes are renumbered to skip those that it lacks."""
+
+    renumbered: Array
+    totals: Array
+    left: Array
+    labels: Array
+    weights: Array  # (n, 2): each sample's weight, and again if it is of the first class
+    column: Array
+    entries: Array
+    spare: Array
+    histograms: Array
+
+
 @inlined
 def _shuffled(seed: Any, place: int, n_features: int) -> int:
     """Return entry `place` of a random permutation of the features, without storing it."""
@@ -35,11 +71,11 @@ def _shuffled(seed: Any, place: int, n_features: int) -> int:
     mask, value = (1 << bits) - 1, place
     while True:
         for turn in range(3):
-            noise = np.int64(scramble(seed, turn) >> np.uint64(1))
+            noise = integer(scramble(seed, turn) >> np.uint64(1))
             value = (value * ((noise & mask) | 1) + (noise >> 32)) & mask
             value ^= value >> ((bits + 1) // 2)
         if value < n_features:
-            return (value + np.int64(uniform(seed, 3) * n_features)) % n_features
+            return (value + integer(uniform(seed, 3) * n_features)) % n_features
 
 
 @inlined
@@ -58,64 +94,39 @@ def _purity(left: float, right: float, n_left: float, n_right: float, entropy: b
 
 
 @inlined
-def _score(left: Array, totals: Array, n_left: float, total: float, entropy: bool) -> float:
-    left_terms = right_terms = 0.0
-    for label in range(len(totals)):
-        left_terms += _term(left[label], entropy)
-        right_terms += _term(totals[label] - left[label], entropy)
-    return _purity(left_terms, right_terms, n_left, total - n_left, entropy)
-
-
-@inlined
-def _scan_two(
-    ranked: Array,
-    n: int,
-    weights: Array,
-    firsts: Array,
-    totals: Array,
-    low: int,
-    high: int,
-    entropy: bool,
-) -> tuple[float, int]:
+def _scan_two(node: _Node, low: int, high: int) -> tuple[float, int]:
+    """Return the best Gini score between two classes, and how many sorted samples go left for it."""
     best, best_size, n_left, first = -np.inf, 0, 0.0, 0.0
-    all_first, all_second = totals[0], totals[1]
+    all_first, all_second = node.totals[0], node.totals[1]
     for size in range(1, high + 1):
-        entry = ranked[at(size - 1)]
-        n_left += weights[np.uint32(entry)]
-        first += firsts[np.uint32(entry)]
+        entry = node.entries[at(size - 1)]
+        n_left += node.weights[np.uint32(entry), 0]
+        first += node.weights[np.uint32(entry), 1]
         second = n_left - first
-        score = _purity(
-            _term(first, entropy) + _term(second, entropy),
-            _term(all_first - first, entropy) + _term(all_second - second, entropy),
-            n_left,
-            all_first + all_second - n_left,
-            entropy,
-        )
-        better = (score > best) & (size >= low) & ((entry ^ ranked[at(size)]) >> at(32) != 0)
+        left, right = first**2 + second**2, (all_first - first) ** 2 + (all_second - second) ** 2
+        score = _purity(left, right, n_left, all_first + all_second - n_left, False)
+        between_keys = (entry ^ node.entries[at(size)]) >> at(32) != 0
+        better = (score > best) & (size >= low) & between_keys
         best, best_size = (score, size) if better else (best, best_size)
     return best, best_size
 
 
 @inlined
-def _scan(
-    ranked: Array,
-    n: int,
-    weights: Array,
-    labels: Array,
-    totals: Array,
-    left: Array,
-    low: int,
-    high: int,
-    entropy: bool,
-) -> tuple[float, int]:
-    best, best_size, n_left, total = -np.inf, 0, 0.0, totals.sum()
-    left[:] = 0
+def _scan(node: _Node, n_classes: int, low: int, high: int, entropy: bool) -> tuple[float, int]:
+    best, best_size, n_left, total = -np.inf, 0, 0.0, 0.0
+    for label in range(n_classes):
+        node.left[label] = 0
+        total += node.totals[label]
     for size in range(1, high + 1):
-        entry = ranked[at(size - 1)]
-        n_left += weights[np.uint32(entry)]
-        left[labels[np.uint32(entry)]] += weights[np.uint32(entry)]
-        if size >= low and (entry ^ ranked[at(size)]) >> at(32):
-            score = _score(left, totals, n_left, total, entropy)
+        entry = node.entries[at(size - 1)]
+        n_left += node.weights[np.uint32(entry), 0]
+        node.left[node.labels[np.uint32(entry)]] += node.weights[np.uint32(entry), 0]
+        if size >= low and (entry ^ node.entries[at(size)]) >> at(32):
+            left = right = 0.0
+            for label in range(n_classes):
+                left += _term(node.left[label], entropy)
+                right += _term(node.totals[label] - node.left[label], entropy)
+            score = _purity(left, right, n_left, total - n_left, entropy)
             if score > best:
                 best, best_size = score, size
     return best, best_size
@@ -127,8 +138,166 @@ def _between(lower: int, upper: int, share: float) -> int:
     if upper == _HIGHEST:
         return _HIGHEST - 1
     value = single_value(lower) * (1 - share) + single_value(upper) * share
-    key = np.int64(single_key(value))
+    key = integer(single_key(value))
     return max(lower, min(key - (single_value(key) > value), upper - 1))
+
+
+@inlined
+def _open_node(samples: _Samples, lo: int, hi: int, node: _Node, counts: Array) -> int:
+    """Fill in the node's class counts and its scratch, and return how many classes it has."""
+    for label in range(len(counts)):
+        node.left[label] = 0
+    for sample in range(lo, hi):
+        node.left[samples.labels[at(sample)]] += samples.weights[at(sample)]
+    n_classes = 0
+    for label in range(len(counts)):
+        counts[label] = node.totals[at(n_classes)] = node.left[label]
+        node.renumbered[label] = n_classes
+        n_classes += node.left[label] > 0
+    for sample in range(hi - lo if n_classes > 1 else 0):
+        label = node.labels[sample] = node.renumbered[samples.labels[at(lo + sample)]]
+        node.weights[sample, 0] = samples.weights[at(lo + sample)]
+        node.weights[sample, 1] = samples.weights[at(lo + sample)] * (label == 0)
+    return n_classes
+
+
+@inlined
+def _read_column(
+    samples: _Samples, lo: int, n: int, feature: int, column: Array
+) -> tuple[int, int, int]:
+    """Return the least and the greatest key of a feature, and how many are missing."""
+    least, most, n_missing = _HIGHEST - 1, 0, 0
+    for sample in range(n):
+        key = integer(samples.cells[at(samples.starts[at(lo + sample)] + feature)])
+        column[sample] = key
+        least, most = min(least, (key - 1) & 0xFFFFFFFF), max(most, key)  # MISSING wraps around
+        n_missing += key == MISSING
+    return least + 1, most, n_missing
+
+
+@helper
+def _best_split(
+    samples: _Samples,
+    lo: int,
+    n: int,
+    node: _Node,
+    n_classes: int,
+    n_features: int,
+    rule: SplitRule,
+    seed: Any,
+) -> tuple[float, int, int, bool]:
+    """Return the score, the feature or -1, the threshold's key, and whether missing goes right."""
+    best, best_feature, best_key, best_right = -np.inf, -1, 0, False
+    column, n_visited, any_varied = node.column, 0, False
+    while n_visited < n_features and (n_visited < rule.max_features or not any_varied):
+        feature = _shuffled(seed, n_visited, n_features)
+        n_visited += 1
+        least, most, n_missing = _read_column(samples, lo, n, feature, column)
+        if n_missing == n or (least == most and n_missing == 0):
+            continue
+        # Missing values sort last, to go right, and then first, to go left.
+        any_varied, cut, first_side, n_sides = True, 0, 0, 2 if n_missing else 1
+        if rule.random_splits:
+            cut, n_sides = _between(least, most, uniform(seed, 2 * feature + 4)), 1
+            first_side = int(
+                n_missing > 0 and least < most and uniform(seed, 2 * feature + 5) < 0.5
+            )
+        for side in range(first_side, first_side + n_sides):
+            for sample in range(n if n_missing else 0):
+                if column[sample] == MISSING or column[sample] == _HIGHEST:
+                    column[sample] = _LOWEST if side else _HIGHEST
+            lowest, highest = (
+                _LOWEST if side else least,
+                _HIGHEST if n_missing and not side else most,
+            )
+            sort_keys(column, n, lowest, highest, node.entries, node.spare, node.histograms)
+            low, high = max(rule.min_leaf, side * (n_missing + 1)), n - rule.min_leaf
+            if rule.random_splits:
+                size = 0
+                for sample in range(n):
+                    size += column[sample] <= cut
+                low, high = max(low, size), min(high, size)
+            if n_classes == 2 and not rule.entropy:
+                score, size = _scan_two(node, low, high)
+            else:
+                score, size = _scan(node, n_classes, low, high, rule.entropy)
+            if score > best:
+                lower, upper = node.entries[size - 1] >> at(32), node.entries[size] >> at(32)
+                best, best_feature = score, feature
+                best_key = (
+                    cut if rule.random_splits else _between(integer(lower), integer(upper), 0.5)
+                )
+                best_right = side == 0 if n_missing else 2 * size <= n
+    return best, best_feature, best_key, best_right
+
+
+@inlined
+def _gains_enough(score: float, node: _Node, n_classes: int, rule: SplitRule) -> bool:
+    total = terms = 0.0
+    for label in range(n_classes):
+        total += node.totals[label]
+        terms += _term(node.totals[label], rule.entropy)
+    unsplit = terms - _term(total, True) if rule.entropy else terms / total
+    return score - unsplit + 1e-9 * total >= rule.min_gain
+
+
+@inlined
+def _partition(
+    samples: _Samples, lo: int, hi: int, feature: int, cut: int, missing_right: bool
+) -> int:
+    """Move the samples that go left to the front, and return where the others begin."""
+    cells, starts, weights, labels = samples
+    middle = lo
+    for sample in range(lo, hi):
+        here, there = at(sample), at(middle)
+        key = cells[at(starts[here] + feature)]
+        starts[here], starts[there] = starts[there], starts[here]
+        weights[here], weights[there] = weights[there], weights[here]
+        labels[here], labels[there] = labels[there], labels[here]
+        middle += (key <= cut) & ((key != MISSING) | (not missing_right))
+    return middle
+
+
+@helper
+def _grow_tree(
+    samples: _Samples,
+    n_samples: int,
+    n_features: int,
+    seed: Any,
+    max_depth: int,
+    rule: SplitRule,
+    node: _Node,
+    stack: Array,
+    splits: Array,
+    counts: Array,
+) -> int:
+    stack[0, 0], stack[0, 1], stack[0, 2], stack[0, 3] = 0, 0, n_samples, 0
+    n_waiting = n_nodes = 1
+    while n_waiting:
+        n_waiting -= 1
+        index, lo, hi, depth = (
+            stack[n_waiting, 0],
+            stack[n_waiting, 1],
+            stack[n_waiting, 2],
+            stack[n_waiting, 3],
+        )
+        n_classes = _open_node(samples, lo, hi, node, counts[index])
+        if n_classes < 2 or hi - lo < max(rule.min_split, 2 * rule.min_leaf) or depth >= max_depth:
+            continue
+        node_seed = scramble(scramble(seed, lo), hi)
+        score, feature, cut, missing_right = _best_split(
+            samples, lo, hi - lo, node, n_classes, n_features, rule, node_seed
+        )
+        if feature < 0 or not _gains_enough(score, node, n_classes, rule):
+            continue
+        middle = _partition(samples, lo, hi, feature, cut, missing_right)
+        splits[index, 0], splits[index, 1], splits[index, 2] = n_nodes, feature, missing_right
+        splits[index, 3] = np.float32(single_value(cut)).view(np.int32)
+        for side in range(2):
+            stack[n_waiting, 0], stack[n_waiting, 3] = n_nodes, depth + 1
+            stack[n_waiting, 1], stack[n_waiting, 2] = (middle, hi) if side else (lo, middle)
+            n_waiting, n_nodes = n_waiting + 1, n_nodes + 1
+    return n_nodes
 
 
 @compiled
@@ -136,136 +305,53 @@ def grow_trees(
     start: int,
     stop: int,
     keys: Array,
-    all_labels: Array,
-    all_rows: Array,
-    all_weights: Array,
+    labels: Array,
+    rows: Array,
+    weights: Array,
     bounds: Array,
     seeds: Array,
     max_depths: Array,
-    max_features: int,
-    min_split: int,
-    min_leaf: int,
-    min_gain: float,
-    entropy: bool,
-    random_splits: bool,
+    rule: SplitRule,
     n_nodes: Array,
     splits: Array,
     counts: Array,
 ) -> None:
-    n_features, n_classes, cells = keys.shape[1], counts.shape[1], keys.reshape(-1)
-    room = LANES
+    n_features, n_classes, room = keys.shape[1], counts.shape[1], LANES
     for tree in range(start, stop):
         room = max(room, bounds[tree + 1] - bounds[tree] + LANES)
-    rows, weights = np.empty(room, np.int64), np.empty(room, np.float64)
-    labels, dense_labels = np.empty(room, np.uint32), np.empty(room, np.uint32)
-    firsts, column = np.empty(room, np.float64), np.empty(room, np.uint32)
-    ranked, spare = np.empty(room, np.uint64), np.empty(room, np.uint64)
-    histograms, stack = np.empty(HISTOGRAMS, np.uint32), np.empty((room, 4), np.int64)
-    sums, dense_label = np.empty((3, n_classes)), np.empty(n_classes, np.uint32)
-
+    samples = _Samples(
+        keys.reshape(-1),
+        np.empty(room, np.int64),
+        np.empty(room, np.float32),
+        np.empty(room, np.uint32),
+    )
+    node = _Node(
+        np.empty(n_classes, np.uint32),
+        np.empty(n_classes),
+        np.empty(n_classes),
+        np.empty(room, np.uint32),
+        np.empty((room, 2)),
+        np.empty(room, np.uint32),
+        np.empty(room, np.uint64),
+        np.empty(room, np.uint64),
+        np.empty(HISTOGRAMS, np.uint32),
+    )
+    stack = np.empty((room, 4), np.int64)
     for tree in range(start, stop):
-        base, n_samples = 2 * bounds[tree], bounds[tree + 1] - bounds[tree]
+        first, n_samples = bounds[tree], bounds[tree + 1] - bounds[tree]
         for sample in range(n_samples):
-            row = all_rows[bounds[tree] + sample]
-            rows[sample], labels[sample] = np.int64(row) * n_features, all_labels[row]
-            weights[sample] = all_weights[bounds[tree] + sample]
-        stack[0, 0], stack[0, 1], stack[0, 2], stack[0, 3] = 0, 0, n_samples, 0
-        n_waiting, n_nodes[tree] = 1, 1
-        while n_waiting:
-            n_waiting -= 1
-            node, lo = base + stack[n_waiting, 0], stack[n_waiting, 1]
-            hi, depth = stack[n_waiting, 2], stack[n_waiting, 3]
-            n = hi - lo
-            for label in range(n_classes):
-                sums[0, label] = 0
-            for sample in range(lo, hi):
-                sums[0, labels[at(sample)]] += weights[at(sample)]
-            n_present, total, terms = 0, 0.0, 0.0
-            for label in range(n_classes):
-                counts[node, label] = sums[0, label]
-                if sums[0, label] > 0:
-                    dense_label[label], sums[1, n_present] = n_present, sums[0, label]
-                    total += sums[0, label]
-                    terms += _term(sums[0, label], entropy)
-                    n_present += 1
-            if n_present < 2 or n < max(min_split, 2 * min_leaf) or depth >= max_depths[tree]:
-                continue
-            totals, left, node_weights = sums[1, :n_present], sums[2, :n_present], weights[lo:hi]
-            for sample in range(n):
-                dense_labels[sample] = dense_label[labels[at(lo + sample)]]
-                firsts[sample] = node_weights[sample] * (dense_labels[sample] == 0)
-
-            seed = scramble(scramble(seeds[tree], lo), hi)
-            best, best_feature, best_key, best_right = -np.inf, -1, 0, False
-            n_visited, any_varied = 0, False
-            while n_visited < n_features and (n_visited < max_features or not any_varied):
-                feature = _shuffled(seed, n_visited, n_features)
-                n_visited += 1
-                for sample in range(n):
-                    column[sample] = cells[at(rows[at(lo + sample)] + feature)]
-                least, most, n_missing = np.uint32(_HIGHEST), np.uint32(0), 0
-                for sample in range(n):
-                    key = column[sample]
-                    least = min(least, np.uint32(_HIGHEST) if key == MISSING else key)
-                    most = max(most, key)
-                    n_missing += key == MISSING
-                if n_missing == n or (least == most and n_missing == 0):
-                    continue
-                any_varied = True
-                cut, sides = 0, range(2 if n_missing else 1)
-                if random_splits:
-                    cut = _between(least, most, uniform(seed, 2 * feature + 4))
-                    side = int(
-                        n_missing > 0 and least < most and uniform(seed, 2 * feature + 5) < 0.5
-                    )
-                    sides = range(side, side + 1)
-                # Missing values sort last, to go right, and then first, to go left.
-                for side in sides:
-                    for sample in range(n if n_missing else 0):
-                        if column[sample] == MISSING or column[sample] == _HIGHEST:
-                            column[sample] = _LOWEST if side else _HIGHEST
-                    lowest = _LOWEST if n_missing and side else least
-                    highest = _HIGHEST if n_missing and not side else most
-                    sort_keys(column, n, lowest, highest, ranked, spare, histograms)
-                    low, high = max(min_leaf, side * (n_missing + 1)), n - min_leaf
-                    if random_splits:
-                        size = 0
-                        for sample in range(n):
-                            size += column[sample] <= cut
-                        low, high = max(low, size), min(high, size)
-                    if n_present > 2 or entropy:
-                        score, size = _scan(
-                            ranked, n, node_weights, dense_labels, totals, left, low, high, entropy
-                        )
-                    else:
-                        score, size = _scan_two(
-                            ranked, n, node_weights, firsts, totals, low, high, False
-                        )
-                    if score > best:
-                        lower, upper = (
-                            np.int64(ranked[size - 1] >> at(32)),
-                            np.int64(ranked[size] >> at(32)),
-                        )
-                        best, best_feature = score, feature
-                        best_key = cut if random_splits else _between(lower, upper, 0.5)
-                        best_right = side == 0 if n_missing else 2 * size <= n
-            unsplit = terms - _term(total, True) if entropy else terms / total
-            if best_feature < 0 or best - unsplit + 1e-9 * total < min_gain:
-                continue
-
-            middle = lo
-            for sample in range(lo, hi):
-                here, there = at(sample), at(middle)
-                key = cells[at(rows[here] + best_feature)]
-                rows[here], rows[there] = rows[there], rows[here]
-                weights[here], weights[there] = weights[there], weights[here]
-                labels[here], labels[there] = labels[there], labels[here]
-                middle += (key <= best_key) & ((key != MISSING) | (not best_right))
-            child = n_nodes[tree]
-            n_nodes[tree] += 2
-            splits[node, 0], splits[node, 1], splits[node, 2] = child, best_feature, best_right
-            splits[node, 3] = np.float32(single_value(best_key)).view(np.int32)
-            for side in range(2):
-                stack[n_waiting, 0], stack[n_waiting, 3] = child + side, depth + 1
-                stack[n_waiting, 1], stack[n_waiting, 2] = (middle, hi) if side else (lo, middle)
-                n_waiting += 1
+            row = integer(rows[first + sample])
+            samples.starts[sample], samples.labels[sample] = row * n_features, labels[row]
+            samples.weights[sample] = weights[first + sample]
+        outputs = splits[2 * first :], counts[2 * first :]
+        n_nodes[tree] = _grow_tree(
+            samples,
+            n_samples,
+            n_features,
+            seeds[tree],
+            max_depths[tree],
+            rule,
+            node,
+            stack,
+            *outputs,
+        )

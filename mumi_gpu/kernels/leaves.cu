@@ -1,6 +1,7 @@
 // Edit a working copy of the leaves that a request reaches. Twin: leaves.py.
 //
-// `slots` is (n_trees, n_rows), so neighbouring threads, which take neighbouring rows, read it together.
+// `slots` is (n_trees, n_rows), so neighbouring threads, which take neighbouring rows, read it
+// together.
 
 #define TREE_BITS 20
 #define CLASS_BITS 12
@@ -21,8 +22,8 @@ extern "C" __global__ void store_leaves(i64 n_items, Node* nodes, float* counts,
     nodes[place] = Node{(WORD)(i64)(LEAF | winner | (n_present > 1 ? MIXED_LEAF : 0)), 0};
 }
 
-// One thread a row in a tree. Each tree has `size` slots, used as a hash table; the thread that takes a
-// slot copies the leaf.
+// One thread a row in a tree. Each tree has `size` slots, used as a hash table; the thread that
+// takes a slot copies the leaf.
 extern "C" __global__ void copy_leaves(i64 n_cells, const float* counts, const int* leaves,
                                        const int* labels, int* slots, int* places, float* copies,
                                        int* requested, i64 n_rows, i64 n_classes, i64 size) {
@@ -40,16 +41,18 @@ extern "C" __global__ void copy_leaves(i64 n_cells, const float* counts, const i
 
 // One thread a row.
 extern "C" __global__ void measure_cover(i64 n_rows, const float* copies, const int* requested,
-                                         const int* slots, const int* labels, const double* row_sizes,
-                                         const double* chances, double least_share, double* surprises,
-                                         i64 n_trees, i64 n_classes) {
+                                         const int* slots, const int* labels,
+                                         const double* row_sizes, const double* chances,
+                                         double least_share, double* surprises, i64 n_trees,
+                                         i64 n_classes) {
     i64 row = thread_index();
     if (row >= n_rows) return;
     int label = labels[row];
     double surprise = 0;
     for (i64 tree = 0; tree < n_trees; ++tree) {
         i64 cell = slots[tree * n_rows + row] * n_classes + label;
-        double company = requested[cell] - 1, others = fmax(company, copies[cell] / row_sizes[label] - 1);
+        double company = requested[cell] - 1,
+               others = fmax(company, copies[cell] / row_sizes[label] - 1);
         double expected = chances[label] * others;
         if (company > expected && company >= least_share * others)
             surprise += (expected - company * log(expected) + lgamma(company + 1)) / n_trees;
@@ -60,13 +63,14 @@ extern "C" __global__ void measure_cover(i64 n_rows, const float* copies, const 
 // One thread a row in a tree. Rows that share a leaf write the same values.
 extern "C" __global__ void thin_leaves(i64 n_cells, const float* copies, const int* requested,
                                        const int* slots, const int* labels, const double* rates,
-                                       const double* units, i64 least_draws, i64 seed, float* thinned,
-                                       bool* cleared, i64 n_rows, i64 n_classes) {
+                                       const double* units, i64 least_draws, i64 seed,
+                                       float* thinned, bool* cleared, i64 n_rows, i64 n_classes) {
     i64 cell = thread_index();
     if (cell >= n_cells) return;
     i64 first = slots[cell] * n_classes;
     double dither = uniform(seed, cell / n_rows), spare = -least_draws;
-    for (int label = 0; label < n_classes; ++label) spare += ceil(copies[first + label] / units[label] - 0.01);
+    for (int label = 0; label < n_classes; ++label)
+        spare += ceil(copies[first + label] / units[label] - 0.01);
     for (int label = 0; label < n_classes; ++label) {
         double count = copies[first + label], draws = ceil(count / units[label] - 0.01);
         double wanted = floor(requested[first + label] * rates[label] + dither);
@@ -78,19 +82,25 @@ extern "C" __global__ void thin_leaves(i64 n_cells, const float* copies, const i
 }
 
 // One thread a row. `order` (n_trees, n_rows) is scratch for the ranks of its leaves.
-extern "C" __global__ void choose_turns(i64 n_rows, const float* thinned, const int* slots,
-                                        const int* labels, const double* targets, i64 soft,
-                                        const double* reaches, i64 seed, int* claims, i64 n_trees,
-                                        i64 n_classes, i64* order) {
+extern "C" __global__ void choose_turns(i64 n_rows, const float* thinned, const int* requested,
+                                        const int* slots, const int* labels, const double* targets,
+                                        i64 soft, const double* reaches, const double* penalties,
+                                        i64 seed, int* claims, i64 n_trees, i64 n_classes,
+                                        i64* order) {
     i64 row = thread_index();
     if (row >= n_rows) return;
     int label = labels[row];
     double excess = -targets[row] * n_trees;
     for (i64 tree = 0; tree < n_trees; ++tree) {
-        Summary leaf(thinned, slots[tree * n_rows + row], label, n_classes);
-        double gain = soft ? leaf.own / leaf.total : leaf.wins, moved = soft ? leaf.own : leaf.own - leaf.rival;
+        i64 slot = slots[tree * n_rows + row];
+        Summary leaf(thinned, slot, label, n_classes);
+        double gain = soft ? leaf.own / leaf.total : leaf.wins,
+               moved = soft ? leaf.own : leaf.own - leaf.rival;
         excess += gain;
-        i64 cost = __float_as_uint((float)(soft ? leaf.total : moved));
+        int n_opposed = -requested[slot * n_classes + label];
+        for (int other = 0; other < n_classes; ++other)
+            n_opposed += requested[slot * n_classes + other];
+        i64 cost = __float_as_uint((float)(leaf.total + penalties[label] * n_opposed));
         i64 luck = scramble(seed, row * n_trees + tree) >> (32 + TREE_BITS);
         order[tree * n_rows + row] =
             gain > 0 && moved <= reaches[label] ? cost << 32 | luck << TREE_BITS | tree : NO_TURN;
@@ -106,7 +116,9 @@ extern "C" __global__ void choose_turns(i64 n_rows, const float* thinned, const 
         order[chosen * n_rows + row] = NO_TURN, excess -= gain;
         int new_label = n_classes == 2 ? 1 - label : -1;
         for (i64 step = 0; step < n_trees && new_label < 0; ++step)
-            new_label = Summary(thinned, slots[(chosen + step) % n_trees * n_rows + row], label, n_classes).rival_label;
+            new_label =
+                Summary(thinned, slots[(chosen + step) % n_trees * n_rows + row], label, n_classes)
+                    .rival_label;
         if (new_label < 0) return;
         int luck = rank >> TREE_BITS & 127;
         atomicMax(claims + slot, (luck << CLASS_BITS | label) << CLASS_BITS | new_label);

@@ -7,7 +7,18 @@ import math
 
 import numpy as np
 
-from .common import LEAF, MIXED_LEAF, Array, at, atomic_max, compiled, inlined, scramble, uniform
+from .common import (
+    LEAF,
+    MIXED_LEAF,
+    Array,
+    at,
+    atomic_max,
+    compiled,
+    inlined,
+    integer,
+    scramble,
+    uniform,
+)
 
 _NO_TURN = np.iinfo(np.int64).max
 TREE_BITS = 20
@@ -62,7 +73,7 @@ def copy_leaves(
     for tree in range(start, stop):
         for row in range(leaves.shape[1]):
             leaf = leaves[tree, row]
-            probe = np.int64(((scramble(0, leaf) >> at(32)) * at(size)) >> at(32))
+            probe = integer(((scramble(0, leaf) >> at(32)) * at(size)) >> at(32))
             while places[at(tree * size + probe)] >= 0 and places[at(tree * size + probe)] != leaf:
                 probe = probe + 1 if probe + 1 < size else 0
             slot = slots[tree, row] = tree * size + probe
@@ -134,11 +145,13 @@ def choose_turns(
     start: int,
     stop: int,
     thinned: Array,
+    requested: Array,
     slots: Array,
     labels: Array,
     targets: Array,
     soft: bool,
     reaches: Array,
+    penalties: Array,
     seed: int,
     claims: Array,
 ) -> None:
@@ -149,14 +162,17 @@ def choose_turns(
         np.empty(n_trees, np.int64),
     )
     for row in range(start, stop):
-        label, excess = np.int64(labels[row]), -targets[row] * n_trees
+        label, excess = integer(labels[row]), -targets[row] * n_trees
         for tree in range(n_trees):
             own, total, rival, rivals[tree] = summarise(thinned, slots[tree, row], label)
             gains[tree] = own / total if soft else wins(own, label, rival, rivals[tree])
             excess += gains[tree]
             moved = own if soft else own - rival
-            cost = np.int64(np.float32(total if soft else moved).view(np.int32))
-            luck = np.int64(scramble(seed, row * n_trees + tree) >> at(32 + TREE_BITS))
+            n_opposed = -requested[at(slots[tree, row]), at(label)]
+            for other in range(thinned.shape[1]):
+                n_opposed += requested[at(slots[tree, row]), at(other)]
+            cost = integer(np.float32(total + penalties[label] * n_opposed).view(np.int32))
+            luck = integer(scramble(seed, row * n_trees + tree) >> at(32 + TREE_BITS))
             rank = cost << 32 | luck << TREE_BITS | tree
             order[tree] = rank if (gains[tree] > 0) & (moved <= reaches[label]) else _NO_TURN
         while excess > 0:

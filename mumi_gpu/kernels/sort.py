@@ -4,9 +4,8 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic
 
-from .common import Array, at, compiled, inlined
+from .common import Array, at, helper, inlined, intrinsic
 
 LANES = 16
 HISTOGRAMS = (2, 1 << 11)
@@ -79,7 +78,7 @@ def sort_keys(
             entries[at(low)] = entries[at(high)] = at(keys[index]) << at(32) | at(index)
             low, high = low + (keys[index] == least), high - (keys[index] == most)
     elif n <= _FEW:
-        ranks = histograms.reshape(-1)
+        ranks = histograms[0]
         for first in range(0, n, LANES):
             _count_below(keys, n, first, ranks)
         for index in range(n):
@@ -92,7 +91,7 @@ def sort_keys(
         _sort_many(keys, n, least, most, entries, spare, histograms)
 
 
-@compiled
+@helper
 def _sort_many(
     keys: Array, n: int, least: int, most: int, entries: Array, spare: Array, histograms: Array
 ) -> None:

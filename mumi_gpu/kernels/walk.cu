@@ -1,7 +1,8 @@
 // Send rows down trees. Twin: walk.py.
 //
 // TILED: a block first copies its rows to shared memory, feature after feature. A thread then reads
-//     only its own bank, whichever features its neighbours ask for. Wide rows stay in global memory.
+//     only its own bank, whichever features its neighbours ask for. Wide rows stay in global
+//     memory.
 // REGISTER_CLASSES: how many vote sums a thread keeps in registers; with 0 they stay in `shares`.
 
 // A walk is a chain of dependent loads, so each thread follows several trees at once.
@@ -16,7 +17,8 @@ struct Row {
 
 // Every thread of the block calls this. The block's rows are listed from rows[0], or, without that
 // list, numbered from `first`.
-__device__ inline Row load_rows(const KEY* keys, i64 n_features, const int* rows, i64 first, int n) {
+__device__ inline Row load_rows(const KEY* keys, i64 n_features, const int* rows, i64 first,
+                                int n) {
     int own = threadIdx.x < n ? threadIdx.x : 0;
     if (!TILED) return Row{keys + (rows ? rows[own] : first + own) * n_features};
     KEY* tile = (KEY*)shared;
@@ -38,8 +40,9 @@ __device__ inline int next_offset(Node node, int shift, Keys row) {
 }
 
 // Walk trees [tree, tree + WALKS), as far as they come before `stop`, to their leaves.
-__device__ inline void descend(const Node* __restrict__ nodes, int shift, const int* roots, int tree,
-                               int stop, Row row, int (&leaves)[WALKS], Node (&ends)[WALKS]) {
+__device__ inline void descend(const Node* __restrict__ nodes, int shift, const int* roots,
+                               int tree, int stop, Row row, int (&leaves)[WALKS],
+                               Node (&ends)[WALKS]) {
 #pragma unroll
     for (int walk = 0; walk < WALKS; ++walk) {
         leaves[walk] = tree + walk < stop ? roots[tree + walk] : 0;
@@ -57,7 +60,8 @@ __device__ inline void descend(const Node* __restrict__ nodes, int shift, const 
     }
 }
 
-// One thread a cell of leaves (n_trees, n_rows): requests are small, and this gives them most threads.
+// One thread a cell of leaves (n_trees, n_rows): requests are small, and this gives them most
+// threads.
 extern "C" __global__ void find_leaves(i64 n_cells, const Node* __restrict__ nodes, i64 shift,
                                        const int* roots, const KEY* keys, int* leaves, i64 n_rows,
                                        i64 n_features) {
@@ -70,11 +74,12 @@ extern "C" __global__ void find_leaves(i64 n_cells, const Node* __restrict__ nod
     leaves[cell] = index;
 }
 
-// One thread a row. Each cell's cursor advances by its number of rows, which are listed if `rows` is
-// given. The order within a cell is arbitrary.
+// One thread a row. Each cell's cursor advances by its number of rows, which are listed if `rows`
+// is given. The order within a cell is arbitrary.
 extern "C" __global__ void __launch_bounds__(256, 3)
-collect_rows(i64 n_rows, const Node* __restrict__ nodes, i64 shift, const int* roots, const KEY* keys,
-             const int* cell_of_leaf, i64* cursors, int* rows, i64 n_trees, i64 n_features) {
+    collect_rows(i64 n_rows, const Node* __restrict__ nodes, i64 shift, const int* roots,
+                 const KEY* keys, const int* cell_of_leaf, i64* cursors, int* rows, i64 n_trees,
+                 i64 n_features) {
     i64 first = (i64)blockIdx.x * blockDim.x;
     Row row = load_rows(keys, n_features, nullptr, first, min(n_rows - first, (i64)blockDim.x));
     if (thread_index() >= n_rows) return;
@@ -94,20 +99,21 @@ collect_rows(i64 n_rows, const Node* __restrict__ nodes, i64 shift, const int* r
 
 // Registers can be indexed only by constants, so loops over them are unrolled to their full length.
 #if REGISTER_CLASSES
-#define EACH_CLASS(label)                                                        \
+#define EACH_CLASS(label) \
     _Pragma("unroll") for (int label = 0; label < REGISTER_CLASSES; ++label) if (label < n_classes)
 #else
 #define EACH_CLASS(label) for (int label = 0; label < n_classes; ++label)
 #endif
 
-// One thread a row, for trees [first_tree, last_tree): few enough to stay in L2 while all rows pass.
-// The rows still undecided go to next_rows for the next launch, which so keeps its warps full. Their
-// number stays on the device, in n_open[1], and the host never waits for it.
+// One thread a row, for trees [first_tree, last_tree): few enough to stay in L2 while all rows
+// pass. The rows still undecided go to next_rows for the next launch, which so keeps its warps
+// full. Their number stays on the device, in n_open[1], and the host never waits for it.
 extern "C" __global__ void __launch_bounds__(256, 3)
-tally_votes(i64 n_rows, const Node* __restrict__ nodes, i64 shift, const int* roots, const KEY* keys,
-            const float* __restrict__ counts, const double* __restrict__ weights, i64 soft,
-            i64 early_exit, double* shares, int* winners, i64 n_trees, i64 n_features, i64 n_classes,
-            i64 first_tree, i64 last_tree, const int* open_rows, int* next_rows, int* n_open) {
+    tally_votes(i64 n_rows, const Node* __restrict__ nodes, i64 shift, const int* roots,
+                const KEY* keys, const float* __restrict__ counts,
+                const double* __restrict__ weights, i64 soft, i64 early_exit, double* shares,
+                int* winners, i64 n_trees, i64 n_features, i64 n_classes, i64 first_tree,
+                i64 last_tree, const int* open_rows, int* next_rows, int* n_open) {
     i64 first = (i64)blockIdx.x * blockDim.x, n = open_rows ? n_open[0] : n_rows;
     if (first >= n) return;
     Row row = load_rows(keys, n_features, open_rows ? open_rows + first : nullptr, first,
@@ -117,7 +123,7 @@ tally_votes(i64 n_rows, const Node* __restrict__ nodes, i64 shift, const int* ro
     double* stored = shares + index * n_classes;
 #if REGISTER_CLASSES
     double sums[REGISTER_CLASSES];
-    EACH_CLASS(label) sums[label] = stored[label];
+    EACH_CLASS (label) sums[label] = stored[label];
 #else
     double* sums = stored;
 #endif
@@ -141,11 +147,11 @@ tally_votes(i64 n_rows, const Node* __restrict__ nodes, i64 shift, const int* ro
             if (soft && ends[walk].threshold & MIXED_LEAF) {
                 const float* leaf = counts + leaves[walk] * n_classes;
                 double size = 0;
-                EACH_CLASS(label) size += leaf[label];
-                EACH_CLASS(label) sums[label] += weight * (leaf[label] / size);
+                EACH_CLASS (label) size += leaf[label];
+                EACH_CLASS (label) sums[label] += weight * (leaf[label] / size);
             } else {
 #if REGISTER_CLASSES
-                EACH_CLASS(label) sums[label] += label == vote ? weight : 0;
+                EACH_CLASS (label) sums[label] += label == vote ? weight : 0;
 #else
                 sums[vote] += weight;
 #endif
@@ -153,7 +159,7 @@ tally_votes(i64 n_rows, const Node* __restrict__ nodes, i64 shift, const int* ro
         }
         if (early_exit && 2 * cast > total) {
             double best = 0, second = 0;
-            EACH_CLASS(label) {
+            EACH_CLASS (label) {
                 second = fmax(second, fmin(best, sums[label]));
                 best = fmax(best, sums[label]);
             }
@@ -164,13 +170,13 @@ tally_votes(i64 n_rows, const Node* __restrict__ nodes, i64 shift, const int* ro
     if (decided || last_tree == n_trees) {
         double best = -1;
         int winner = 0;
-        EACH_CLASS(label) {
+        EACH_CLASS (label) {
             double share = stored[label] = sums[label] / total;
             if (share > best) best = share, winner = label;
         }
         winners[index] = winner;
     } else {
-        EACH_CLASS(label) stored[label] = sums[label];
+        EACH_CLASS (label) stored[label] = sums[label];
         if (next_rows) next_rows[atomicAdd(n_open + 1, 1)] = index;
     }
 }

@@ -6,7 +6,18 @@ finishes one tree before it starts the next, which keeps both in the core's cach
 
 import numpy as np
 
-from .common import CLASS_MASK, MISSING, MIXED_LEAF, Array, at, compiled, inlined, signed
+from .common import (
+    CLASS_MASK,
+    MISSING,
+    MIXED_LEAF,
+    Array,
+    at,
+    compiled,
+    helper,
+    inlined,
+    integer,
+    signed,
+)
 
 _WALKS = 256
 _TREES_BETWEEN_EXITS = 4
@@ -18,7 +29,7 @@ def _step(
 ) -> tuple[int, int]:
     link = signed(words[at(2 * node + 1)])
     key = keys[at(row + (link & ((1 << (shift - 1)) - 1)))]
-    right = np.int64(key > words[at(2 * node)])
+    right = integer(key > words[at(2 * node)])
     if gaps:
         right |= (key == MISSING) & (link >> (shift - 1))
     return node + (link >> shift) + right, link
@@ -32,20 +43,20 @@ def _advance(words: Array, keys: Array, shift: int, gaps: bool, walks: Array, n_
     while 8 * n_moving > 7 * n_walks:
         n_moving = 0
         for walk in range(n_walks):
-            row = np.int64(rows[walk])
-            node, _ = _step(words, keys, shift, gaps, np.int64(nodes[walk]), row)
+            row = integer(rows[walk])
+            node, _ = _step(words, keys, shift, gaps, integer(nodes[walk]), row)
             nodes[walk], link = _step(words, keys, shift, gaps, node, row)
             n_moving += link != 0
     n_moving = 0
     for walk in range(n_walks):
         moving[at(n_moving)] = walk
-        n_moving += words[at(2 * np.int64(nodes[walk]) + 1)] != 0
+        n_moving += words[at(2 * integer(nodes[walk]) + 1)] != 0
     while n_moving:
         n_left = 0
         for place in range(n_moving):
             walk = moving[place]
-            row = np.int64(rows[walk])
-            node, _ = _step(words, keys, shift, gaps, np.int64(nodes[walk]), row)
+            row = integer(rows[walk])
+            node, _ = _step(words, keys, shift, gaps, integer(nodes[walk]), row)
             node, _ = _step(words, keys, shift, gaps, node, row)
             nodes[walk] = node
             moving[at(n_left)] = walk
@@ -53,7 +64,7 @@ def _advance(words: Array, keys: Array, shift: int, gaps: bool, walks: Array, n_
         n_moving = n_left
 
 
-@compiled
+@helper
 def _descend(
     words: Array, shift: int, roots: Array, keys: Array, gaps: bool, starts: Array, walks: Array
 ) -> None:
@@ -139,7 +150,7 @@ def _add_votes(
 ) -> None:
     if not soft:
         for walk in range(len(rows)):
-            sums[rows[walk], at(words[at(2 * np.int64(leaves[walk]))]) & at(CLASS_MASK)] += weight
+            sums[rows[walk], at(words[at(2 * integer(leaves[walk]))]) & at(CLASS_MASK)] += weight
     elif counts.shape[1] == 2:
         for walk in range(len(rows)):
             first, second = np.float64(counts[leaves[walk], 0]), np.float64(counts[leaves[walk], 1])
@@ -148,7 +159,7 @@ def _add_votes(
     else:
         for walk in range(len(rows)):
             row, leaf = rows[walk], leaves[walk]
-            vote = signed(words[at(2 * np.int64(leaf))])
+            vote = signed(words[at(2 * integer(leaf))])
             if not vote & MIXED_LEAF:
                 sums[row, at(vote & CLASS_MASK)] += weight
                 continue

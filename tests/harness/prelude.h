@@ -1,6 +1,9 @@
-// Enough of CUDA for the kernels to compile as C++. Threads take turns, so atomics are plain updates.
+// Enough of CUDA for the kernels to compile as C++. Threads take turns, so atomics are plain
+// updates.
 
-struct Index { unsigned x; };
+struct Index {
+    unsigned x;
+};
 extern Index threadIdx, blockIdx, blockDim;
 void barrier(int line);
 
@@ -15,11 +18,28 @@ double ceil(double), exp(double), fabs(double), floor(double), lgamma(double), l
 double log2(double), rint(double), sqrt(double), fmax(double, double), fmin(double, double);
 }
 
-template <class T> T min(T a, T b) { return a < b ? a : b; }
-template <class T> T max(T a, T b) { return a < b ? b : a; }
-template <class T> T atomicAdd(T* place, T value) { T old = *place; *place = old + value; return old; }
-template <class T> T atomicMax(T* place, T value) { T old = *place; *place = max(old, value); return old; }
-template <class T> T atomicCAS(T* place, T expected, T value) {
+template <class T>
+T min(T a, T b) {
+    return a < b ? a : b;
+}
+template <class T>
+T max(T a, T b) {
+    return a < b ? b : a;
+}
+template <class T>
+T atomicAdd(T* place, T value) {
+    T old = *place;
+    *place = old + value;
+    return old;
+}
+template <class T>
+T atomicMax(T* place, T value) {
+    T old = *place;
+    *place = max(old, value);
+    return old;
+}
+template <class T>
+T atomicCAS(T* place, T expected, T value) {
     T old = *place;
     if (old == expected) *place = value;
     return old;
@@ -28,16 +48,20 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }
 
-template <class... Types> const char* parameters_of(void (*)(Types...)) { return __PRETTY_FUNCTION__; }
+template <class... Types>
+const char* parameters_of(void (*)(Types...)) {
+    return __PRETTY_FUNCTION__;
+}
 
-template <class... Types> __attribute__((no_sanitize("kernel-address"), noinline))
-void unpack(void (*kernel)(Types...), void** arguments) {
+template <class... Types>
+__attribute__((no_sanitize("kernel-address"), noinline)) void unpack(void (*kernel)(Types...),
+                                                                     void** arguments) {
     struct InOrder {  // braces evaluate from left to right
         InOrder(void (*kernel)(Types...), Types... values) { kernel(values...); }
     };
     InOrder{kernel, *(Types*)*arguments++...};
 }
 
-#define EXPORT(kernel)                                                        \
-    extern "C" const char* parameters() { return parameters_of(kernel); }     \
+#define EXPORT(kernel)                                                    \
+    extern "C" const char* parameters() { return parameters_of(kernel); } \
     void run_thread(void** arguments) { unpack(kernel, arguments); }

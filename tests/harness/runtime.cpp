@@ -1,7 +1,7 @@
 // Runs a grid on fibers, and checks every load and store that the compiler reports from the kernel.
 //
-// Between barriers, threads run one after another, forwards or backwards at random, so code that lacks a
-// barrier reads stale or poisoned data.
+// Between barriers, threads run one after another, forwards or backwards at random, so code that
+// lacks a barrier reads stale or poisoned data.
 
 #include <setjmp.h>
 #include <stdint.h>
@@ -12,8 +12,12 @@
 #include <xmmintrin.h>
 #endif
 
-struct Index { unsigned x; };
-struct Span { uintptr_t start, stop; };
+struct Index {
+    unsigned x;
+};
+struct Span {
+    uintptr_t start, stop;
+};
 constexpr int MAX_THREADS = 1024, STACK_BYTES = 1 << 16, FINISHED = -1;
 
 Index threadIdx, blockIdx, blockDim;
@@ -77,7 +81,8 @@ static void run_block() {
         bool backwards = coin();
         for (unsigned turn = 0; turn < blockDim.x; ++turn) {
             resume(backwards ? blockDim.x - 1 - turn : turn);
-            if (!*fault && turn && stopped_at != line) strcpy(fault, "threads reach different barriers");
+            if (!*fault && turn && stopped_at != line)
+                strcpy(fault, "threads reach different barriers");
             if (*fault) return;
             line = stopped_at;
         }
@@ -86,8 +91,8 @@ static void run_block() {
 
 extern "C" {
 
-const char* launch(size_t n_blocks, size_t n_threads, size_t n_shared, void** values, const Span* arrays,
-                   size_t n_arrays) {
+const char* launch(size_t n_blocks, size_t n_threads, size_t n_shared, void** values,
+                   const Span* arrays, size_t n_arrays) {
     if (*fault) memset(started, 0, sizeof started);
     *fault = 0, blockDim.x = n_threads, shared_bytes = n_shared;
     arguments = values, spans = arrays, n_spans = n_arrays;
@@ -106,11 +111,12 @@ const char* launch(size_t n_blocks, size_t n_threads, size_t n_shared, void** va
     return fault;
 }
 
-#define HOOKS(size)                                                              \
-    void __asan_load##size##_noabort(uintptr_t at) { check(at, size, size); }    \
+#define HOOKS(size)                                                           \
+    void __asan_load##size##_noabort(uintptr_t at) { check(at, size, size); } \
     void __asan_store##size##_noabort(uintptr_t at) { check(at, size, size); }
-HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
-void __asan_loadN_noabort(uintptr_t at, size_t size) { check(at, size, 1); }
+HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16) void __asan_loadN_noabort(uintptr_t at, size_t size) {
+    check(at, size, 1);
+}
 void __asan_storeN_noabort(uintptr_t at, size_t size) { check(at, size, 1); }
 void __asan_handle_no_return() {}
 }
