@@ -7,6 +7,7 @@ used, which leaves all of them free for `bench.forgetting` to judge the result.
 """
 
 import argparse
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,7 @@ from mumi_gpu.kernels.common import Array
 from mumi_gpu.kernels.evidence import HIDDEN, N_EVIDENCE
 
 BIAS_WEIGHT = 30.0
+N_REQUESTS = 8
 
 
 class Group(NamedTuple):
@@ -35,54 +37,65 @@ class Group(NamedTuple):
     falls: Array
 
 
-def _observe(case: Case, model: Model, soft: bool, rng: np.random.Generator) -> list[Group]:
-    rows = case.rows.take(case.probes)
-    evidence = boundary.gather_evidence(
-        model, CPU.find_leaves(model.forest.original, rows.keys), rows.labels, None
-    )
+def _evidence(case: Case, model: Model, chosen: Array) -> tuple[Array, Array]:
+    rows = case.rows.take(chosen)
+    leaves = CPU.find_leaves(model.forest.original, rows.keys)
+    return boundary.gather_evidence(model, leaves, rows.labels, None), rows.labels
+
+
+def _observe(
+    case: Case, model: Model, soft: bool, rises: Array, rng: np.random.Generator
+) -> list[Group]:
+    evidence, labels = _evidence(case, model, case.probes)
     falls, groups = evidence[:, int(soft)] - case.unseen_votes[:, int(soft)], []
     blank = boundary.blank_context(model.forest.n_classes)
-    for label in rng.permutation(np.unique(rows.labels))[:3]:
-        members = rng.permutation(np.flatnonzero(rows.labels == label))
+    for label in rng.permutation(np.unique(labels))[:3]:
+        members = rng.permutation(np.flatnonzero(labels == label))
         # A model that never saw its training rows has a context of only the rows it has forgotten.
         for known in (members, members[: int(GROUP_ROWS ** rng.random())]):
-            context = boundary.with_evidence(CPU, blank, evidence[known], rows.labels[known])[0]
+            context = boundary.with_evidence(model, blank, evidence[known], labels[known])[0]
             chosen = rng.choice(known, min(len(known), GROUP_ROWS), replace=False)
-            groups.append(
-                Group(
-                    evidence[chosen],
-                    boundary.class_inputs(model, context, soft)[label],
-                    falls[chosen],
-                )
-            )
+            inputs = boundary.class_inputs(model, context, soft)[label]
+            groups.append(Group(evidence[chosen], inputs, falls[chosen] + rises[label]))
     return groups
+
+
+def _stream(
+    case: Case, soft: bool, network: boundary.Network, rng: np.random.Generator
+) -> Iterator[Group]:
+    """Observe a forest along a stream of requests.
+
+    Later requests turn back some leaves, so the votes of the first rows rise again. Each request
+    learns to fall further by that rise so far, which keeps the mean over all forgotten rows right.
+    """
+    forest, n_rows = case.model.forest, len(case.rows.labels)
+    arrays = {name: getattr(forest, name).copy() for name in ("nodes", "counts", "parents")}
+    model = replace(case.model, forest=replace(forest, **arrays))
+    model = boundary.with_sample(model, case.rows.take(case.probes), None, network)
+    others = rng.permutation(np.setdiff1d(np.arange(n_rows), case.probes))
+    share = boundary.MOST_DRIFT * rng.random() ** 1.5
+    requests = np.array_split(others[: max(N_REQUESTS, int(share * n_rows))], N_REQUESTS)
+    for step, chosen in enumerate(requests):
+        rows = case.rows.take(chosen)
+        request = Request(rows, chosen, None, np.bincount(rows.labels, minlength=forest.n_classes))
+        model = local.plan(model, request, soft, False, network).apply(Journal())
+        model = replace(model, forgotten=model.forgotten + request.class_rows)
+        if step == 0:
+            first, labels = _evidence(case, model, chosen)
+        elif step in (2, N_REQUESTS - 1):
+            changes = (_evidence(case, model, requests[0])[0] - first)[:, int(soft)]
+            # The first request's own share of the stream is made up for; few rows are not trusted.
+            sums = np.bincount(labels, changes * (step + 1) / step, forest.n_classes)
+            rises = sums / (np.bincount(labels, minlength=forest.n_classes) + 1)
+            yield from _observe(case, model, soft, rises, rng)
 
 
 def examples(case: Case, network: boundary.Network | None) -> list[Group]:
     """Observe a fresh forest and, given a network, the same forest along a stream of requests."""
-    model, rng = case.model, np.random.default_rng(case.model.seed)
-    groups = [*_observe(case, model, False, rng), *_observe(case, model, True, rng)]
-    if network is None:
-        return groups
+    rng, groups = np.random.default_rng(case.model.seed), []
     for soft in (False, True):
-        arrays = {
-            name: getattr(case.model.forest, name).copy() for name in ("nodes", "counts", "parents")
-        }
-        model = replace(case.model, forest=replace(case.model.forest, **arrays))
-        others = rng.permutation(np.setdiff1d(np.arange(len(case.rows.labels)), case.probes))
-        model = boundary.with_sample(model, case.rows.take(case.probes), None, network)
-        share = boundary.MOST_DRIFT * rng.random() ** 1.5
-        for step, chosen in enumerate(
-            np.array_split(others[: max(8, int(share * len(case.rows.labels)))], 8)
-        ):
-            rows = case.rows.take(chosen)
-            request = Request(
-                rows, chosen, None, np.bincount(rows.labels, minlength=model.forest.n_classes)
-            )
-            model = local.plan(model, request, soft, False, network).apply(Journal())
-            model = replace(model, forgotten=model.forgotten + request.class_rows)
-            if step in (2, 7):
-                groups += _observe(case, model, soft, rng)
+        groups += _observe(case, case.model, soft, np.zeros(case.model.forest.n_classes), rng)
+        groups += [] if network is None else _stream(case, soft, network, rng)
     return groups
 
 

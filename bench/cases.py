@@ -9,11 +9,11 @@ from mumi_gpu._forest import Forest
 from mumi_gpu._input import Rows
 from mumi_gpu._ledger import Ledger
 from mumi_gpu._methods import growth
+from mumi_gpu._methods.boundary import blank_context
 from mumi_gpu._model import Model
 from mumi_gpu._recipe import NO_DEPTH_LIMIT, Recipe, Sampling, count_features
 from mumi_gpu.kernels import Cpu, SplitRule
 from mumi_gpu.kernels.common import Array
-from mumi_gpu.kernels.evidence import N_EVIDENCE
 
 CPU = Cpu(n_jobs=1)
 REFERENCE_TREES = 120
@@ -70,8 +70,7 @@ def make_case(seed: int) -> Case:
         settings["max_depth"] or NO_DEPTH_LIMIT,
         Sampling(True, True, "known", True, rates, units, sizes.astype(float)),
     )
-    # Hardly any tree misses a row of a heavily drawn class, so a few such rows are left out
-    # instead.
+    # Hardly any tree misses a row of a heavily drawn class, so a few such rows are left out.
     rng, heavy = np.random.default_rng(seed), rates > 1.6
     quotas = np.minimum(
         np.where(heavy, np.maximum(sizes // 20, 2), sizes // 2), max(GROUP_ROWS, 400 // len(sizes))
@@ -87,6 +86,6 @@ def make_case(seed: int) -> Case:
     own = counts[:, np.arange(len(probes)), y[probes]]
     votes = np.stack([counts.argmax(axis=2) == y[probes], own / counts.sum(axis=2)], axis=2)
     unseen = ~drawn[:, probes, None]
-    context = np.zeros((len(sizes), 1 + N_EVIDENCE))
+    context = blank_context(len(sizes))
     model = Model(forest, recipe, Ledger(False, np.zeros(0, np.uint64)), seed, 0 * sizes, context)
     return Case(model, rows, probes, (votes * unseen).sum(axis=0) / unseen.sum(axis=0))

@@ -86,21 +86,19 @@ class AuditReport:
         return self.verdict == "pass"
 
     def to_frame(self) -> pd.DataFrame:
-        rows: dict[str, tuple[Any, ...]] = {
-            "accuracy, forgotten": (self.forgotten_accuracy,),
-            "accuracy, held out": (self.held_out_accuracy,),
+        rows: dict[str, dict[str, Any]] = {
+            "accuracy, forgotten": {"value": self.forgotten_accuracy},
+            "accuracy, held out": {"value": self.held_out_accuracy},
         }
-        for name, m in self.measures.items():
-            rows[name] = (
-                m.value,
-                m.value - m.margin,
-                m.value + m.margin,
-                m.ideal,
-                "FAIL" if m.fails else "ok",
-            )
-        return pd.DataFrame.from_dict(
-            rows, "index", columns=["value", "low", "high", "ideal", "check"]
-        )
+        for name, measure in self.measures.items():
+            rows[name] = {
+                "value": measure.value,
+                "low": measure.value - measure.margin,
+                "high": measure.value + measure.margin,
+                "ideal": measure.ideal,
+                "check": "FAIL" if measure.fails else "ok",
+            }
+        return pd.DataFrame(list(rows.values()), index=list(rows))
 
     def plot(self, ax: Any = None) -> Any:
         """Draw both distributions of confidence, which overlap if the rows are forgotten."""

@@ -48,13 +48,13 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         otherwise ``"local"``, refusing where that cannot forget. ``"global"`` is the MUMI paper's
         algorithm.
     n_image_trees : int or "auto", default="auto"
-        The trees that each ``"global"`` request adds. ``"auto"`` adds as many as bring the rows' mean
-        vote down to that of unseen rows.
+        The trees that each ``"global"`` request adds. ``"auto"`` adds as many as bring the rows'
+        mean vote down to that of unseen rows.
     image_weight : float, default=1.0
         The vote of each new image tree, where an original tree has 1.
     cell_size : int, default=256
-        The fewest retained rows in a subtree that ``"regrow"`` replaces. Larger is slower and closer
-        to retraining, which it equals at the size of the training set.
+        The fewest retained rows in a subtree that ``"regrow"`` replaces. Larger is slower and
+        closer to retraining, which it equals at the size of the training set.
     voting : {"hard", "soft"}, default="hard"
         Whether a tree votes for its leaf's largest class, or splits its vote by the leaf's counts.
         Choose before unlearning: ``"local"`` forgets in the vote that is in use.

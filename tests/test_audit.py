@@ -32,18 +32,19 @@ def test_it_fails_doing_nothing_and_overshooting_and_passes_retraining(retained)
 
 def test_the_auc_is_sklearns_within_a_class_and_its_interval_is_honest():
     model = RandomForestClassifier(30, random_state=0).fit(X, y)
-    rows, labels = make_collisions(6000, 2)
-    rows = rows[labels == 1]
-    reports = [
-        audit(model, (part, np.ones(len(part), int)), HELD_OUT) for part in np.array_split(rows, 30)
-    ]
+    reports = []
+    for seed in range(30):
+        rows, labels = make_collisions(200, 100 + seed)
+        one_class = rows[labels == 1], labels[labels == 1]
+        reports.append(audit(model, one_class, held_out := make_collisions(1500, 200 + seed)))
     # One class alone is no evidence of membership, however easy that class is.
     assert sum(report.passed for report in reports) >= 29
     measures = [report.measures["membership AUC"] for report in reports]
     assert np.std([m.value for m in measures]) == pytest.approx(measures[0].margin / 2.576, rel=0.4)
-    ours, theirs = reports[0].forgotten_confidence, reports[0].held_out_confidence[HELD_OUT[1] == 1]
+    last = reports[-1]
+    ours, theirs = last.forgotten_confidence, last.held_out_confidence[held_out[1] == 1]
     expected = roc_auc_score([1] * len(ours) + [0] * len(theirs), np.r_[ours, theirs])
-    assert reports[0].membership_auc == pytest.approx(expected)
+    assert last.membership_auc == pytest.approx(expected)
 
 
 def test_a_few_rows_cannot_pass():

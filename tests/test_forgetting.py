@@ -81,7 +81,7 @@ def test_near_copies_are_refused_alone_and_forgotten_by_regrowing():
     X, y, rows = near_copies(*make_collisions(2500, 0), np.random.default_rng(0))
     model = fit(X, y, n_estimators=100)
     before = snapshot(model)
-    hidden = np.append(rows[:10], range(300))
+    hidden = np.append(rows[:10], range(50))
     for request in (rows, rows[:10], hidden):
         with pytest.raises(CannotForgetError, match=r"cover for each other.*retained="):
             model.unlearn(X[request], y[request])

@@ -20,12 +20,13 @@ from safetensors.numpy import load
 
 from .._input import Rows
 from .._model import Model
-from ..kernels import Device
 from ..kernels.common import Array
 from ..kernels.evidence import ABSENT, MIXED, N_EVIDENCE
 
 CONTEXT_ROWS = 256
 MOST_DRIFT = 0.5
+# A context's columns after the evidence. Drift is the share of rows that "local" had forgotten.
+_DRIFT, _FALL, _ROWS = range(N_EVIDENCE, N_EVIDENCE + 3)
 _MOST_INFLATION = 20.0
 _MOST_FROM_MIXED = 1.5
 
@@ -50,17 +51,19 @@ def gather_evidence(model: Model, leaves: Array, labels: Array, weights: Array |
 
 
 def with_evidence(
-    device: Device, context: Array, evidence: Array, labels: Array
+    model: Model, context: Array, evidence: Array, labels: Array
 ) -> tuple[Array, Array]:
-    """Blend rows into their classes' mean evidence. Also return the weight that each row got."""
-    xp, shape = device.xp, (len(context), N_EVIDENCE)
-    cells = (labels[:, None] * N_EVIDENCE + xp.arange(N_EVIDENCE)).ravel()
-    sums = device.to_host(xp.bincount(cells, evidence.ravel(), shape[0] * shape[1])).reshape(shape)
-    n_new = device.to_host(xp.bincount(labels, minlength=shape[0]))
-    context, weights = context.copy(), 1 / np.maximum(context[:, 0] + n_new, 1)
-    context[:, 0] = np.minimum(context[:, 0] + n_new, CONTEXT_ROWS)
-    context[:, 1:] *= 1 - (n_new * weights)[:, None]
-    context[:, 1:-1] += sums * weights[:, None]
+    """Blend rows into their classes' means. Also return the weight that each row got."""
+    device, shape = model.forest.device, (len(context), N_EVIDENCE)
+    cells = (labels[:, None] * N_EVIDENCE + device.xp.arange(N_EVIDENCE)).ravel()
+    sums = device.to_host(device.xp.bincount(cells, evidence.ravel(), shape[0] * shape[1]))
+    n_new = device.to_host(device.xp.bincount(labels, minlength=shape[0]))
+    drift = min(model.n_local / max(float(model.recipe.sampling.class_rows.sum()), 1), MOST_DRIFT)
+    context, weights = context.copy(), 1 / np.maximum(context[:, _ROWS] + n_new, 1)
+    context[:, _ROWS] = np.minimum(context[:, _ROWS] + n_new, CONTEXT_ROWS)
+    context[:, :_ROWS] *= 1 - (n_new * weights)[:, None]
+    context[:, :N_EVIDENCE] += sums.reshape(shape) * weights[:, None]
+    context[:, _DRIFT] += drift * n_new * weights
     return context, weights
 
 
@@ -69,44 +72,38 @@ def with_sample(model: Model, rows: Rows, weights: Array | None, network: Networ
     leaves = model.forest.device.find_leaves(model.forest.original, rows.keys)
     blank = replace(model, context=blank_context(model.forest.n_classes))
     return replace(
-        model, context=estimate_votes(blank, leaves, rows.labels, weights, False, network)[2]
+        model, context=estimate_falls(blank, leaves, rows.labels, weights, False, network)[2]
     )
 
 
 def blank_context(n_classes: int) -> Array:
-    """For each class: a number of recent rows, their mean evidence, and their mean estimated fall."""
-    return np.zeros((n_classes, N_EVIDENCE + 2))
-
-
-def _drift(model: Model) -> float:
-    return min(model.n_local / max(float(model.recipe.sampling.class_rows.sum()), 1), MOST_DRIFT)
+    """Return a row for each class: means over its recent rows, and then their number."""
+    return np.zeros((n_classes, _ROWS + 1))
 
 
 def _counted_falls(model: Model, context: Array) -> tuple[Array, Array]:
     """Return each class's mean fall as absent leaves alone tell it, and how many trees told it."""
     missed = np.exp(-np.minimum(model.recipe.sampling.rates, 30))
-    n_witnesses = missed * np.maximum(context[:, 0], 1) * model.forest.n_original
-    return context[:, 1 + ABSENT] * (1 / missed - 1), n_witnesses
+    n_witnesses = missed * np.maximum(context[:, _ROWS], 1) * model.forest.n_original
+    return context[:, ABSENT] * (1 / missed - 1), n_witnesses
 
 
 def class_inputs(model: Model, context: Array, soft: bool) -> Array:
     """Return what the network is told about each class, ending in a constant."""
-    sampling, drift, means = model.recipe.sampling, _drift(model), context[:, 1:-1]
+    sampling, drift, means = model.recipe.sampling, context[:, _DRIFT], context[:, :N_EVIDENCE]
     shares = sampling.class_rows / max(sampling.class_rows.sum(), 1)
     counted, n_witnesses = _counted_falls(model, context)
     trust = n_witnesses / (n_witnesses + 30)
     counted = np.minimum(counted, 1) * trust
-    by_class = (
-        np.maximum(context[:, 0], 1) ** -0.5,
+    n_trees = min(max(model.forest.n_original, 10), 400)
+    others = np.broadcast_arrays(
+        np.maximum(context[:, _ROWS], 1) ** -0.5,
         np.sqrt(shares),
         np.log(sampling.units / max(shares @ sampling.units, 1e-9)),
         trust,
         counted,
         counted / (1 + 20 * drift),
         means[:, ABSENT] * drift**0.5,
-    )
-    n_trees = min(max(model.forest.n_original, 10), 400)
-    shared = (
         n_trees**-0.5,
         1 / len(context),
         1 / model.recipe.rule.min_leaf,
@@ -117,9 +114,7 @@ def class_inputs(model: Model, context: Array, soft: bool) -> Array:
         1,
     )
     roots = np.sqrt(np.abs(means[:, ABSENT:-3]))
-    return np.concatenate(
-        [means, roots, np.array(by_class).T, np.full((len(means), len(shared)), shared)], axis=1
-    )
+    return np.concatenate([means, roots, np.array(others).T], axis=1)
 
 
 def _corrections(model: Model, context: Array) -> Array:
@@ -130,25 +125,25 @@ def _corrections(model: Model, context: Array) -> Array:
     """
     counted, n_witnesses = _counted_falls(model, context)
     noise = np.sqrt((counted + 1 / n_witnesses) / n_witnesses)
-    least = counted / (1 + _MOST_INFLATION * _drift(model)) - 2 * noise
-    most = counted + _MOST_FROM_MIXED * context[:, 1 + MIXED] + 0.5 * noise
-    estimated = np.maximum(context[:, -1], 1e-9)
+    least = counted / (1 + _MOST_INFLATION * context[:, _DRIFT]) - 2 * noise
+    most = counted + _MOST_FROM_MIXED * context[:, MIXED] + 0.5 * noise
+    estimated = np.maximum(context[:, _FALL], 1e-9)
     return np.where(
         n_witnesses > 30, np.clip(np.clip(estimated, least, most) / estimated, 0.5, 2), 1
     )
 
 
-def estimate_votes(
+def estimate_falls(
     model: Model, leaves: Array, labels: Array, weights: Array | None, soft: bool, network: Network
 ) -> tuple[Array, Array, Array]:
-    """Return the rows' own-class votes after retraining, their evidence, and the new context."""
+    """Return how far the rows' votes must fall, their evidence, and the new context."""
     device, xp = model.forest.device, model.forest.device.xp
     evidence = gather_evidence(model, leaves, labels, weights)
-    context, row_weights = with_evidence(device, model.context, evidence, labels)
+    context, row_weights = with_evidence(model, model.context, evidence, labels)
     offsets = class_inputs(model, context, soft) @ network.first_for_class
     layers = map(device.to_device, (network.first, offsets, network.second, network.last))
     falls = xp.maximum(device.run_network(evidence, labels, *layers), 0)
-    context[:, -1] += device.to_host(xp.bincount(labels, falls, len(context))) * row_weights
+    context[:, _FALL] += device.to_host(xp.bincount(labels, falls, len(context))) * row_weights
     if weights is None:  # counting needs one rate for the whole class
         falls *= device.to_device(_corrections(model, context))[labels]
-    return evidence[:, int(soft)] - falls, evidence, context
+    return falls, evidence, context

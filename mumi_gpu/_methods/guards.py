@@ -12,8 +12,10 @@ from ..kernels.device import LeafCopies
 from ..kernels.evidence import ABSENT
 
 # A random request is refused with a probability below about exp(-_SURPRISE).
-_SURPRISE = 8.0
-_LEAST_COVER = 0.15
+_SURPRISE = 9.0
+# Company matters from this share of a class in a leaf, and in more than this share of the trees.
+_LEAST_COVER = 0.1
+_MOST_COVERED_TREES = 0.1
 
 
 class CannotForgetError(ValueError):
@@ -72,10 +74,11 @@ def _check_cover(model: Model, request: Request, copy: LeafCopies) -> None:
     device, sampling = model.forest.device, model.recipe.sampling
     chances = (request.class_rows - 1) / np.maximum(sampling.class_rows - model.forgotten - 1, 1)
     row_sizes = np.maximum(sampling.rates, 1e-3) * sampling.units
-    surprises = device.measure_cover(
-        copy, device.to_device(row_sizes), device.to_device(chances), _LEAST_COVER
+    surprise = _SURPRISE + math.log(len(request.digests))
+    n_trees = device.measure_cover(
+        copy, device.to_device(row_sizes), device.to_device(chances), _LEAST_COVER, surprise
     )
-    covered = surprises > _SURPRISE + math.log(len(surprises))
+    covered = n_trees > _MOST_COVERED_TREES * model.forest.n_original
     if covered.any():
         raise _refuse(
             f"{int(covered.sum())} of them are so alike that they cover for each other in the trees"

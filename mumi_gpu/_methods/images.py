@@ -121,11 +121,10 @@ def _grow_to_boundary(
     device, rows = voters.device, request.rows
     leaves = device.find_leaves(voters.original, rows.keys)
     network = boundary.shipped_network()
-    target = float(
-        boundary.estimate_votes(model, leaves, rows.labels, request.weights, soft, network)[
-            0
-        ].mean()
+    falls, evidence, _ = boundary.estimate_falls(
+        model, leaves, rows.labels, request.weights, soft, network
     )
+    target = float((evidence[:, int(soft)] - falls).mean())
 
     def own_vote(forest: Forest) -> float:
         return float(forest.tally(rows.keys, soft)[0][pool.ids, rows.labels].mean())

@@ -32,11 +32,12 @@ def plan(
         guards.check_forest(sampling)
     leaves = device.find_leaves(forest.original, request.rows.keys)
     copy, places = device.copy_leaves(forest.counts, leaves, labels, forest.most_leaves)
-    targets, evidence, context = boundary.estimate_votes(
+    falls, evidence, context = boundary.estimate_falls(
         model, leaves, labels, request.weights, soft, network or boundary.shipped_network()
     )
     if guarded:
         guards.check_request(model, request, copy, evidence)
+    targets = evidence[:, int(soft)] - falls
 
     rates = np.maximum(sampling.rates, 1e-3)
     row_sizes = device.to_device(sampling.units * rates / -np.expm1(-rates))

@@ -196,18 +196,19 @@ class Device(ABC):
         return copy, places
 
     def measure_cover(
-        self, copy: LeafCopies, row_sizes: Array, chances: Array, least_share: float
+        self, copy: LeafCopies, row_sizes: Array, chances: Array, share: float, surprise: float
     ) -> Array:
-        """Return, as minus a log-probability, how unusual each row's company in its leaves is.
+        """Count the trees in which each row has unusual company from the request.
 
         A row of class c adds ``row_sizes[c]`` to a leaf, and a random request would include it with
-        ``chances[c]``. Leaves in which the company is below `least_share` of the class count as 0.
+        ``chances[c]``. The company must be `share` of its class in the leaf, and have a Poisson
+        probability below ``exp(-surprise)``.
         """
         n_trees, n_rows = copy.slots.shape
-        surprises = self.xp.zeros(n_rows)
-        args = (*copy, row_sizes, chances, least_share, surprises)
+        n_covered = self.xp.zeros(n_rows, np.int32)
+        args = (*copy, row_sizes, chances, share, surprise, n_covered)
         self._run(leaves.measure_cover, (n_rows, 1, 5 * n_trees), args, (n_trees, len(chances)))
-        return surprises
+        return n_covered
 
     def thin_leaves(
         self, copy: LeafCopies, rates: Array, units: Array, least_draws: int, seed: int

@@ -95,7 +95,7 @@ def _purity(left: float, right: float, n_left: float, n_right: float, entropy: b
 
 @inlined
 def _scan_two(node: _Node, low: int, high: int) -> tuple[float, int]:
-    """Return the best Gini score between two classes, and how many sorted samples go left for it."""
+    """Return the best Gini score between two classes, and how many sorted samples go left."""
     best, best_size, n_left, first = -np.inf, 0, 0.0, 0.0
     all_first, all_second = node.totals[0], node.totals[1]
     for size in range(1, high + 1):

@@ -43,21 +43,20 @@ extern "C" __global__ void copy_leaves(i64 n_cells, const float* counts, const i
 extern "C" __global__ void measure_cover(i64 n_rows, const float* copies, const int* requested,
                                          const int* slots, const int* labels,
                                          const double* row_sizes, const double* chances,
-                                         double least_share, double* surprises, i64 n_trees,
-                                         i64 n_classes) {
+                                         double least_share, double least_surprise, int* n_covered,
+                                         i64 n_trees, i64 n_classes) {
     i64 row = thread_index();
     if (row >= n_rows) return;
-    int label = labels[row];
-    double surprise = 0;
+    int label = labels[row], n = 0;
     for (i64 tree = 0; tree < n_trees; ++tree) {
         i64 cell = slots[tree * n_rows + row] * n_classes + label;
         double company = requested[cell] - 1,
                others = fmax(company, copies[cell] / row_sizes[label] - 1);
         double expected = chances[label] * others;
         if (company > expected && company >= least_share * others)
-            surprise += (expected - company * log(expected) + lgamma(company + 1)) / n_trees;
+            n += expected - company * log(expected) + lgamma(company + 1) > least_surprise;
     }
-    surprises[row] = surprise;
+    n_covered[row] = n;
 }
 
 // One thread a row in a tree. Rows that share a leaf write the same values.

@@ -95,7 +95,8 @@ def measure_cover(
     row_sizes: Array,
     chances: Array,
     least_share: float,
-    surprises: Array,
+    least_surprise: float,
+    n_covered: Array,
 ) -> None:
     for tree in range(len(slots)):
         for row in range(start, stop):
@@ -105,7 +106,7 @@ def measure_cover(
             expected = chances[label] * others
             if company > expected and company >= least_share * others:
                 surprise = expected - company * math.log(expected) + math.lgamma(company + 1.0)
-                surprises[row] += surprise / len(slots)
+                n_covered[row] += surprise > least_surprise
 
 
 @compiled

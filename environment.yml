@@ -1,0 +1,15 @@
+# The CPU path and the tests. For a GPU, add cu12 or cu13 to the extras.
+name: mumi-gpu
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11,<3.14
+  - numba
+  - numpy
+  - pandas
+  - scikit-learn
+  - scipy
+  - pip
+  - pip:
+      - -e .[test,lint]
