@@ -16,7 +16,7 @@ from ._sample_data import make_collisions
 def _plot(reports: dict[str, AuditReport], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure((13, 2.8), layout="constrained")
+    figure = Figure((14.5, 2.9), layout="constrained")
     axes = figure.subplots(1, len(reports), sharey=True)
     for ax, (name, report) in zip(axes, reports.items(), strict=True):
         report.plot(ax).set_title(f"{name}\n{ax.get_title()}")
@@ -27,7 +27,7 @@ def _plot(reports: dict[str, AuditReport], path: Path) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m mumi_gpu", description=__doc__)
-    parser.add_argument("--rows", type=int, default=15_000, help="training rows (default 15000)")
+    parser.add_argument("--rows", type=int, default=10_000, help="training rows (default 10000)")
     parser.add_argument("--forget", type=int, default=300, help="rows to forget (default 300)")
     parser.add_argument(
         "--plot", type=Path, metavar="PNG", help="draw the audits (needs matplotlib)"
