@@ -18,6 +18,7 @@ from typing import Any, TypeAlias, cast
 
 import numba.extending
 import numpy as np
+from llvmlite import ir
 from numba.core import cgutils, types
 
 Array: TypeAlias = Any
@@ -87,6 +88,21 @@ def signed(_: Any, word: Any) -> Any:
         return context.cast(builder, args[0], types.Integer(f"int{word.bitwidth}"), types.int64)
 
     return types.int64(word), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start to fetch an item of a contiguous array into the cache. Any index is safe."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[0]).data
+        place = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [place.type, *[cgutils.int32_t] * 3])
+        reading_data_into_l2 = map(cgutils.int32_t, (0, 2, 1))
+        function = builder.module.declare_intrinsic("llvm.prefetch", [place.type], kind)
+        builder.call(function, [place, *reading_data_into_l2])
+
+    return types.void(array, types.intp), generate
 
 
 @intrinsic

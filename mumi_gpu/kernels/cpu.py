@@ -34,7 +34,7 @@ class Cpu(Device):
 
     def batches(self, n_rows: int, row_bytes: int) -> list[slice]:
         n_threads = count_threads(self.n_jobs)
-        most = max(1, min(4 << 20, (32 << 20) // n_threads) // row_bytes)
+        most = max(1, min(8 << 20, (64 << 20) // n_threads) // row_bytes)
         n_batches = -(-n_rows // most)
         if n_rows >= 64 * n_threads:
             n_batches += -n_batches % n_threads

@@ -1,8 +1,10 @@
 """Numba twins of `walk.cu`: send rows down trees.
 
-Hundreds of walks advance in step, without branches, so that their loads overlap. A block of rows
-finishes one tree before it starts the next, which keeps both in the core's cache.
+Eight walks advance in step, in registers and without branches, so that their loads overlap. A block
+of rows finishes one tree while the next is fetched, which keeps the trees in the core's cache.
 """
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,104 +18,149 @@ from .common import (
     helper,
     inlined,
     integer,
+    prefetch,
     signed,
 )
 
+_LANES = 8
 _WALKS = 256
+_LATER_STEPS = 4
 _TREES_BETWEEN_EXITS = 4
+_LINE_BYTES = 64
+
+
+class _Walker(NamedTuple):
+    """A block of rows, and the state of its walks."""
+
+    words: Array
+    shift: int
+    keys: Array  # flat
+    gaps: bool  # whether any key is missing
+    nodes: Array  # where each walk is
+    rows: Array  # where each moving walk's row begins in `keys`
+    moving: Array  # (2, n): the walks that have not arrived, and their nodes
+    first_steps: Array  # [the steps after which most walks have arrived], learnt on the way
+    ahead: Array  # [first, stop] of the words to fetch, and how many lines for each `_LANES` walks
 
 
 @inlined
-def _step(
-    words: Array, keys: Array, shift: int, gaps: bool, node: int, row: int
-) -> tuple[int, int]:
-    link = signed(words[at(2 * node + 1)])
-    key = keys[at(row + (link & ((1 << (shift - 1)) - 1)))]
-    right = integer(key > words[at(2 * node)])
+def _step(walker: _Walker, gaps: bool, node: int, row: Any) -> int:
+    link, shift = signed(walker.words[at(2 * node + 1)]), walker.shift
+    key = walker.keys[at(integer(row) + (link & ((1 << (shift - 1)) - 1)))]
+    right = integer(key > walker.words[at(2 * node)])
     if gaps:
         right |= (key == MISSING) & (link >> (shift - 1))
-    return node + (link >> shift) + right, link
+    return node + (link >> shift) + right
 
 
 @inlined
-def _advance(words: Array, keys: Array, shift: int, gaps: bool, walks: Array, n_walks: int) -> None:
-    nodes, rows, moving = walks[0], walks[1], walks[2]
-    n_moving = n_walks
-    # Tracking which walks still move pays only once some have ended.
-    while 8 * n_moving > 7 * n_walks:
-        n_moving = 0
-        for walk in range(n_walks):
-            row = integer(rows[walk])
-            node, _ = _step(words, keys, shift, gaps, integer(nodes[walk]), row)
-            nodes[walk], link = _step(words, keys, shift, gaps, node, row)
-            n_moving += link != 0
-    n_moving = 0
-    for walk in range(n_walks):
-        moving[at(n_moving)] = walk
-        n_moving += words[at(2 * integer(nodes[walk]) + 1)] != 0
-    while n_moving:
-        n_left = 0
-        for place in range(n_moving):
-            walk = moving[place]
-            row = integer(rows[walk])
-            node, _ = _step(words, keys, shift, gaps, integer(nodes[walk]), row)
-            node, _ = _step(words, keys, shift, gaps, node, row)
-            nodes[walk] = node
-            moving[at(n_left)] = walk
-            n_left += words[at(2 * node + 1)] != 0
-        n_moving = n_left
+def _stride(walker: _Walker, gaps: bool, nodes: Array, n_walks: int, n_steps: int) -> None:
+    for first in range(0, n_walks, _LANES):
+        word, stop = walker.ahead[0], walker.ahead[1]
+        for _ in range(walker.ahead[2] if word < stop else 0):
+            prefetch(walker.words, word)
+            word += _LINE_BYTES // walker.words.itemsize
+        walker.ahead[0] = word
+        lanes, rows = nodes[at(first) :], walker.rows[at(first) :]
+        a, b, c, d = integer(lanes[0]), integer(lanes[1]), integer(lanes[2]), integer(lanes[3])
+        e, f, g, h = integer(lanes[4]), integer(lanes[5]), integer(lanes[6]), integer(lanes[7])
+        for _ in range(n_steps):
+            a, b = _step(walker, gaps, a, rows[0]), _step(walker, gaps, b, rows[1])
+            c, d = _step(walker, gaps, c, rows[2]), _step(walker, gaps, d, rows[3])
+            e, f = _step(walker, gaps, e, rows[4]), _step(walker, gaps, f, rows[5])
+            g, h = _step(walker, gaps, g, rows[6]), _step(walker, gaps, h, rows[7])
+        lanes[0], lanes[1], lanes[2], lanes[3] = a, b, c, d
+        lanes[4], lanes[5], lanes[6], lanes[7] = e, f, g, h
 
 
 @helper
-def _descend(
-    words: Array, shift: int, roots: Array, keys: Array, gaps: bool, starts: Array, walks: Array
-) -> None:
-    """Leave in ``walks[0]``, tree after tree, the leaf of each row that begins at `starts`."""
-    n_rows = len(starts)
-    for tree in range(len(roots)):
-        root = roots[tree]
-        for row in range(n_rows):
-            walks[0, at(tree * n_rows + row)] = root
-            walks[1, at(tree * n_rows + row)] = starts[row]
-    if gaps:
-        _advance(words, keys, shift, True, walks, len(roots) * n_rows)
+def _advance(walker: _Walker, nodes: Array, n_walks: int, n_steps: int) -> None:
+    for spare in range(n_walks, n_walks + -n_walks % _LANES):
+        nodes[spare], walker.rows[spare] = nodes[0], walker.rows[0]
+    if walker.gaps:
+        _stride(walker, True, nodes, n_walks, n_steps)
     else:
-        _advance(words, keys, shift, False, walks, len(roots) * n_rows)
+        _stride(walker, False, nodes, n_walks, n_steps)
+
+
+@helper
+def _descend(walker: _Walker, roots: Array, starts: Array) -> None:
+    """Leave in `walker.nodes`, tree after tree, the leaf of each row that begins at `starts`."""
+    nodes, rows, walks, places = walker.nodes, walker.rows, walker.moving[0], walker.moving[1]
+    n_walks, n_moving = len(roots) * len(starts), 0
+    for tree in range(len(roots)):
+        root, first = roots[tree], tree * len(starts)
+        for row in range(len(starts)):
+            nodes[at(first + row)], rows[at(first + row)] = root, starts[row]
+    _advance(walker, nodes, n_walks, int(walker.first_steps[0]))
+    for walk in range(n_walks):
+        walks[at(n_moving)] = walk
+        n_moving += walker.words[at(2 * integer(nodes[walk]) + 1)] != 0
+    for place in range(n_moving):
+        places[place], rows[place] = nodes[walks[place]], rows[walks[place]]
+    walker.first_steps[0] = max(1, walker.first_steps[0] - 1 / 32)
+    while n_moving:
+        walker.first_steps[0] += 3 * n_moving > n_walks
+        _advance(walker, places, n_moving, _LATER_STEPS)
+        n_left = 0
+        for place in range(n_moving):
+            node = nodes[walks[place]] = places[place]
+            walks[at(n_left)], rows[at(n_left)], places[at(n_left)] = (
+                walks[place],
+                rows[place],
+                node,
+            )
+            n_left += walker.words[at(2 * integer(node) + 1)] != 0
+        n_moving = n_left
 
 
 @inlined
-def _block_rows(keys: Array) -> int:
-    return max(1024, min(4096, (1 << 17) // keys.shape[1]))
+def _look_ahead(walker: _Walker, roots: Array, tree: int, n_rows: int) -> None:
+    """Have the walks of `n_rows` rows fetch this tree, if they are many enough to need most of it."""
+    walker.ahead[1] = 0
+    if tree + 1 < len(roots):
+        first, stop = 2 * integer(roots[tree]), 2 * integer(roots[tree + 1])
+        n_lines = (stop - first) * walker.words.itemsize // _LINE_BYTES * _LANES // n_rows + 1
+        walker.ahead[0], walker.ahead[1], walker.ahead[2] = first, stop * (n_lines < 100), n_lines
+
+
+@inlined
+def _block_rows(roots: Array, keys: Array) -> int:
+    """Return enough rows to pay for fetching a tree, or else as many as stay in the cache."""
+    tree_nodes, n_features = (roots[-1] - roots[0]) // len(roots), keys.shape[1]
+    most = min(1 << 15, (1 << 31) // n_features)  # offsets within a block have 32 bits
+    return max(_WALKS, (1 << 15) // n_features, min(tree_nodes // 2, most))
 
 
 @compiled
-def _open_block(keys: Array, first: int, last: int) -> tuple[Array, bool, Array]:
-    block = keys[first:last].reshape(-1)
-    gaps = False
+def _open_block(nodes: Array, shift: int, keys: Array) -> tuple[_Walker, Array]:
+    block, gaps, walks = keys.reshape(-1), False, np.empty((4, _WALKS), np.uint32)
     for cell in range(len(block)):
         gaps |= block[cell] == MISSING
-    starts = np.empty(last - first, np.uint32)
-    for row in range(last - first):
+    starts = np.empty(len(keys), np.uint32)
+    for row in range(len(keys)):
         starts[row] = row * keys.shape[1]
-    return block, gaps, starts
+    state = walks[0], walks[1], walks[2:], np.full(1, 4.5), np.zeros(3, np.int64)
+    return _Walker(nodes.reshape(-1), shift, block, gaps, *state), starts
 
 
 @compiled
 def find_leaves(
     start: int, stop: int, nodes: Array, shift: int, roots: Array, keys: Array, leaves: Array
 ) -> None:
-    words, walks = nodes.reshape(-1), np.empty((3, _WALKS), np.uint32)
-    for first in range(0, len(keys), _block_rows(keys)):
-        block, gaps, starts = _open_block(keys, first, min(first + _block_rows(keys), len(keys)))
+    size = _block_rows(roots, keys)
+    for first in range(0, len(keys), size):
+        walker, starts = _open_block(nodes, shift, keys[first : first + size])
         n_together = max(1, _WALKS // len(starts))
         for tree in range(start, stop, n_together):
             some_roots = roots[tree : min(tree + n_together, stop)]
+            _look_ahead(walker, roots, tree + len(some_roots), len(starts))
             for begin in range(0, len(starts), _WALKS):
                 some = starts[begin : begin + _WALKS]
-                _descend(words, shift, some_roots, block, gaps, some, walks)
+                _descend(walker, some_roots, some)
                 for extra in range(len(some_roots)):
                     for row in range(len(some)):
-                        leaf = walks[0, at(extra * len(some) + row)]
+                        leaf = walker.nodes[at(extra * len(some) + row)]
                         leaves[at(tree + extra), at(first + begin + row)] = leaf
 
 
@@ -129,15 +176,15 @@ def collect_rows(
     cursors: Array,
     rows: Array,
 ) -> None:
-    words, walks = nodes.reshape(-1), np.empty((3, _WALKS), np.uint32)
-    for first in range(0, len(keys), _block_rows(keys)):
-        block, gaps, starts = _open_block(keys, first, min(first + _block_rows(keys), len(keys)))
+    size = _block_rows(roots, keys)
+    for first in range(0, len(keys), size):
+        walker, starts = _open_block(nodes, shift, keys[first : first + size])
         for tree in range(start, stop):
             for begin in range(0, len(starts), _WALKS):
                 some = starts[begin : begin + _WALKS]
-                _descend(words, shift, roots[tree : tree + 1], block, gaps, some, walks)
+                _descend(walker, roots[tree : tree + 1], some)
                 for row in range(len(some)):
-                    cell = cell_of_leaf[walks[0, row]]
+                    cell = cell_of_leaf[walker.nodes[row]]
                     if cell >= 0:
                         if len(rows):
                             rows[at(cursors[at(cell)])] = first + begin + row
@@ -198,24 +245,24 @@ def tally_votes(
     shares: Array,
     winners: Array,
 ) -> None:
-    words, walks = nodes.reshape(-1), np.empty((3, _WALKS), np.uint32)
-    total = 0.0
+    total, size = 0.0, _block_rows(roots, keys)
     for weight in weights:
         total += weight
-    for first in range(start, stop, _block_rows(keys)):
-        last = min(first + _block_rows(keys), stop)
-        block, gaps, starts = _open_block(keys, first, last)
+    for first in range(start, stop, size):
+        last = min(first + size, stop)
+        walker, starts = _open_block(nodes, shift, keys[first:last])
         sums, rows = shares[first:last], np.arange(last - first).astype(np.uint32)
         n_open, tree, cast, next_exit = len(rows), 0, 0.0, 0
         while n_open and tree < len(roots):
             some_roots = roots[tree : tree + max(1, _WALKS // n_open)]
+            _look_ahead(walker, roots, tree + len(some_roots), n_open)
             for begin in range(0, n_open, _WALKS):
                 end = min(begin + _WALKS, n_open)
-                _descend(words, shift, some_roots, block, gaps, starts[begin:end], walks)
+                _descend(walker, some_roots, starts[begin:end])
                 some = rows[begin:end]
                 for extra in range(len(some_roots)):
-                    leaves = walks[0, extra * len(some) :]
-                    _add_votes(words, counts, leaves, some, weights[tree + extra], soft, sums)
+                    leaves, weight = walker.nodes[extra * len(some) :], weights[tree + extra]
+                    _add_votes(walker.words, counts, leaves, some, weight, soft, sums)
             for _ in some_roots:
                 cast += weights[tree]
                 tree += 1
