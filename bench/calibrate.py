@@ -70,7 +70,7 @@ def _stream(
     """
     forest, n_rows = case.model.forest, len(case.rows.labels)
     arrays = {name: getattr(forest, name).copy() for name in ("nodes", "counts", "parents")}
-    model = replace(case.model, forest=replace(forest, **arrays))
+    model = case.model._replace(forest=replace(forest, **arrays))
     model = boundary.with_sample(model, case.rows.take(case.probes), None, network)
     others = rng.permutation(np.setdiff1d(np.arange(n_rows), case.probes))
     share = boundary.MOST_DRIFT * rng.random() ** 1.5
@@ -79,7 +79,7 @@ def _stream(
         rows = case.rows.take(chosen)
         request = Request(rows, chosen, None, np.bincount(rows.labels, minlength=forest.n_classes))
         model = local.plan(model, request, soft, False, network).apply(Journal())
-        model = replace(model, forgotten=model.forgotten + request.class_rows)
+        model = model._replace(forgotten=model.forgotten + request.class_rows)
         if step == 0:
             first, labels = _evidence(case, model, chosen)
         elif step in (2, N_REQUESTS - 1):

@@ -4,7 +4,6 @@ import functools
 import pickle
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import dask
@@ -77,7 +76,7 @@ def map_partitions(estimator: Any, method: str, X: Any) -> Any:
         # Workers only predict, so no digest leaves this process.
         bare = object.__new__(type(estimator))
         vars(bare).update(
-            vars(estimator), _model=replace(model, ledger=Ledger(False, np.zeros(0, np.uint64)))
+            vars(estimator), _model=model._replace(ledger=Ledger(False, np.zeros(0, np.uint64)))
         )
         bare._gate = type(estimator._gate)()
         return _Parcel(bare)

@@ -125,12 +125,16 @@ class Forest:
 
     @cached_property
     def level_order_numbers(self) -> Array:
-        """Return each slot's number in `read`. Every edit makes a new Forest, without this."""
+        """Return each slot's number in `read`."""
         numbers = np.zeros(len(self.nodes), np.int32)
         for tree in range(len(self.weights)):
             slots = self.read(tree)[1]
             numbers[slots] = np.arange(len(slots))
         return self.device.to_device(numbers)
+
+    def drop_numbers(self) -> None:
+        """Call this after an edit in place, which renumbers nodes."""
+        vars(self).pop("level_order_numbers", None)
 
     def read_all(self) -> list[Trees]:
         return [self.read(tree)[0] for tree in range(len(self.weights))]

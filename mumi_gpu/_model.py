@@ -1,7 +1,6 @@
 """Everything that a fitted estimator knows, and a request to change it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ._forest import Forest
@@ -12,8 +11,7 @@ from ._recipe import Recipe
 from .kernels.common import Array, scramble
 
 
-@dataclass(frozen=True)
-class Model:
+class Model(NamedTuple):
     forest: Forest
     recipe: Recipe
     ledger: Ledger

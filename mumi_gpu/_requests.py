@@ -1,6 +1,5 @@
 """Read a user's rows into a request, and decide which of them can be forgotten."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -94,7 +93,5 @@ def carry_out(edit: Edit, request: Request, journal: Journal) -> Model:
     """Apply an edit, and strike the request's rows off."""
     model = edit.apply(journal)
     model.ledger.forget(request.digests, journal)
-    # A new Forest object drops what the old one had cached about its nodes.
-    return replace(
-        model, forest=replace(model.forest), forgotten=model.forgotten + request.class_rows
-    )
+    model.forest.drop_numbers()
+    return model._replace(forgotten=model.forgotten + request.class_rows)

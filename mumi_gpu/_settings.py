@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterable
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 MAX_TREES = 100_000
 Rule = tuple[str, Callable[[Any], bool]]
+_INT = (int, np.integer)
+_REAL = (*_INT, float, np.floating)
 
 
-def _is_number(value: Any, kind: Any = Real) -> bool:
+def _is_number(value: Any, kind: Any = _REAL) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool) and math.isfinite(value)
 
 
@@ -20,7 +21,7 @@ def _one_of(*options: str | None) -> Rule:
 
 
 def _int_from(least: int) -> Rule:
-    return f"an int of at least {least}", lambda v: _is_number(v, Integral) and v >= least
+    return f"an int of at least {least}", lambda v: _is_number(v, _INT) and v >= least
 
 
 def _either(*rules: Rule) -> Rule:
@@ -30,7 +31,7 @@ def _either(*rules: Rule) -> Rule:
 _NONE = _one_of(None)
 _FRACTION: Rule = (
     "a float in (0, 1]",
-    lambda v: _is_number(v) and not _is_number(v, Integral) and 0 < v <= 1,
+    lambda v: _is_number(v) and not _is_number(v, _INT) and 0 < v <= 1,
 )
 _POSITIVE: Rule = ("a positive number", lambda v: _is_number(v) and v > 0)
 _BOOL: Rule = ("a bool", lambda v: isinstance(v, bool | np.bool_))
@@ -42,7 +43,7 @@ _WEIGHTS: Rule = (
 RULES: dict[str, Rule] = {
     "n_estimators": (
         f"an int from 1 to {MAX_TREES:,}",
-        lambda v: _is_number(v, Integral) and 0 < v <= MAX_TREES,
+        lambda v: _is_number(v, _INT) and 0 < v <= MAX_TREES,
     ),
     "criterion": _one_of("gini", "entropy", "log_loss"),
     "splitter": _one_of("best", "random"),
@@ -55,7 +56,7 @@ RULES: dict[str, Rule] = {
     "bootstrap": _BOOL,
     "max_samples": _either(_POSITIVE, _NONE),
     "class_weight": _either(_WEIGHTS, _one_of("balanced", "balanced_subsample", None)),
-    "n_jobs": _either(("an int other than 0", lambda v: _is_number(v, Integral) and v != 0), _NONE),
+    "n_jobs": _either(("an int other than 0", lambda v: _is_number(v, _INT) and v != 0), _NONE),
     "random_state": _either(
         _int_from(0), ("a RandomState", lambda v: isinstance(v, np.random.RandomState)), _NONE
     ),

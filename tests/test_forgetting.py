@@ -204,7 +204,7 @@ def test_links_widen_when_a_tree_outgrows_them(device):
     narrow = model._model.forest
     wide = narrow._relocated(np.array([4096, 64]))
     assert (narrow.nodes.itemsize, wide.nodes.itemsize) == (4, 8)
-    model._model = type(model._model)(**vars(model._model) | {"forest": wide})
+    model._model = model._model._replace(forest=wide)
     np.testing.assert_array_equal(model.predict_proba(X[:3]), forest.predict_proba(X[:3]))
     model.set_params(method="local").unlearn(X[:2], y[:2])
     assert_tidy(model)

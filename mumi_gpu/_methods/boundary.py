@@ -11,7 +11,7 @@ Finally each class's mean is held within the bounds that plain counting sets.
 """
 
 import functools
-from dataclasses import replace
+import math
 from importlib import resources
 from typing import NamedTuple
 
@@ -20,13 +20,14 @@ from safetensors.numpy import load
 
 from .._input import Rows
 from .._model import Model
-from ..kernels.common import Array
+from ..kernels.common import Array, compiled, inlined
 from ..kernels.evidence import ABSENT, MIXED, N_EVIDENCE
 
 CONTEXT_ROWS = 256
 MOST_DRIFT = 0.5
 # A context's columns after the evidence. Drift is the share of rows that "local" had forgotten.
 _DRIFT, _FALL, _ROWS = range(N_EVIDENCE, N_EVIDENCE + 3)
+_N_ROOTS, _N_OTHERS = 21, 15
 _MOST_INFLATION = 20.0
 _MOST_FROM_MIXED = 1.5
 
@@ -54,25 +55,17 @@ def with_evidence(
     model: Model, context: Array, evidence: Array, labels: Array
 ) -> tuple[Array, Array]:
     """Blend rows into their classes' means. Also return the weight that each row got."""
-    device, shape = model.forest.device, (len(context), N_EVIDENCE)
-    cells = (labels[:, None] * N_EVIDENCE + device.xp.arange(N_EVIDENCE)).ravel()
-    sums = device.to_host(device.xp.bincount(cells, evidence.ravel(), shape[0] * shape[1]))
-    n_new = device.to_host(device.xp.bincount(labels, minlength=shape[0]))
     drift = min(model.n_local / max(float(model.recipe.sampling.class_rows.sum()), 1), MOST_DRIFT)
-    context, weights = context.copy(), 1 / np.maximum(context[:, _ROWS] + n_new, 1)
-    context[:, _ROWS] = np.minimum(context[:, _ROWS] + n_new, CONTEXT_ROWS)
-    context[:, :_ROWS] *= 1 - (n_new * weights)[:, None]
-    context[:, :N_EVIDENCE] += sums.reshape(shape) * weights[:, None]
-    context[:, _DRIFT] += drift * n_new * weights
-    return context, weights
+    to_host = model.forest.device.to_host
+    return _blend(context, to_host(evidence), to_host(labels), drift)
 
 
 def with_sample(model: Model, rows: Rows, weights: Array | None, network: Network) -> Model:
     """Start the context from some training rows."""
     leaves = model.forest.device.find_leaves(model.forest.original, rows.keys)
-    blank = replace(model, context=blank_context(model.forest.n_classes))
-    return replace(
-        model, context=estimate_falls(blank, leaves, rows.labels, weights, False, network)[2]
+    blank = model._replace(context=blank_context(model.forest.n_classes))
+    return model._replace(
+        context=estimate_falls(blank, leaves, rows.labels, weights, False, network)[2]
     )
 
 
@@ -81,56 +74,11 @@ def blank_context(n_classes: int) -> Array:
     return np.zeros((n_classes, _ROWS + 1))
 
 
-def _counted_falls(model: Model, context: Array) -> tuple[Array, Array]:
-    """Return each class's mean fall as absent leaves alone tell it, and how many trees told it."""
-    missed = np.exp(-np.minimum(model.recipe.sampling.rates, 30))
-    n_witnesses = missed * np.maximum(context[:, _ROWS], 1) * model.forest.n_original
-    return context[:, ABSENT] * (1 / missed - 1), n_witnesses
-
-
 def class_inputs(model: Model, context: Array, soft: bool) -> Array:
     """Return what the network is told about each class, ending in a constant."""
-    sampling, drift, means = model.recipe.sampling, context[:, _DRIFT], context[:, :N_EVIDENCE]
-    shares = sampling.class_rows / max(sampling.class_rows.sum(), 1)
-    counted, n_witnesses = _counted_falls(model, context)
-    trust = n_witnesses / (n_witnesses + 30)
-    counted = np.minimum(counted, 1) * trust
-    n_trees = min(max(model.forest.n_original, 10), 400)
-    others = np.broadcast_arrays(
-        np.maximum(context[:, _ROWS], 1) ** -0.5,
-        np.sqrt(shares),
-        np.log(sampling.units / max(shares @ sampling.units, 1e-9)),
-        trust,
-        counted,
-        counted / (1 + 20 * drift),
-        means[:, ABSENT] * drift**0.5,
-        n_trees**-0.5,
-        1 / len(context),
-        1 / model.recipe.rule.min_leaf,
-        drift,
-        drift**0.5,
-        drift * soft,
-        soft,
-        1,
-    )
-    roots = np.sqrt(np.abs(means[:, ABSENT:-3]))
-    return np.concatenate([means, roots, np.array(others).T], axis=1)
-
-
-def _corrections(model: Model, context: Array) -> Array:
-    """Return the factors that bring each class's mean fall within what plain counting allows.
-
-    Absent leaves give the whole fall in a fresh forest of pure leaves. Mixed leaves can add to it,
-    and past edits make it look larger than it is.
-    """
-    counted, n_witnesses = _counted_falls(model, context)
-    noise = np.sqrt((counted + 1 / n_witnesses) / n_witnesses)
-    least = counted / (1 + _MOST_INFLATION * context[:, _DRIFT]) - 2 * noise
-    most = counted + _MOST_FROM_MIXED * context[:, MIXED] + 0.5 * noise
-    estimated = np.maximum(context[:, _FALL], 1e-9)
-    return np.where(
-        n_witnesses > 30, np.clip(np.clip(estimated, least, most) / estimated, 0.5, 2), 1
-    )
+    sampling, min_leaf = model.recipe.sampling, model.recipe.rule.min_leaf
+    by_class = sampling.rates, sampling.units, sampling.class_rows
+    return _class_inputs(context, *by_class, model.forest.n_original, min_leaf, float(soft))
 
 
 def estimate_falls(
@@ -145,5 +93,96 @@ def estimate_falls(
     falls = xp.maximum(device.run_network(evidence, labels, *layers), 0)
     context[:, _FALL] += device.to_host(xp.bincount(labels, falls, len(context))) * row_weights
     if weights is None:  # counting needs one rate for the whole class
-        falls *= device.to_device(_corrections(model, context))[labels]
+        rates = model.recipe.sampling.rates
+        falls *= device.to_device(_corrections(context, rates, model.forest.n_original))[labels]
     return falls, evidence, context
+
+
+# The rest runs on the host. It is compiled because NumPy's overhead would double a small request.
+
+
+@compiled
+def _blend(context: Array, evidence: Array, labels: Array, drift: float) -> tuple[Array, Array]:
+    context, n_new, weights = context.copy(), np.zeros(len(context)), np.empty(len(context))
+    for label in labels:
+        n_new[label] += 1
+    for label, means in enumerate(context):
+        weights[label] = 1 / max(means[_ROWS] + n_new[label], 1)
+        means[_ROWS] = min(means[_ROWS] + n_new[label], CONTEXT_ROWS)
+        for column in range(_ROWS):
+            means[column] *= 1 - n_new[label] * weights[label]
+        means[_DRIFT] += drift * n_new[label] * weights[label]
+    for row, label in enumerate(labels):
+        for column in range(N_EVIDENCE):
+            context[label, column] += evidence[row, column] * weights[label]
+    return context, weights
+
+
+@inlined
+def _counted_fall(means: Array, rate: float, n_trees: int) -> tuple[float, float]:
+    """Return a class's mean fall as absent leaves alone tell it, and how many trees told it."""
+    missed = math.exp(-min(rate, 30))
+    return means[ABSENT] * (1 / missed - 1), missed * max(means[_ROWS], 1) * n_trees
+
+
+@compiled
+def _class_inputs(
+    context: Array,
+    rates: Array,
+    units: Array,
+    class_rows: Array,
+    n_trees: int,
+    min_leaf: int,
+    soft: float,
+) -> Array:
+    inputs = np.empty((len(context), N_EVIDENCE + _N_ROOTS + _N_OTHERS))
+    n_rows = n_units = 0.0
+    for label in range(len(context)):
+        n_rows, n_units = n_rows + class_rows[label], n_units + class_rows[label] * units[label]
+    for label, means in enumerate(context):
+        counted, n_witnesses = _counted_fall(means, rates[label], n_trees)
+        trust, drift = n_witnesses / (n_witnesses + 30), means[_DRIFT]
+        counted = min(counted, 1) * trust
+        others = (
+            max(means[_ROWS], 1) ** -0.5,
+            math.sqrt(class_rows[label] / max(n_rows, 1)),
+            math.log(units[label] / max(n_units / max(n_rows, 1), 1e-9)),
+            trust,
+            counted,
+            counted / (1 + 20 * drift),
+            means[ABSENT] * drift**0.5,
+            min(max(n_trees, 10), 400) ** -0.5,
+            1 / len(context),
+            1 / min_leaf,
+            drift,
+            drift**0.5,
+            drift * soft,
+            soft,
+            1.0,
+        )
+        for index in range(N_EVIDENCE):
+            inputs[label, index] = means[index]
+        for index in range(_N_ROOTS):
+            inputs[label, N_EVIDENCE + index] = math.sqrt(abs(means[ABSENT + index]))
+        for index in range(_N_OTHERS):
+            inputs[label, N_EVIDENCE + _N_ROOTS + index] = others[index]
+    return inputs
+
+
+@compiled
+def _corrections(context: Array, rates: Array, n_trees: int) -> Array:
+    """Return the factors that bring each class's mean fall within what plain counting allows.
+
+    Absent leaves give the whole fall in a fresh forest of pure leaves. Mixed leaves can add to it,
+    and past edits make it look larger than it is.
+    """
+    factors = np.empty(len(context))
+    for label, means in enumerate(context):
+        counted, n_witnesses = _counted_fall(means, rates[label], n_trees)
+        noise = math.sqrt((counted + 1 / n_witnesses) / n_witnesses)
+        least = counted / (1 + _MOST_INFLATION * means[_DRIFT]) - 2 * noise
+        most = counted + _MOST_FROM_MIXED * means[MIXED] + 0.5 * noise
+        estimated = max(means[_FALL], 1e-9)
+        factor = min(max(estimated, least), most) / estimated
+        factors[label] = min(max(factor, 0.5), 2) if n_witnesses > 30 else 1
+    return factors

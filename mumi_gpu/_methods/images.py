@@ -51,7 +51,7 @@ def plan(
             edited = edited.with_images(part, weight, journal)
         n_imaged, check = (0, 0) if replacing else (model.n_imaged, model.image_check)
         n_imaged, check = n_imaged + len(request.digests), checksum(request.digests, check)
-        return replace(model, forest=edited, n_imaged=n_imaged, image_check=check)
+        return model._replace(forest=edited, n_imaged=n_imaged, image_check=check)
 
     return Edit(
         apply, Changes(image_trees_added=n_added, image_trees_removed=len(forest.weights) - n_kept)

@@ -1,14 +1,11 @@
 """``"local"``: put each row's image into the leaves that the row shaped."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from .._journal import Journal
 from .._model import Changes, Edit, Model, Request
-from ..kernels.common import Array
-from ..kernels.leaves import CLASS_BITS
 from . import boundary, guards
 
 # Turning a leaf that many rows hold up would cost them more than it gains for one.
@@ -53,35 +50,15 @@ def plan(
         PENALTY_ROWS * row_sizes,
         seed,
     )
-    turned = device.xp.flatnonzero(claims >= 0)
-    _turn(edited, turned, claims[turned], units, soft, device.xp)
+    device.turn_leaves(edited, claims, units, soft)
+    turned = claims >= 0
 
     def apply(journal: Journal) -> Model:
         store = partial(device.store_leaves, forest.nodes, forest.counts, places)
         journal.record(partial(store, copy.counts))
         store(edited)
-        forest.merge_twins(places[device.xp.flatnonzero(cleared | (claims >= 0))], journal)
-        return replace(model, context=context, n_local=model.n_local + len(labels))
+        forest.merge_twins(places[(cleared | turned).nonzero()[0]], journal)
+        return model._replace(context=context, n_local=model.n_local + len(labels))
 
-    return Edit(
-        apply,
-        Changes(leaves_edited=int(device.xp.count_nonzero(places >= 0)), leaves_turned=len(turned)),
-    )
-
-
-def _turn(counts: Array, slots: Array, claims: Array, units: Array, soft: bool, xp: Array) -> None:
-    """Hand the claimed leaves to their new classes, in whole draws so that they look untouched."""
-    mask, cells = (1 << CLASS_BITS) - 1, counts.reshape(-1)
-    old, new = (claims >> CLASS_BITS) & mask, claims & mask
-    old_cells, new_cells = slots * len(units) + old, slots * len(units) + new
-    old_unit, new_unit = units[old], units[new]
-    given = xp.maximum(xp.rint(cells[old_cells] / new_unit), 1)
-    if soft:
-        cells[new_cells] += (given * new_unit).astype(np.float32)
-        cells[old_cells] = 0
-    else:
-        kept = xp.rint(cells[new_cells] / old_unit) * old_unit
-        cells[new_cells] = (xp.maximum(given, xp.floor(kept / new_unit + 1.001)) * new_unit).astype(
-            np.float32
-        )
-        cells[old_cells] = kept.astype(np.float32)
+    n_edited, n_turned = (int(device.xp.count_nonzero(flags)) for flags in (places >= 0, turned))
+    return Edit(apply, Changes(leaves_edited=n_edited, leaves_turned=n_turned))

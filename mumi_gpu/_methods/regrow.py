@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -57,8 +56,8 @@ def plan(
     subtrees = Trees.join([Trees(*map(device.to_device, part)) for part in parts], xp)
 
     def apply(journal: Journal) -> Model:
-        return replace(
-            model, forest=forest.with_subtrees(skeleton.slots[chosen], subtrees, journal)
+        return model._replace(
+            forest=forest.with_subtrees(skeleton.slots[chosen], subtrees, journal)
         )
 
     return Edit(apply, Changes(subtrees_regrown=len(chosen)))

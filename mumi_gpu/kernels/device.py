@@ -249,6 +249,11 @@ class Device(ABC):
         )
         return claims
 
+    def turn_leaves(self, counts: Array, claims: Array, units: Array, soft: bool) -> None:
+        """Hand the claimed leaves to their new classes, in whole draws like any other."""
+        args = (counts, claims, units, soft)
+        self._run(leaves.turn_leaves, (len(claims), 1, 2), args, counts.shape[1:])
+
     def pool_evidence(
         self, counts: Array, found: Array, labels: Array, rates: Array, units: Array
     ) -> Array:

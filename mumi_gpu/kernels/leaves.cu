@@ -76,7 +76,7 @@ extern "C" __global__ void thin_leaves(i64 n_cells, const float* copies, const i
         double taken = fmax(0.0, fmin(fmin(wanted, draws), spare));
         spare -= taken;
         if (taken > 0 && taken == draws) cleared[slots[cell]] = true;
-        thinned[first + label] = (float)(taken ? count * (draws - taken) / draws : count);
+        thinned[first + label] = (float)(count * (fmax(draws, 1.0) - taken) / fmax(draws, 1.0));
     }
 }
 
@@ -122,4 +122,22 @@ extern "C" __global__ void choose_turns(i64 n_rows, const float* thinned, const 
         int luck = rank >> TREE_BITS & 127;
         atomicMax(claims + slot, (luck << CLASS_BITS | label) << CLASS_BITS | new_label);
     }
+}
+
+// One thread a slot.
+extern "C" __global__ void turn_leaves(i64 n_slots, float* counts, const int* claims,
+                                       const double* units, i64 soft, i64 n_classes) {
+    i64 slot = thread_index();
+    if (slot >= n_slots || claims[slot] < 0) return;
+    int mask = (1 << CLASS_BITS) - 1, from = claims[slot] >> CLASS_BITS & mask,
+        to = claims[slot] & mask;
+    counts += slot * n_classes;
+    double given = fmax(rint(counts[from] / units[to]), 1.0), kept = 0;
+    if (soft) {
+        counts[to] = (float)(counts[to] + given * units[to]);
+    } else {
+        kept = rint(counts[to] / units[from]) * units[from];
+        counts[to] = (float)(fmax(given, floor(kept / units[to] + 1.001)) * units[to]);
+    }
+    counts[from] = (float)kept;
 }

@@ -1,6 +1,7 @@
 """Numba twins of `leaves.cu`: edit a working copy of the leaves that a request reaches.
 
-`slots` (n_trees, n_rows) points into the copy, where rows that share a leaf share a slot.
+`slots` (n_trees, n_rows) points into the copy, where rows that share a leaf share a slot. Here a
+tree's slots are used in order, so that the passes over them read memory nearly in sequence.
 """
 
 import math
@@ -8,6 +9,7 @@ import math
 import numpy as np
 
 from .common import (
+    GOLDEN,
     LEAF,
     MIXED_LEAF,
     Array,
@@ -16,6 +18,7 @@ from .common import (
     compiled,
     inlined,
     integer,
+    prefetch,
     scramble,
     uniform,
 )
@@ -26,14 +29,17 @@ CLASS_BITS = 12
 
 
 @inlined
-def summarise(counts: Array, leaf: int, label: int) -> tuple[float, float, float, int]:
+def summarise(
+    counts: Array, n_classes: int, leaf: int, label: int
+) -> tuple[float, float, float, int]:
     """Return a leaf's count of `label`, its total, and its strongest other count and class."""
     total, rival, rival_label = 0.0, 0.0, -1
-    for other in range(counts.shape[1]):
+    for other in range(n_classes):
         count = np.float64(counts[at(leaf), at(other)])
         total += count
         stronger = (other != label) & (count > rival)
-        rival, rival_label = (count, other) if stronger else (rival, rival_label)
+        rival_label += stronger * (other - rival_label)  # a branch here would be unpredictable
+        rival = max(rival, count * (other != label))
     return np.float64(counts[at(leaf), at(label)]), total, rival, rival_label
 
 
@@ -70,18 +76,23 @@ def copy_leaves(
     requested: Array,
 ) -> None:
     size = len(places) // len(leaves)
+    table = np.empty((4 * size, 2), np.int32)  # leaves and their slots, with linear probing
     for tree in range(start, stop):
+        table[:], n_used = -1, tree * size
         for row in range(leaves.shape[1]):
             leaf = leaves[tree, row]
-            probe = integer(((scramble(0, leaf) >> at(32)) * at(size)) >> at(32))
-            while places[at(tree * size + probe)] >= 0 and places[at(tree * size + probe)] != leaf:
-                probe = probe + 1 if probe + 1 < size else 0
-            slot = slots[tree, row] = tree * size + probe
-            places[at(slot)] = leaf
+            prefetch(counts, integer(leaf) * counts.shape[1])
+            probe = ((at(leaf) * GOLDEN >> at(32)) * at(len(table))) >> at(32)
+            while (table[probe, 0] >= 0) & (table[probe, 0] != leaf):
+                probe = at(integer(probe) + 1 if probe + 1 < len(table) else 0)
+            is_new = table[probe, 0] < 0
+            slot = slots[tree, row] = table[probe, 1] + is_new * (n_used + 1)
+            table[probe, 0], table[probe, 1], places[at(slot)] = leaf, slot, leaf
             requested[at(slot), at(labels[row])] += 1
-        for row in range(leaves.shape[1]):
+            n_used += is_new
+        for slot in range(tree * size, n_used):
             for label in range(counts.shape[1]):
-                copies[at(slots[tree, row]), at(label)] = counts[at(leaves[tree, row]), at(label)]
+                copies[at(slot), at(label)] = counts[at(places[at(slot)]), at(label)]
 
 
 @compiled
@@ -104,7 +115,7 @@ def measure_cover(
             company = requested[slot, label] - 1
             others = max(company, copies[slot, label] / row_sizes[label] - 1)
             expected = chances[label] * others
-            if company > expected and company >= least_share * others:
+            if (company > expected) & (company >= least_share * others):
                 surprise = expected - company * math.log(expected) + math.lgamma(company + 1.0)
                 n_covered[row] += surprise > least_surprise
 
@@ -126,9 +137,11 @@ def thin_leaves(
 ) -> None:
     n_classes = copies.shape[1]
     for tree in range(start, stop):
-        dither = uniform(seed, tree)
+        dither, last = uniform(seed, tree), 0
         for row in range(slots.shape[1]):
-            slot, spare = at(slots[tree, row]), -float(least_draws)
+            last = max(last, slots[tree, row])
+        for index in range(slots[tree, 0], last + 1):
+            slot, spare = at(index), -float(least_draws)
             for label in range(n_classes):
                 spare += np.ceil(copies[slot, at(label)] / units[label] - 0.01)
             for label in range(n_classes):
@@ -138,7 +151,7 @@ def thin_leaves(
                 taken = max(0.0, min(wanted, draws, spare))
                 spare -= taken
                 cleared[slot] |= (taken > 0) & (taken == draws)
-                thinned[slot, at(label)] = count * (draws - taken) / draws if taken else count
+                thinned[slot, at(label)] = count * (max(draws, 1.0) - taken) / max(draws, 1.0)
 
 
 @compiled
@@ -156,35 +169,44 @@ def choose_turns(
     seed: int,
     claims: Array,
 ) -> None:
-    n_trees = len(slots)
-    order, gains, rivals = (
-        np.empty(n_trees, np.int64),
-        np.empty(n_trees),
-        np.empty(n_trees, np.int64),
-    )
+    n_trees, n_classes = len(slots), thinned.shape[1]
+    order, rivals = np.empty(n_trees, np.int64), np.empty(n_trees, np.int64)
+    gains, totals = np.empty(n_trees), np.empty(n_trees)
     for row in range(start, stop):
         label, excess = integer(labels[row]), -targets[row] * n_trees
         for tree in range(n_trees):
-            own, total, rival, rivals[tree] = summarise(thinned, slots[tree, row], label)
+            slot = slots[tree, row]
+            own, total, rival, rivals[tree] = (
+                summarise(thinned, 2, slot, label)
+                if n_classes == 2
+                else summarise(thinned, n_classes, slot, label)
+            )
             gains[tree] = own / total if soft else wins(own, label, rival, rivals[tree])
             excess += gains[tree]
             moved = own if soft else own - rival
+            order[tree] = (gains[tree] > 0) & (moved <= reaches[label])
+            totals[tree] = total
+        n_open = 0
+        for tree in range(n_trees):
+            order[at(n_open)], n_open = tree, n_open + order[tree]
+        for place in range(n_open if excess > 0 else 0):
+            tree = order[place]
             n_opposed = -requested[at(slots[tree, row]), at(label)]
-            for other in range(thinned.shape[1]):
+            for other in range(n_classes):
                 n_opposed += requested[at(slots[tree, row]), at(other)]
-            cost = integer(np.float32(total + penalties[label] * n_opposed).view(np.int32))
+            cost = integer(np.float32(totals[tree] + penalties[label] * n_opposed).view(np.int32))
             luck = integer(scramble(seed, row * n_trees + tree) >> at(32 + TREE_BITS))
-            rank = cost << 32 | luck << TREE_BITS | tree
-            order[tree] = rank if (gains[tree] > 0) & (moved <= reaches[label]) else _NO_TURN
+            order[place] = cost << 32 | luck << TREE_BITS | tree
+        rank = -1
         while excess > 0:
-            rank = _NO_TURN
-            for tree in range(n_trees):
-                rank = min(rank, order[tree])
+            previous, rank = rank, _NO_TURN
+            for place in range(n_open):
+                rank = min(rank, order[place] if order[place] > previous else _NO_TURN)
             chosen = rank & ((1 << TREE_BITS) - 1)
             if rank == _NO_TURN or 2 * excess <= gains[chosen]:
                 break
-            order[chosen], excess = _NO_TURN, excess - gains[chosen]
-            new_label = 1 - label if thinned.shape[1] == 2 else -1
+            excess -= gains[chosen]
+            new_label = 1 - label if n_classes == 2 else -1
             for step in range(n_trees if new_label < 0 else 0):
                 new_label = rivals[(chosen + step) % n_trees]
                 if new_label >= 0:
@@ -194,3 +216,21 @@ def choose_turns(
             luck = rank >> TREE_BITS & 127
             claim = (luck << CLASS_BITS | label) << CLASS_BITS | new_label
             atomic_max(claims, np.intp(slots[chosen, row]), np.int32(claim))
+
+
+@compiled
+def turn_leaves(
+    start: int, stop: int, counts: Array, claims: Array, units: Array, soft: bool
+) -> None:
+    mask = (1 << CLASS_BITS) - 1
+    for slot in range(start, stop):
+        if claims[slot] < 0:
+            continue
+        old, new = claims[slot] >> CLASS_BITS & mask, claims[slot] & mask
+        given, kept = max(np.rint(counts[slot, old] / units[new]), 1.0), 0.0
+        if soft:
+            counts[slot, new] += given * units[new]
+        else:
+            kept = np.rint(counts[slot, new] / units[old]) * units[old]
+            counts[slot, new] = max(given, np.floor(kept / units[new] + 1.001)) * units[new]
+        counts[slot, old] = kept

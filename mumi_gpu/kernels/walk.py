@@ -27,6 +27,7 @@ _WALKS = 256
 _LATER_STEPS = 4
 _TREES_BETWEEN_EXITS = 4
 _LINE_BYTES = 64
+_MOST_LINES = 100
 
 
 class _Walker(NamedTuple):
@@ -77,7 +78,14 @@ def _stride(walker: _Walker, gaps: bool, nodes: Array, n_walks: int, n_steps: in
 def _advance(walker: _Walker, nodes: Array, n_walks: int, n_steps: int) -> None:
     for spare in range(n_walks, n_walks + -n_walks % _LANES):
         nodes[spare], walker.rows[spare] = nodes[0], walker.rows[0]
-    if walker.gaps:
+    if walker.ahead[2] >= _MOST_LINES:
+        # With few rows nearly every step misses the cache, so all walks take it together.
+        for _ in range(n_steps):
+            for walk in range(n_walks):
+                node = _step(walker, walker.gaps, integer(nodes[walk]), walker.rows[walk])
+                nodes[walk] = node
+                prefetch(walker.words, 2 * node)
+    elif walker.gaps:
         _stride(walker, True, nodes, n_walks, n_steps)
     else:
         _stride(walker, False, nodes, n_walks, n_steps)
@@ -116,12 +124,12 @@ def _descend(walker: _Walker, roots: Array, starts: Array) -> None:
 
 @inlined
 def _look_ahead(walker: _Walker, roots: Array, tree: int, n_rows: int) -> None:
-    """Have the walks of `n_rows` rows fetch this tree, if they are many enough to need most of it."""
-    walker.ahead[1] = 0
-    if tree + 1 < len(roots):
-        first, stop = 2 * integer(roots[tree]), 2 * integer(roots[tree + 1])
-        n_lines = (stop - first) * walker.words.itemsize // _LINE_BYTES * _LANES // n_rows + 1
-        walker.ahead[0], walker.ahead[1], walker.ahead[2] = first, stop * (n_lines < 100), n_lines
+    """Have the walks of `n_rows` rows fetch this tree, unless they would need little of it."""
+    known = max(0, min(tree, len(roots) - 2))  # the last tree's end is not known
+    first, stop = 2 * integer(roots[known]), 2 * integer(roots[min(known + 1, len(roots) - 1)])
+    n_lines = (stop - first) * walker.words.itemsize // _LINE_BYTES * _LANES // n_rows + 1
+    fetching = tree == known and n_lines < _MOST_LINES
+    walker.ahead[0], walker.ahead[1], walker.ahead[2] = first, stop * fetching, n_lines
 
 
 @inlined
