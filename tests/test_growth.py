@@ -10,7 +10,7 @@ from sklearn.tree import DecisionTreeClassifier
 from mumi_gpu._methods import growth
 from mumi_gpu._trees import Trees, split_gains
 from mumi_gpu.kernels import Cpu, SplitRule, select_device
-from mumi_gpu.kernels.sort import HISTOGRAMS, LANES, sort_keys
+from mumi_gpu.kernels.sort import HISTOGRAMS, LANES, count_least, sort_keys
 
 from .helpers import blobs
 
@@ -140,15 +140,10 @@ def test_the_sort_agrees_with_numpy(seed, n, bits, outlier):
     keys = np.random.default_rng(seed).integers(2**bits, size=n + LANES).astype(np.uint32)
     keys[0] = 2**32 - 1 if outlier else keys[1] ^ 1
     entries, spare = np.zeros((2, n), np.uint64)
-    sort_keys(
-        keys,
-        n,
-        int(keys[:n].min()),
-        int(keys[:n].max()),
-        entries,
-        spare,
-        np.empty(HISTOGRAMS, np.uint32),
-    )
+    span = keys, n, int(keys[:n].min()), int(keys[:n].max())
+    two_values = count_least(*span) > 0
+    assert not two_values or len(set(keys[:n])) == 2
+    sort_keys(*span, two_values, entries, spare, np.empty(HISTOGRAMS, np.uint32))
     np.testing.assert_array_equal(entries >> 32, np.sort(keys[:n]))
     np.testing.assert_array_equal(keys[entries.astype(np.uint32)], entries >> 32)
     assert len(set(entries.astype(np.uint32))) == n

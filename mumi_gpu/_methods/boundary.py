@@ -21,7 +21,7 @@ from safetensors.numpy import load
 from .._input import Rows
 from .._model import Model
 from ..kernels.common import Array, compiled, inlined
-from ..kernels.evidence import ABSENT, MIXED, N_EVIDENCE
+from ..kernels.evidence import ABSENT, COUNTED, FEW_MISSED, MISSED, MIXED, N_EVIDENCE
 
 CONTEXT_ROWS = 256
 MOST_DRIFT = 0.5
@@ -56,8 +56,10 @@ def with_evidence(
 ) -> tuple[Array, Array]:
     """Blend rows into their classes' means. Also return the weight that each row got."""
     drift = min(model.n_local / max(float(model.recipe.sampling.class_rows.sum()), 1), MOST_DRIFT)
-    to_host = model.forest.device.to_host
-    return _blend(context, to_host(evidence), to_host(labels), drift)
+    device, xp = model.forest.device, model.forest.device.xp
+    cells = (labels[:, None] * N_EVIDENCE + xp.arange(N_EVIDENCE)).ravel()
+    sums = device.to_host(xp.bincount(cells, evidence.ravel(), len(context) * N_EVIDENCE))
+    return _blend(context, sums, device.to_host(xp.bincount(labels, minlength=len(context))), drift)
 
 
 def with_sample(model: Model, rows: Rows, weights: Array | None, network: Network) -> Model:
@@ -77,7 +79,7 @@ def blank_context(n_classes: int) -> Array:
 def class_inputs(model: Model, context: Array, soft: bool) -> Array:
     """Return what the network is told about each class, ending in a constant."""
     sampling, min_leaf = model.recipe.sampling, model.recipe.rule.min_leaf
-    by_class = sampling.rates, sampling.units, sampling.class_rows
+    by_class = sampling.units, sampling.class_rows
     return _class_inputs(context, *by_class, model.forest.n_original, min_leaf, float(soft))
 
 
@@ -92,9 +94,7 @@ def estimate_falls(
     layers = map(device.to_device, (network.first, offsets, network.second, network.last))
     falls = xp.maximum(device.run_network(evidence, labels, *layers), 0)
     context[:, _FALL] += device.to_host(xp.bincount(labels, falls, len(context))) * row_weights
-    if weights is None:  # counting needs one rate for the whole class
-        rates = model.recipe.sampling.rates
-        falls *= device.to_device(_corrections(context, rates, model.forest.n_original))[labels]
+    falls *= device.to_device(_corrections(context, model.forest.n_original))[labels]
     return falls, evidence, context
 
 
@@ -102,33 +102,29 @@ def estimate_falls(
 
 
 @compiled
-def _blend(context: Array, evidence: Array, labels: Array, drift: float) -> tuple[Array, Array]:
-    context, n_new, weights = context.copy(), np.zeros(len(context)), np.empty(len(context))
-    for label in labels:
-        n_new[label] += 1
+def _blend(context: Array, sums: Array, n_new: Array, drift: float) -> tuple[Array, Array]:
+    context, weights = context.copy(), np.empty(len(context))
     for label, means in enumerate(context):
         weights[label] = 1 / max(means[_ROWS] + n_new[label], 1)
         means[_ROWS] = min(means[_ROWS] + n_new[label], CONTEXT_ROWS)
         for column in range(_ROWS):
             means[column] *= 1 - n_new[label] * weights[label]
         means[_DRIFT] += drift * n_new[label] * weights[label]
-    for row, label in enumerate(labels):
         for column in range(N_EVIDENCE):
-            context[label, column] += evidence[row, column] * weights[label]
+            means[column] += sums[label * N_EVIDENCE + column] * weights[label]
     return context, weights
 
 
 @inlined
-def _counted_fall(means: Array, rate: float, n_trees: int) -> tuple[float, float]:
+def _counted_fall(means: Array, n_trees: int) -> tuple[float, float]:
     """Return a class's mean fall as absent leaves alone tell it, and how many trees told it."""
-    missed = math.exp(-min(rate, 30))
-    return means[ABSENT] * (1 / missed - 1), missed * max(means[_ROWS], 1) * n_trees
+    missed = max(means[MISSED], 1e-13)
+    return means[COUNTED] * (missed + FEW_MISSED) / missed, missed * max(means[_ROWS], 1) * n_trees
 
 
 @compiled
 def _class_inputs(
     context: Array,
-    rates: Array,
     units: Array,
     class_rows: Array,
     n_trees: int,
@@ -140,7 +136,7 @@ def _class_inputs(
     for label in range(len(context)):
         n_rows, n_units = n_rows + class_rows[label], n_units + class_rows[label] * units[label]
     for label, means in enumerate(context):
-        counted, n_witnesses = _counted_fall(means, rates[label], n_trees)
+        counted, n_witnesses = _counted_fall(means, n_trees)
         trust, drift = n_witnesses / (n_witnesses + 30), means[_DRIFT]
         counted = min(counted, 1) * trust
         others = (
@@ -170,7 +166,7 @@ def _class_inputs(
 
 
 @compiled
-def _corrections(context: Array, rates: Array, n_trees: int) -> Array:
+def _corrections(context: Array, n_trees: int) -> Array:
     """Return the factors that bring each class's mean fall within what plain counting allows.
 
     Absent leaves give the whole fall in a fresh forest of pure leaves. Mixed leaves can add to it,
@@ -178,7 +174,7 @@ def _corrections(context: Array, rates: Array, n_trees: int) -> Array:
     """
     factors = np.empty(len(context))
     for label, means in enumerate(context):
-        counted, n_witnesses = _counted_fall(means, rates[label], n_trees)
+        counted, n_witnesses = _counted_fall(means, n_trees)
         noise = math.sqrt((counted + 1 / n_witnesses) / n_witnesses)
         least = counted / (1 + _MOST_INFLATION * means[_DRIFT]) - 2 * noise
         most = counted + _MOST_FROM_MIXED * means[MIXED] + 0.5 * noise

@@ -57,7 +57,7 @@ def plan(
         store = partial(device.store_leaves, forest.nodes, forest.counts, places)
         journal.record(partial(store, copy.counts))
         store(edited)
-        forest.merge_twins(places[(cleared | turned).nonzero()[0]], journal)
+        forest.merge_twins(places[device.xp.flatnonzero(cleared | turned)], journal)
         return model._replace(context=context, n_local=model.n_local + len(labels))
 
     n_edited, n_turned = (int(device.xp.count_nonzero(flags)) for flags in (places >= 0, turned))

@@ -39,6 +39,8 @@ compiled = _compiler()
 # These allocate nothing, so they can skip reference counting, which costs an atomic for each array.
 helper = _compiler(_nrt=False)
 inlined = _compiler(_nrt=False, forceinline=True)
+# For sums that are exact in any order, which may then be vectorised.
+summing = _compiler(_nrt=False, fastmath={"reassoc"})
 # An unsigned index spares Numba's test for negative ones, which would double a hot loop.
 at: Callable[[Any], Any] = np.uint64
 integer: Callable[[Any], int] = cast(Any, np.int64)

@@ -12,7 +12,8 @@ from .leaves import summarise, wins
 N_EVIDENCE = 26
 HIDDEN = (64, 32)
 # Columns of the evidence that are read by name.
-ABSENT, MIXED = 2, 9
+ABSENT, MIXED, COUNTED, MISSED, _LOG_RATE = 2, 9, 23, 24, 25
+FEW_MISSED = 0.02  # keeps COUNTED finite for a row that nearly every tree draws
 _N_FACTS, _N_POOLED = 7, N_EVIDENCE - 3
 _ROWS = 248  # not a power of two, whose multiples would crowd into a few sets of the cache
 
@@ -57,7 +58,7 @@ def _terms(scratch: Array, row: int) -> tuple[float, ...]:
 
 @intrinsic
 def _add_each(_: Any, sums: Any, row: Any, terms: Any) -> Any:
-    """Add term i to the sum ``_N_FACTS + i`` of a row. A loop over a tuple would not be unrolled."""
+    """Add the terms to a row's sums. Numba would not unroll a loop over the tuple."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         data = context.make_array(sums)(context, builder, args[0]).data
@@ -105,7 +106,7 @@ def pool_evidence(
             missed = math.exp(-rate)
             table[0, row] = units[first + row] * rate / (1 - missed)  # what it adds when drawn
             table[_N_FACTS:, row] = 0
-            pooled[row, _N_POOLED + 1], pooled[row, _N_POOLED + 2] = missed, math.log(rate)
+            pooled[row, MISSED], pooled[row, _LOG_RATE] = missed, math.log(rate)
         for tree in range(len(leaves)):
             if counts.shape[1] == 2:
                 _read_facts(counts, 2, leaves[tree, first:], some, table)
@@ -115,8 +116,8 @@ def pool_evidence(
         for row in range(len(some)):
             for index in range(_N_POOLED):
                 pooled[row, index] = table[_N_FACTS + index, row] / len(leaves)
-            missed = pooled[row, _N_POOLED + 1]
-            pooled[row, _N_POOLED] = pooled[row, ABSENT] * (1 - missed) / (missed + 0.02)
+            missed = pooled[row, MISSED]
+            pooled[row, COUNTED] = pooled[row, ABSENT] * (1 - missed) / (missed + FEW_MISSED)
 
 
 @compiled

@@ -20,12 +20,14 @@ from .common import (
     scramble,
     single_key,
     single_value,
+    summing,
     uniform,
 )
-from .sort import HISTOGRAMS, LANES, sort_keys
+from .sort import HISTOGRAMS, LANES, count_least, sort_keys
 
 _LOWEST = 0x00800000  # the keys of minus and plus infinity
 _HIGHEST = 0xFF800000
+_MOST_TRANSPOSED = 64 << 20  # bytes for each thread
 
 
 class SplitRule(NamedTuple):
@@ -43,9 +45,12 @@ class _Samples(NamedTuple):
     """One tree's rows, ordered so that each node has a range of them."""
 
     cells: Array  # the keys of all rows, flat
-    starts: Array  # where each sample's row begins in `cells`
+    stride: int  # between a row's features in `cells`
+    starts: Array  # where each sample's row begins there
     weights: Array
     labels: Array
+    offset: int  # the samples of earlier trees
+    constant: Array  # (n_features, 2): the last range, after `offset`, in which each did not vary
 
 
 class _Node(NamedTuple):
@@ -55,7 +60,8 @@ class _Node(NamedTuple):
     totals: Array
     left: Array
     labels: Array
-    weights: Array  # (n, 2): each sample's weight, and again if it is of the first class
+    weights: Array  # in pairs: each sample's weight, and again if it is of the first class
+    sums: Array  # (2, n): those two, added up in sorted order
     column: Array
     entries: Array
     spare: Array
@@ -94,21 +100,32 @@ def _purity(left: float, right: float, n_left: float, n_right: float, entropy: b
 
 
 @inlined
+def _score_two(all_first: float, all_second: float, n_left: float, first: float) -> float:
+    """Return the Gini score of two classes, when `first` of the weight on the left is the first."""
+    second = n_left - first
+    left, right = first**2 + second**2, (all_first - first) ** 2 + (all_second - second) ** 2
+    return _purity(left, right, n_left, all_first + all_second - n_left, False)
+
+
+@inlined
 def _scan_two(node: _Node, low: int, high: int) -> tuple[float, int]:
-    """Return the best Gini score between two classes, and how many sorted samples go left."""
-    best, best_size, n_left, first = -np.inf, 0, 0.0, 0.0
-    all_first, all_second = node.totals[0], node.totals[1]
-    for size in range(1, high + 1):
-        entry = node.entries[at(size - 1)]
-        n_left += node.weights[np.uint32(entry), 0]
-        first += node.weights[np.uint32(entry), 1]
-        second = n_left - first
-        left, right = first**2 + second**2, (all_first - first) ** 2 + (all_second - second) ** 2
-        score = _purity(left, right, n_left, all_first + all_second - n_left, False)
-        between_keys = (entry ^ node.entries[at(size)]) >> at(32) != 0
-        better = (score > best) & (size >= low) & between_keys
-        best, best_size = (score, size) if better else (best, best_size)
-    return best, best_size
+    """Scan in separate passes, so that the costly one is vectorised and none has a branch."""
+    entries, weights, n_lefts, firsts = node.entries, node.weights, node.sums[0], node.sums[1]
+    all_first, all_second, n_left, first = node.totals[0], node.totals[1], 0.0, 0.0
+    for index in range(high):
+        sample = at(2) * np.uint32(entries[index])
+        n_lefts[index] = n_left = n_left + weights[sample]
+        firsts[index] = first = first + weights[sample + at(1)]
+    scores, best = node.spare, 0  # as bits, which have the order of positive floats
+    for index in range(high):
+        score = _score_two(all_first, all_second, n_lefts[index], firsts[index])
+        allowed = ((entries[index] ^ entries[index + 1]) >> at(32) != 0) & (index >= low - 1)
+        scores[index] = bits = np.float64(score).view(np.int64) * allowed
+        best = max(best, bits)
+    size = 1
+    while best and integer(scores[at(size - 1)]) != best:
+        size += 1
+    return np.int64(best).view(np.float64) if best else -np.inf, size
 
 
 @inlined
@@ -119,8 +136,8 @@ def _scan(node: _Node, n_classes: int, low: int, high: int, entropy: bool) -> tu
         total += node.totals[label]
     for size in range(1, high + 1):
         entry = node.entries[at(size - 1)]
-        n_left += node.weights[np.uint32(entry), 0]
-        node.left[node.labels[np.uint32(entry)]] += node.weights[np.uint32(entry), 0]
+        n_left += node.weights[at(2) * np.uint32(entry)]
+        node.left[node.labels[np.uint32(entry)]] += node.weights[at(2) * np.uint32(entry)]
         if size >= low and (entry ^ node.entries[at(size)]) >> at(32):
             left = right = 0.0
             for label in range(n_classes):
@@ -130,6 +147,34 @@ def _scan(node: _Node, n_classes: int, low: int, high: int, entropy: bool) -> tu
             if score > best:
                 best, best_size = score, size
     return best, best_size
+
+
+@summing
+def _weigh(column: Array, weights: Array, n: int, key: Any) -> tuple[float, float]:
+    """Return the weight of the samples with this key, and the first class's part of it."""
+    total = first = 0.0
+    for sample in range(n):
+        total += weights[at(2 * sample)] * (column[sample] == key)
+        first += weights[at(2 * sample + 1)] * (column[sample] == key)
+    return total, first
+
+
+@inlined
+def _best_cut(
+    node: _Node, n: int, n_classes: int, least: int, most: int, low: int, high: int, entropy: bool
+) -> tuple[float, int, int, int]:
+    """Send `low` to `high` samples left. Return the best score, size, and keys on either side."""
+    plain, n_least = n_classes == 2 and not entropy, count_least(node.column, n, least, most)
+    if n_least and plain:  # as in a one-hot column, which needs no sorting
+        n_left, first = _weigh(node.column, node.weights, n, np.uint32(least))
+        score = _score_two(node.totals[0], node.totals[1], n_left, first)
+        return score if low <= n_least <= high else -np.inf, n_least, least, most
+    sort_keys(node.column, n, least, most, n_least > 0, node.entries, node.spare, node.histograms)
+    score, size = (
+        _scan_two(node, low, high) if plain else _scan(node, n_classes, low, high, entropy)
+    )
+    lower, upper = node.entries[at(max(size, 1) - 1)], node.entries[at(size)]
+    return score, size, integer(lower >> at(32)), integer(upper >> at(32))
 
 
 @inlined
@@ -156,8 +201,8 @@ def _open_node(samples: _Samples, lo: int, hi: int, node: _Node, counts: Array) 
         n_classes += node.left[label] > 0
     for sample in range(hi - lo if n_classes > 1 else 0):
         label = node.labels[sample] = node.renumbered[samples.labels[at(lo + sample)]]
-        node.weights[sample, 0] = samples.weights[at(lo + sample)]
-        node.weights[sample, 1] = samples.weights[at(lo + sample)] * (label == 0)
+        node.weights[at(2 * sample)] = samples.weights[at(lo + sample)]
+        node.weights[at(2 * sample + 1)] = samples.weights[at(lo + sample)] * (label == 0)
     return n_classes
 
 
@@ -166,13 +211,15 @@ def _read_column(
     samples: _Samples, lo: int, n: int, feature: int, column: Array
 ) -> tuple[int, int, int]:
     """Return the least and the greatest key of a feature, and how many are missing."""
-    least, most, n_missing = _HIGHEST - 1, 0, 0
+    cells, starts = samples.cells[at(feature * samples.stride) :], samples.starts[at(lo) :]
     for sample in range(n):
-        key = integer(samples.cells[at(samples.starts[at(lo + sample)] + feature)])
-        column[sample] = key
-        least, most = min(least, (key - 1) & 0xFFFFFFFF), max(most, key)  # MISSING wraps around
-        n_missing += key == MISSING
-    return least + 1, most, n_missing
+        column[sample] = cells[at(starts[sample])]
+    least, most, n_missing = np.uint32(_HIGHEST - 1), np.uint32(0), np.uint32(0)
+    for sample in range(n):
+        key = column[sample]
+        least, most = min(least, np.uint32(key - 1)), max(most, key)  # MISSING wraps around
+        n_missing = np.uint32(n_missing + (key == MISSING))
+    return integer(least) + 1, integer(most), integer(n_missing)
 
 
 @helper
@@ -192,8 +239,12 @@ def _best_split(
     while n_visited < n_features and (n_visited < rule.max_features or not any_varied):
         feature = _shuffled(seed, n_visited, n_features)
         n_visited += 1
+        known = samples.constant[feature]
+        if known[0] <= samples.offset + lo and samples.offset + lo + n <= known[1]:
+            continue
         least, most, n_missing = _read_column(samples, lo, n, feature, column)
         if n_missing == n or (least == most and n_missing == 0):
+            known[0], known[1] = samples.offset + lo, samples.offset + lo + n
             continue
         # Missing values sort last, to go right, and then first, to go left.
         any_varied, cut, first_side, n_sides = True, 0, 0, 2 if n_missing else 1
@@ -210,23 +261,18 @@ def _best_split(
                 _LOWEST if side else least,
                 _HIGHEST if n_missing and not side else most,
             )
-            sort_keys(column, n, lowest, highest, node.entries, node.spare, node.histograms)
             low, high = max(rule.min_leaf, side * (n_missing + 1)), n - rule.min_leaf
             if rule.random_splits:
                 size = 0
                 for sample in range(n):
                     size += column[sample] <= cut
                 low, high = max(low, size), min(high, size)
-            if n_classes == 2 and not rule.entropy:
-                score, size = _scan_two(node, low, high)
-            else:
-                score, size = _scan(node, n_classes, low, high, rule.entropy)
+            score, size, lower, upper = _best_cut(
+                node, n, n_classes, lowest, highest, low, high, rule.entropy
+            )
             if score > best:
-                lower, upper = node.entries[size - 1] >> at(32), node.entries[size] >> at(32)
                 best, best_feature = score, feature
-                best_key = (
-                    cut if rule.random_splits else _between(integer(lower), integer(upper), 0.5)
-                )
+                best_key = cut if rule.random_splits else _between(lower, upper, 0.5)
                 best_right = side == 0 if n_missing else 2 * size <= n
     return best, best_feature, best_key, best_right
 
@@ -246,11 +292,11 @@ def _partition(
     samples: _Samples, lo: int, hi: int, feature: int, cut: int, missing_right: bool
 ) -> int:
     """Move the samples that go left to the front, and return where the others begin."""
-    cells, starts, weights, labels = samples
-    middle = lo
+    cells, starts = samples.cells[at(feature * samples.stride) :], samples.starts
+    weights, labels, middle = samples.weights, samples.labels, lo
     for sample in range(lo, hi):
         here, there = at(sample), at(middle)
-        key = cells[at(starts[here] + feature)]
+        key = cells[at(starts[here])]
         starts[here], starts[there] = starts[there], starts[here]
         weights[here], weights[there] = weights[there], weights[here]
         labels[here], labels[there] = labels[there], labels[here]
@@ -301,6 +347,16 @@ def _grow_tree(
 
 
 @compiled
+def _transposed(keys: Array) -> Array:
+    cells = np.empty(keys.size, keys.dtype)
+    for first in range(0, len(keys), 64):
+        for feature in range(keys.shape[1]):
+            for row in range(first, min(first + 64, len(keys))):
+                cells[at(feature * len(keys) + row)] = keys[at(row), feature]
+    return cells
+
+
+@compiled
 def grow_trees(
     start: int,
     stop: int,
@@ -319,18 +375,20 @@ def grow_trees(
     n_features, n_classes, room = keys.shape[1], counts.shape[1], LANES
     for tree in range(start, stop):
         room = max(room, bounds[tree + 1] - bounds[tree] + LANES)
-    samples = _Samples(
-        keys.reshape(-1),
-        np.empty(room, np.int64),
-        np.empty(room, np.float32),
-        np.empty(room, np.uint32),
-    )
+    # Trees that take much of the table find its columns in the cache, and others its rows.
+    by_column = 4 * (bounds[stop] - bounds[start]) > (stop - start) * len(keys)
+    by_column &= keys.nbytes < _MOST_TRANSPOSED
+    cells = _transposed(keys) if by_column else keys.reshape(-1)
+    row_stride, stride = (1, len(keys)) if by_column else (n_features, 1)
+    starts, labels_drawn = np.empty(room, np.int64), np.empty(room, np.uint32)
+    weights_drawn, constant = np.empty(room, np.float32), np.zeros((n_features, 2), np.int64)
     node = _Node(
         np.empty(n_classes, np.uint32),
         np.empty(n_classes),
         np.empty(n_classes),
         np.empty(room, np.uint32),
-        np.empty((room, 2)),
+        np.empty(2 * room),
+        np.empty((2, room)),
         np.empty(room, np.uint32),
         np.empty(room, np.uint64),
         np.empty(room, np.uint64),
@@ -339,9 +397,10 @@ def grow_trees(
     stack = np.empty((room, 4), np.int64)
     for tree in range(start, stop):
         first, n_samples = bounds[tree], bounds[tree + 1] - bounds[tree]
+        samples = _Samples(cells, stride, starts, weights_drawn, labels_drawn, first, constant)
         for sample in range(n_samples):
             row = integer(rows[first + sample])
-            samples.starts[sample], samples.labels[sample] = row * n_features, labels[row]
+            samples.starts[sample], samples.labels[sample] = row * row_stride, labels[row]
             samples.weights[sample] = weights[first + sample]
         outputs = splits[2 * first :], counts[2 * first :]
         n_nodes[tree] = _grow_tree(

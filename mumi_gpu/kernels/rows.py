@@ -59,17 +59,20 @@ def draw_rows(
     rates: Array,
     draws: Array,
 ) -> None:
-    rate, none = 0.0, 1.0
+    rate, chances = 0.0, (1.0, 0.0, 0.0, 0.0)
     for sample in range(start, stop):
         row = rows[sample]
         if rates[row] != rate:
             rate = rates[row]
             none = math.exp(-rate)
+            two = none * rate * (rate / 2)
+            chances = (none, none * rate, two, two * (rate / 3))
         if rate > 500:  # the series below would underflow, and the spread no longer matters
             draws[sample] = math.floor(rate)
             continue
-        remaining = uniform(seeds[owners[sample]], row_ids[row]) - none
-        count, chance = 0, none
+        remaining, count = uniform(seeds[owners[sample]], row_ids[row]) - chances[0], 0
+        for chance in chances[1:]:  # the usual counts, without a branch to mispredict
+            count, remaining = count + (remaining > 0), remaining - chance
         while remaining > 0 and chance > 0:
             count += 1
             chance *= rate / count

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
@@ -64,15 +65,30 @@ def _radix_sort(
 
 
 @inlined
+def count_least(keys: Array, n: int, least: int, most: int) -> int:
+    """Return how many keys are `least` if all the others are `most`, and otherwise 0."""
+    if (keys[0] != least) & (keys[0] != most):
+        return 0
+    low, high, n_least, n_most = np.uint32(least), np.uint32(most), 0, 0
+    for index in range(n):
+        n_least += keys[index] == low
+        n_most += keys[index] == high
+    return n_least if n_least + n_most == n else 0
+
+
+@inlined
 def sort_keys(
-    keys: Array, n: int, least: int, most: int, entries: Array, spare: Array, histograms: Array
+    keys: Array,
+    n: int,
+    least: int,
+    most: int,
+    two_values: bool,
+    entries: Array,
+    spare: Array,
+    histograms: Array,
 ) -> None:
     """Fill `entries` with ``key << 32 | position``, in order. `keys` has `LANES` spare places."""
-    n_least = n_most = 0
-    for index in range(n):
-        n_least += keys[index] == least
-        n_most += keys[index] == most
-    if n_least + n_most == n:  # as in a one-hot column
+    if two_values:
         low, high = 0, n - 1
         for index in range(n):
             entries[at(low)] = entries[at(high)] = at(keys[index]) << at(32) | at(index)
