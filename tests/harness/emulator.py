@@ -5,6 +5,7 @@ import functools
 import re
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,7 @@ DTYPES = {
     "float": np.float32,
     "double": np.float64,
 }
+_building = threading.Lock()
 
 
 class KernelFault(RuntimeError):
@@ -57,7 +59,8 @@ def _build(source, name):
 
 def launch(source, name, n_blocks, n_threads, shared_bytes, arguments):
     """Run a kernel. An argument is a NumPy array for a pointer, None, or a NumPy scalar."""
-    built, parameters = _build(source, name)
+    with _building:
+        built, parameters = _build(source, name)
     if len(arguments) != len(parameters):
         raise TypeError(f"{name} takes {len(parameters)} arguments, got {len(arguments)}")
     dtypes = DTYPES | {"Node": np.uint64 if "#define WORD u64" in source else np.uint32}
