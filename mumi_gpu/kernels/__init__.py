@@ -8,7 +8,7 @@ from typing import Any
 from .cpu import Cpu
 from .device import Device, Walkable
 from .gpu import Gpu
-from .grow import SplitRule
+from .split import SplitRule
 
 __all__ = [
     "Cpu",

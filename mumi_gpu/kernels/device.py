@@ -9,7 +9,7 @@ import numpy as np
 
 from . import evidence, grow, leaves, rows, walk
 from .common import Array
-from .grow import SplitRule
+from .split import SplitRule
 from .threads import Item
 
 Work: TypeAlias = tuple[int, int, int]
