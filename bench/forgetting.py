@@ -32,6 +32,11 @@ TRIALS: dict[str, list[tuple[str, str, int | None]]] = {
     "tenth": [("local, 10% at once", "auto", None), ("local, 10% row by row", "auto", 1)],
     "copies": [("local, near-copies", "auto", None), ("regrow, near-copies", "regrow", None)],
 }
+TRIED_WITH = {
+    "random": list(SETTINGS),
+    "tenth": [name for name in SETTINGS if name != "no-bootstrap"],
+    "copies": ["unpruned", "depth-10"],
+}
 MEASURES = ["bias", "bias rare", "bias near", "AUC gap", "score gap"]
 
 
@@ -87,7 +92,7 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", choices=datasets.NAMES)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--requests", nargs="+", choices=TRIALS, default=list(TRIALS))
-    parser.add_argument("--max-rows", type=int, default=10_000)
+    parser.add_argument("--max-rows", type=int, default=8000)
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--out", type=Path, default=Path("results/forgetting"))
     parser.add_argument("--cache", type=Path, help="keep the trained forests in this folder")
@@ -102,10 +107,7 @@ def main() -> None:
         range(args.seeds), args.sets or datasets.available(args.data), args.settings, args.requests
     )
     for seed, name, setting, kind in tqdm(list(jobs)):
-        if (kind == "copies" and setting not in ("unpruned", "depth-10")) or (kind, setting) == (
-            "tenth",
-            "no-bootstrap",
-        ):
+        if setting not in TRIED_WITH[kind]:
             continue
         key = {
             "dataset": name,
