@@ -22,9 +22,8 @@ def plan(
     model: Model, request: Request, retained: Retained, cell_size: int, progress: bool
 ) -> Edit:
     forest, device, xp = model.forest, model.forest.device, model.forest.device.xp
-    skeleton = cells.skeleton_of(
-        forest, device.find_leaves(forest.original, request.rows.keys).ravel()
-    )
+    leaves = device.find_leaves(forest.original, request.rows.keys).ravel()
+    skeleton = cells.skeleton_of(forest, leaves)
     surveys = retained.map_blocks(partial(cells.survey, skeleton.trees, forest.n_classes))
     block_sizes, block_classes, block_digests = zip(*surveys, strict=True)
     weights = _check_retained(model, request, block_digests)
@@ -36,7 +35,11 @@ def plan(
     cells.sum_upwards(skeleton, sizes)
     # With max_samples a tree draws only some of a cell's rows, so the cell must be larger.
     rate = np.average(sampling.rates, weights=class_rows) if sampling.bootstrap else 1.0
-    large = sizes.sum(axis=0) >= float(cell_size / np.clip(rate, 1e-6, 1))
+    least = float(cell_size / np.clip(rate, 1e-6, 1))
+    # Rows that lie together pull on splits further up than one row does.
+    n_leaving = xp.bincount(xp.searchsorted(skeleton.slots, leaves), minlength=len(skeleton.slots))
+    cells.sum_upwards(skeleton, n_leaving[None])
+    large = sizes.sum(axis=0) >= least * xp.sqrt(xp.maximum(n_leaving - 1, 1))
     chosen, depths = cells.choose_cells(skeleton, large, xp)
     seeds = growth.tree_seeds(model.next_seed, 0, len(chosen), xp)
     max_depths = (recipe.max_depth - depths).astype(np.int32)
