@@ -211,25 +211,28 @@ class Forest:
 
         No trainer makes such a split, so it would point at an edit. No vote changes.
         """
-        xp, votes = self.device.xp, self.nodes[:, 0]
+        xp, words = self.device.xp, self.nodes.reshape(-1, 4)
         while len(leaves):
-            vote = votes[leaves]
-            twins = leaves[(vote == votes[leaves ^ 1]) & ((vote & MIXED_LEAF) == 0)]
+            votes = words.take(leaves >> 1, axis=0)
+            twins = leaves[(votes[:, 0] == votes[:, 2]) & ((votes[:, 0] & MIXED_LEAF) == 0)]
             if not len(twins):
                 return
-            left = distinct(twins & ~1, xp)
-            leaves = self.parents_of(left)
-            merged = self.counts.take(left, axis=0) + self.counts.take(left + 1, axis=0)
+            pairs = distinct(twins >> 1, xp)
+            _, counts, offsets = self._free(pairs, journal)
+            leaves = 2 * pairs + offsets[:, 0]
             journal.keep(self.nodes, leaves)
             journal.keep(self.counts, leaves)
-            self._free(left >> 1, journal)
+            merged = counts[:, : self.n_classes] + counts[:, self.n_classes :]
             self.device.store_leaves(self.nodes, self.counts, leaves, merged)
 
-    def _free(self, pairs: Array, journal: Journal) -> None:
+    def _free(self, pairs: Array, journal: Journal) -> list[Array]:
+        """Blank these pairs, and return their old nodes, counts and offsets to parents."""
+        old = []
         for array in (self.nodes, self.counts, self.parents):
             by_pair = array.reshape(len(self.parents), -1)
-            journal.keep(by_pair, pairs)
+            old.append(journal.keep(by_pair, pairs))
             by_pair[pairs] = 0
+        return old
 
     def _spans(self, start: int, stop: int) -> list[tuple[Array, slice]]:
         slots = slice(start, stop)

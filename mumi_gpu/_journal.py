@@ -22,8 +22,11 @@ class Journal:
     def record(self, undo: Callable[[], object]) -> None:
         self._steps.append(undo)
 
-    def keep(self, array: Array, index: Array) -> None:
-        self.record(partial(setitem, array, index, array.take(index, axis=0)))
+    def keep(self, array: Array, index: Array) -> Array:
+        """Record these rows of an array, and return them."""
+        rows = array.take(index, axis=0)
+        self._steps.append(partial(setitem, array, index, rows))
+        return rows
 
     def roll_back(self) -> None:
         while self._steps:

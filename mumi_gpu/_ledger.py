@@ -91,6 +91,8 @@ def _tabulate(digests: Array, weights: Array | None, room: int) -> tuple[Table, 
 
 def _occurrences(digests: Array) -> Array:
     """Number the copies of each digest from 1."""
+    if len(digests) == 1:
+        return np.ones(1, np.int32)
     return _tabulate(digests, None, len(digests))[1]
 
 

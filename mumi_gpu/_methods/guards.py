@@ -56,7 +56,7 @@ def check_request(model: Model, request: Request, copy: LeafCopies, evidence: Ar
 
 def _check_classes(model: Model, requested: Array) -> None:
     sizes, gone = model.recipe.sampling.class_rows, model.forgotten + requested
-    for label in np.flatnonzero((requested > 0) & (2 * gone > sizes)):
+    for label in ((2 * gone > sizes) & (requested > 0)).nonzero()[0]:
         share = gone.sum() / max(sizes.sum(), gone.sum())
         singled_out = bdtrc(
             gone[label] - 1, max(round(sizes[label]), gone[label]), share
