@@ -279,7 +279,7 @@ def chart(results: pd.DataFrame, path: Path) -> None:
     ]
     best = [min(others.items(), key=lambda peer: peer[1][0]) for others in results["peers"]]
     ratios = [time[0] / ours[0] for (_, time), ours in zip(best, results["ours"], strict=True)]
-    figure = Figure((9, 0.27 * len(results) + 1), layout="constrained")
+    figure = Figure((10, 0.27 * len(results) + 1), layout="constrained")
     ax = figure.subplots()
     bars = ax.barh(
         results["task"],
@@ -294,7 +294,7 @@ def chart(results: pd.DataFrame, path: Path) -> None:
     )
     ax.set(
         xscale="log",
-        xlim=(min(1, min(ratios) / 30), 60 * max(ratios)),
+        xlim=(min(1, min(ratios) / 2), 500 * max(ratios)),
         title=f"Speed over the fastest peer ({hardware()})",
     )
     ax.axvline(1, color="black", lw=1)
