@@ -30,6 +30,9 @@ def test_sklearn(unlearned):
     model, X = unlearned
     exported = pickle.loads(pickle.dumps(model.to_sklearn()))
     np.testing.assert_allclose(exported.predict_proba(X), model.predict_proba(X), atol=1e-12)
+    if model.voting == "soft" and model.image_weight != 1:  # rounding decides an exact tie
+        X = X[np.diff(np.sort(model.predict_proba(X)))[:, -1] > 1e-12]
+        assert len(X) > 490
     np.testing.assert_array_equal(exported.predict(X), model.predict(X))
     np.testing.assert_array_equal(adopt(exported).predict(X), model.predict(X))
     if model.image_weight == 1:

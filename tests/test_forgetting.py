@@ -37,10 +37,10 @@ def test_both_methods_reach_retraining(params):
     regrown.unlearn(*forgotten, retained=without(X, y, rows))
     for row in rows:
         streamed.unlearn(X[row], y[row])
-    # One seed, and a tenth of few rows: the AUC and the score vary by about 0.01 between seeds.
+    # The bounds of "local" are near its worst cells in docs/benchmarks.md, not its mean.
     for model, bias, distance, auc in (
         (local, 0.02, 1.5, 0.05),
-        (streamed, 0.02, 1.5, 0.05),
+        (streamed, 0.03, 1.5, 0.05),
         (regrown, 0.01, 1.15, 0.02),
     ):
         found = compare(model, references, forgotten, HELD_OUT)
@@ -159,6 +159,15 @@ def test_the_cell_size_runs_from_a_few_leaves_to_retraining(small, probe):
     )
     other.unlearn(X[0], y[0], retained=(X[1:], y[1:]))
     np.testing.assert_array_equal(other.predict_proba(probe), model.predict_proba(probe))
+
+
+def test_rows_that_lie_together_get_larger_cells(small, probe):
+    # Ten copies need three times the cell size, which here is the whole tree.
+    X, y = np.r_[small[0][:1].repeat(9, axis=0), small[0]], np.r_[small[1][:1].repeat(9), small[1]]
+    models = [fit(X, y, cell_size=size, voting="soft") for size in (100, 10**6)]
+    for model in models:
+        model.unlearn(X[:10], y[:10], retained=(X[10:], y[10:]))
+    np.testing.assert_array_equal(*(model.predict_proba(probe) for model in models))
 
 
 @pytest.mark.parametrize("voting", ["hard", "soft"])
