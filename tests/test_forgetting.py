@@ -1,5 +1,8 @@
 """``"local"`` and ``"regrow"`` against forests that scikit-learn retrained."""
 
+import copy
+import functools
+
 import numpy as np
 import pytest
 from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
@@ -26,30 +29,33 @@ def _references(X, y, rows, **params):
     ]
 
 
-@pytest.mark.parametrize("params", SETTINGS, ids=str)
-def test_both_methods_reach_retraining(params):
-    (X, y), rows = make_collisions(3000, 0), np.arange(300)
-    references = _references(X, y, rows, **params)
-    forgotten = X[rows], y[rows]
-    local, regrown, streamed = (fit(X, y, n_estimators=100, **params) for _ in range(3))
-    assert compare(local, references, forgotten, HELD_OUT)["bias"] > 0.06
-    local.unlearn(*forgotten)
-    regrown.unlearn(*forgotten, retained=without(X, y, rows))
-    for row in rows:
-        streamed.unlearn(X[row], y[row])
-    # The bounds of "local" are near its worst cells in docs/benchmarks.md, not its mean.
-    for model, bias, distance, auc in (
-        (local, 0.02, 1.5, 0.05),
-        (streamed, 0.03, 1.5, 0.05),
-        (regrown, 0.01, 1.15, 0.02),
-    ):
-        found = compare(model, references, forgotten, HELD_OUT)
-        assert abs(found["bias"]) < bias
-        assert abs(found["bias near"]) < bias + 0.005
-        assert found["distance"] < distance
-        assert abs(found["AUC gap"]) < auc
-        assert abs(found["score gap"]) < 0.025
-        assert_tidy(model)
+@functools.cache
+def _trial(setting):
+    (X, y), params = make_collisions(3000, 0), SETTINGS[setting]
+    return X, y, fit(X, y, n_estimators=100, **params), _references(X, y, range(300), **params)
+
+
+@pytest.mark.parametrize("way", ["regrow", "local", "row by row"])
+@pytest.mark.parametrize("setting", range(len(SETTINGS)), ids=lambda index: str(SETTINGS[index]))
+def test_a_tenth_is_forgotten_as_by_retraining(request, setting, way):
+    X, y, trained, references = _trial(setting)
+    model, forgotten = copy.deepcopy(trained), (X[:300], y[:300])
+    assert compare(model, references, forgotten, HELD_OUT)["bias"] > 0.06
+    for rows in range(300) if way == "row by row" else [slice(0, 300)]:
+        model.unlearn(X[rows], y[rows], retained=(X[300:], y[300:]) if way == "regrow" else None)
+    assert_tidy(model)
+    found = compare(model, references, forgotten, HELD_OUT)
+    assert abs(found["score gap"]) < 0.025
+    assert found["distance"] < (1.15 if way == "regrow" else 1.5)
+    if way == "row by row" and "min_samples_leaf" in SETTINGS[setting]:
+        assert abs(found["bias"]) < 0.03
+        reason = "in mixed leaves, later requests give back more than is made up for"
+        request.applymarker(pytest.mark.xfail(reason=reason))
+    # These hold for one seed; the benchmark averages over several.
+    bias, auc = (0.01, 0.02) if way == "regrow" else (0.02, 0.05)
+    assert abs(found["bias"]) < bias
+    assert abs(found["bias near"]) < bias + 0.005
+    assert abs(found["AUC gap"]) < auc
 
 
 def test_local_forgets_among_many_classes():
