@@ -5,7 +5,7 @@ known. A leaf with none of the row's class certainly is one. Scaling up their nu
 pure leaves, but noisy, and blind in mixed ones. So a small network maps the pooled statistics of a
 row's leaves to the fall in its vote. It also reads their recent mean over the row's class, which
 ties it to the forest at hand, and the share of rows gone, since past edits look like evidence and
-later ones undo some of this one. Finally each class's mean is held within what plain counting allows.
+later ones undo some of this one. Finally, plain counting bounds each class's mean.
 
 `bench.calibrate` fits the weights in `boundary.safetensors`, on generated problems only.
 """
