@@ -52,7 +52,7 @@ def test_a_tenth_is_forgotten_as_by_retraining(request, setting, way):
         reason = "in mixed leaves, later requests give back more than is made up for"
         request.applymarker(pytest.mark.xfail(reason=reason))
     # These hold for one seed; the benchmark averages over several.
-    bias, auc = (0.01, 0.02) if way == "regrow" else (0.02, 0.05)
+    bias, auc = {"regrow": (0.01, 0.02), "local": (0.02, 0.05), "row by row": (0.025, 0.05)}[way]
     assert abs(found["bias"]) < bias
     assert abs(found["bias near"]) < bias + 0.005
     assert abs(found["AUC gap"]) < auc

@@ -38,7 +38,7 @@ def summarise(
         count = np.float64(counts[at(leaf), at(other)])
         total += count
         stronger = (other != label) & (count > rival)
-        rival_label += stronger * (other - rival_label)  # a branch here would be unpredictable
+        rival_label += int(stronger) * (other - rival_label)  # a branch would be unpredictable
         rival = max(rival, count * (other != label))
     return np.float64(counts[at(leaf), at(label)]), total, rival, rival_label
 
