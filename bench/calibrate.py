@@ -19,11 +19,12 @@ from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
 from bench.cases import CPU, GROUP_ROWS, Case, make_case
-from mumi_gpu._journal import Journal
-from mumi_gpu._methods import boundary, local
+from mumi_gpu._forest.journal import Journal
+from mumi_gpu._methods.local import method as local
+from mumi_gpu._methods.local import out_of_bag as boundary
 from mumi_gpu._model import Model, Request
-from mumi_gpu.kernels.common import Array
-from mumi_gpu.kernels.evidence import HIDDEN, N_EVIDENCE
+from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels.cpu.features import HIDDEN, N_EVIDENCE
 
 BIAS_WEIGHT = 30.0
 N_REQUESTS = 8

@@ -5,15 +5,15 @@ from typing import NamedTuple
 import numpy as np
 
 from bench.problems import make_problem
-from mumi_gpu._forest import Forest
-from mumi_gpu._input import Rows
-from mumi_gpu._ledger import Ledger
-from mumi_gpu._methods import growth
-from mumi_gpu._methods.boundary import blank_context
+from mumi_gpu._data.row_index import Ledger
+from mumi_gpu._data.tables import Rows
+from mumi_gpu._forest.forest import Forest
+from mumi_gpu._methods.local.out_of_bag import blank_context
 from mumi_gpu._model import Model
-from mumi_gpu._recipe import NO_DEPTH_LIMIT, Recipe, Sampling, count_features
+from mumi_gpu._training import growth
+from mumi_gpu._training.params import NO_DEPTH_LIMIT, Recipe, Sampling, count_features
 from mumi_gpu.kernels import Cpu, SplitRule
-from mumi_gpu.kernels.common import Array
+from mumi_gpu.kernels.cpu.common import Array
 
 CPU = Cpu(n_jobs=1)
 REFERENCE_TREES = 120

@@ -15,7 +15,8 @@ from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
 
 from bench.datasets import higgs_shaped
 from bench.timing import Timing, hardware, measure
-from mumi_gpu import MUMIForestClassifier, _train
+from mumi_gpu import MUMIForestClassifier
+from mumi_gpu._training import trainers as _train
 from mumi_gpu.kernels import gpu_problem
 
 

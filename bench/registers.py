@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from mumi_gpu.kernels.gpu import OPTIONS, kernel_source
+from mumi_gpu.kernels.devices.gpu import OPTIONS, kernel_source
 
 _LAYOUTS = [("u32", "u32"), ("u64", "u32"), ("u64", "u64")]
 VARIANTS: list[tuple[str, dict[str, Any]]] = [
@@ -17,7 +17,7 @@ VARIANTS: list[tuple[str, dict[str, Any]]] = [
     ),
     *(("rows", {"KEY": key, "VALUE_BYTES": size}) for key, size in product(("u32", "u64"), (4, 8))),
     *(("leaves", {"WORD": word}) for word in ("u32", "u64")),
-    ("evidence", {}),
+    ("features", {}),
     ("grow", {}),
 ]
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from . import AuditReport, MUMIForestClassifier, audit
-from ._audit import compare_with_references
-from ._sample_data import make_collisions
+from mumi_gpu import AuditReport, MUMIForestClassifier, audit
+from mumi_gpu._audit.audit import compare_with_references
+from mumi_gpu._sample_data import make_collisions
 
 
 def _plot(reports: dict[str, AuditReport], path: Path) -> None:

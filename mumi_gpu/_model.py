@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ._forest import Forest
-from ._input import Rows
-from ._journal import Journal
-from ._ledger import Ledger
-from ._recipe import Recipe
-from .kernels.common import Array, scramble
+from mumi_gpu._data.row_index import Ledger
+from mumi_gpu._data.tables import Rows
+from mumi_gpu._forest.forest import Forest
+from mumi_gpu._forest.journal import Journal
+from mumi_gpu._training.params import Recipe
+from mumi_gpu.kernels.cpu.common import Array, scramble
 
 
 class Model(NamedTuple):

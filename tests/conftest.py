@@ -4,8 +4,9 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-from mumi_gpu import _train, kernels
+from mumi_gpu import kernels
 from mumi_gpu._sample_data import make_collisions
+from mumi_gpu._training import trainers as _train
 
 from .harness import cupy as stand_in
 

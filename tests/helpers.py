@@ -1,7 +1,8 @@
 import numpy as np
 
-from mumi_gpu import MUMIForestClassifier, _storage
-from mumi_gpu._forest import FREE
+from mumi_gpu import MUMIForestClassifier
+from mumi_gpu._forest.forest import FREE
+from mumi_gpu._io import storage as _storage
 
 
 def fit(X, y, device="cpu", **params):

@@ -81,7 +81,7 @@ def test_tables_are_encoded_as_in_dare(tmp_path):
 
 def test_the_gpu_benchmark_runs_every_kernel(emulated, tmp_path):
     gpu.check_kernels(300)
-    sources = "".join(path.read_text() for path in ROOT.glob("mumi_gpu/kernels/*.cu"))
+    sources = "".join(path.read_text() for path in ROOT.glob("mumi_gpu/kernels/cuda/*.cu"))
     assert set(emulated.launches) == set(
         re.findall(r"__global__ void\s+(?:__\w+\(.*\)\s+)?(\w+)", sources)
     )

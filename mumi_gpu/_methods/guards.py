@@ -5,11 +5,11 @@ import math
 import numpy as np
 from scipy.special import bdtrc
 
-from .._model import Model, Request
-from .._recipe import Sampling
-from ..kernels.common import Array
-from ..kernels.device import LeafCopies
-from ..kernels.evidence import ABSENT
+from mumi_gpu._model import Model, Request
+from mumi_gpu._training.params import Sampling
+from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels.cpu.features import ABSENT
+from mumi_gpu.kernels.devices.device import LeafCopies
 
 # A random request is refused with a probability below about exp(-_SURPRISE).
 _SURPRISE = 9.0

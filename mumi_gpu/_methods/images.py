@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._forest import Forest
-from .._journal import Journal
-from .._model import Changes, Edit, Model, Request
-from .._trees import Trees
-from ..kernels.common import Array
-from . import boundary, growth, guards
+from mumi_gpu._forest.forest import Forest
+from mumi_gpu._forest.journal import Journal
+from mumi_gpu._forest.trees import Trees
+from mumi_gpu._methods import guards
+from mumi_gpu._methods.local import out_of_bag as boundary
+from mumi_gpu._model import Changes, Edit, Model, Request
+from mumi_gpu._training import growth
+from mumi_gpu.kernels.cpu.common import Array
 
 # Enough to catch a wrong set of rows, and too few to identify the right one.
 CHECK_BITS = 16

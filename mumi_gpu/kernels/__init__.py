@@ -5,10 +5,10 @@ import importlib
 import sys
 from typing import Any
 
-from .cpu import Cpu
-from .device import Device, Walkable
-from .gpu import Gpu
-from .split import SplitRule
+from mumi_gpu.kernels.cpu.split import SplitRule
+from mumi_gpu.kernels.devices.cpu import Cpu
+from mumi_gpu.kernels.devices.device import Device, Walkable
+from mumi_gpu.kernels.devices.gpu import Gpu
 
 __all__ = [
     "Cpu",

@@ -1,0 +1,1 @@
+"""Users' tables, and the rows that a model knows or holds."""

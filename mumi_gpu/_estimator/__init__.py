@@ -1,0 +1,6 @@
+"""The public estimator: its settings, its locks, and the way of a request."""
+
+# Pickles name the class as a member of this package.
+from mumi_gpu._estimator.classifier import MUMIForestClassifier
+
+__all__ = ["MUMIForestClassifier"]

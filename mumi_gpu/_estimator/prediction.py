@@ -1,0 +1,91 @@
+"""Run a forest over a table, a batch at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mumi_gpu._data.tables import encode, is_on_gpu
+from mumi_gpu._forest.forest import Forest
+from mumi_gpu._forest.trees import split_gains
+from mumi_gpu._model import Model
+from mumi_gpu.kernels.cpu.common import Array
+
+
+def predict_labels(table: Any, soft: bool, classes: Array, model: Model) -> Array:
+    forest = model.forest
+    on_device = _stays_on_device(forest, table) and classes.dtype.kind in "fiub"
+    labels = forest.device.to_device(classes) if on_device else classes
+
+    def vote(keys: Array) -> Array:
+        winners = forest.tally(keys, soft, early_exit=True)[1]
+        return labels.take(winners if on_device else forest.device.to_host(winners))
+
+    return _map_rows(forest, table, vote, (), classes.dtype, on_device)
+
+
+def predict_shares(table: Any, soft: bool, classes: Array, model: Model) -> Array:
+    forest = model.forest
+    on_device = _stays_on_device(forest, table)
+    return _map_rows(
+        forest,
+        table,
+        lambda keys: forest.tally(keys, soft)[0],
+        classes.shape,
+        np.float64,
+        on_device,
+    )
+
+
+def find_leaves(table: Any, soft: bool, classes: Array, model: Model) -> Array:
+    forest = model.forest
+    numbers = forest.level_order_numbers
+
+    def find(keys: Array) -> Array:
+        return numbers[forest.device.find_leaves(forest.everything, keys).T]
+
+    return _map_rows(
+        forest, table, find, forest.weights.shape, np.int32, _stays_on_device(forest, table)
+    )
+
+
+def feature_importances(model: Model) -> Array:
+    forest, importances = model.forest, np.zeros(model.forest.n_features)
+    for index in range(forest.n_original):
+        tree, _ = forest.read(index)
+        gains = np.maximum(split_gains(tree, model.recipe.rule.entropy), 0)
+        if gains.any():
+            importances += np.bincount(
+                tree.feature[tree.left > 0], gains / gains.sum(), len(importances)
+            )
+    return importances / (importances.sum() or 1)
+
+
+def _stays_on_device(forest: Forest, table: Any) -> bool:
+    return forest.device.name == "gpu" and is_on_gpu(table)
+
+
+def _map_rows(
+    forest: Forest,
+    table: Any,
+    task: Callable[[Array], Array],
+    row_shape: tuple[int, ...],
+    dtype: Any,
+    on_device: bool,
+) -> Array:
+    device, n_rows = forest.device, table.shape[0]
+
+    def run(batch: slice) -> Array:
+        result = task(encode(device, table, batch, forest.double))
+        return result if on_device else device.to_host(result)
+
+    if n_rows == 1:
+        return run(slice(0, 1))
+    output = (device.xp if on_device else np).empty((n_rows, *row_shape), dtype)
+
+    def fill(batch: slice) -> None:
+        output[batch] = run(batch)
+
+    row_bytes = 8 * (forest.n_features + max((forest.n_classes, *row_shape)))
+    device.run_each(fill, device.batches(n_rows, row_bytes))
+    return output

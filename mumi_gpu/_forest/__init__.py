@@ -1,0 +1,1 @@
+"""Trees in flat arrays, edited in place and all or nothing."""

@@ -1,0 +1,126 @@
+"""Trees as plain arrays: the form in which they are read, grown, saved and exported."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from mumi_gpu.kernels.cpu.common import Array, compiled
+
+
+class Trees(NamedTuple):
+    """The nodes of several trees, end to end.
+
+    Within a tree the root is node 0, and siblings are neighbours with the left one at an odd index.
+    A row goes left when its value is at most the threshold. What does not apply to a node is 0.
+    """
+
+    bounds: Array  # (n_trees + 1,) where each tree starts
+    left: Array  # index of the left child within the tree
+    feature: Array
+    missing_right: Array
+    threshold: Array
+    counts: Array  # (n_nodes, n_classes) the weight of each class's draws in a leaf
+
+    @classmethod
+    def from_links(
+        cls,
+        left: Array,
+        right: Array,
+        feature: Array,
+        missing_right: Array,
+        threshold: Array,
+        counts: Array,
+    ) -> tuple[Self, Array]:
+        """Renumber one tree level by level, and also return each node's old index.
+
+        A leaf has a negative `left`. Nodes that the root does not reach are dropped.
+        """
+        order = _level_order(left.astype(np.int64), right.astype(np.int64))
+        if not len(order):
+            raise ValueError("A tree has a cycle, a shared node or a child index out of range.")
+        is_split = left[order] >= 0
+        tree = cls(
+            np.array([0, len(order)]),
+            (2 * np.cumsum(is_split, dtype=np.int32) - 1) * is_split,
+            feature[order].astype(np.int32) * is_split,
+            (missing_right[order] != 0) & is_split,
+            np.where(is_split, threshold[order], 0),
+            np.take(counts, order, axis=0).astype(np.float32, copy=False),
+        )
+        tree.counts[np.flatnonzero(is_split)] = 0
+        return tree, order
+
+    @classmethod
+    def join(cls, parts: Sequence[Self], xp: Array = np) -> Self:
+        sizes = xp.concatenate([xp.zeros(1, np.int64), *(xp.diff(part.bounds) for part in parts)])
+        fields = list(zip(*parts, strict=True))[1:]
+        return cls(xp.cumsum(sizes), *(xp.concatenate(field) for field in fields))
+
+    def one_by_one(self) -> Iterator[Self]:
+        for start, stop in zip(self.bounds[:-1], self.bounds[1:], strict=True):
+            yield type(self)(
+                np.array([0, stop - start]), *(field[start:stop] for field in self[1:])
+            )
+
+    def subtree_counts(self) -> Array:
+        """Return the class counts under every node of one level-ordered tree."""
+        return _sum_upwards(self.left, self.counts.astype(np.float64))
+
+    def depth(self) -> int:
+        """Return the depth of one level-ordered tree."""
+        splits, node, depth = np.flatnonzero(self.left), len(self.left) - 1, 0
+        while node:
+            node, depth = splits[(node - 1) // 2], depth + 1
+        return depth
+
+
+def impurity(counts: Array, entropy: bool) -> Array:
+    shares = counts / counts.sum(axis=1, keepdims=True)
+    if entropy:
+        return -(shares * np.log2(shares, where=shares > 0, out=np.zeros_like(shares))).sum(axis=1)
+    return 1 - (shares**2).sum(axis=1)
+
+
+def split_gains(tree: Trees, entropy: bool) -> Array:
+    """Return the weighted impurity that each split of one level-ordered tree removes."""
+    counts = tree.subtree_counts()
+    weighted = impurity(counts, entropy) * counts.sum(axis=1)
+    return weighted[tree.left > 0] - weighted[1::2] - weighted[2::2]
+
+
+def owners_of(bounds: Array, n_items: int, xp: Array) -> Array:
+    """Return, for each item, which of the non-empty ranges between `bounds` holds it."""
+    starts = xp.zeros(n_items, np.int32)
+    starts[bounds[1:-1]] = 1
+    return xp.cumsum(starts, dtype=np.int32)
+
+
+def bounds_of(sizes: Array, xp: Array) -> Array:
+    return xp.concatenate([xp.zeros(1, np.int64), xp.cumsum(sizes, dtype=np.int64)])
+
+
+@compiled
+def _level_order(left: Array, right: Array) -> Array:
+    """Return the nodes that the root reaches, or none if they are not a tree."""
+    order, seen = np.zeros(len(left), np.int64), np.zeros(len(left), np.bool_)
+    n_done, n_found = 0, min(1, len(left))
+    while n_done < n_found:
+        node = order[n_done]
+        n_done += 1
+        if left[node] >= 0:
+            for child in (left[node], right[node]):
+                if not 0 < child < len(left) or seen[child]:
+                    return order[:0]
+                seen[child], order[n_found] = True, child
+                n_found += 1
+    return order[:n_found]
+
+
+@compiled
+def _sum_upwards(left: Array, counts: Array) -> Array:
+    for node in range(len(left) - 1, -1, -1):
+        if left[node]:
+            for label in range(counts.shape[1]):
+                counts[node, label] = counts[left[node], label] + counts[left[node] + 1, label]
+    return counts

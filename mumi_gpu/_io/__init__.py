@@ -1,0 +1,1 @@
+"""Other libraries' forests in, our file in and out, and exports."""

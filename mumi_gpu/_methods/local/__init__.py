@@ -1,0 +1,1 @@
+"""``"local"``: mask rows in the leaves that they reach."""

@@ -1,0 +1,1 @@
+"""``"regrow"``: remove rows by growing the subtrees around them again."""

@@ -1,0 +1,1 @@
+"""How forests are trained: by cuML or scikit-learn, and by our own grower."""

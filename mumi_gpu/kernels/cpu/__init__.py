@@ -1,0 +1,1 @@
+"""The CPU kernels, in Numba. Each takes a range of items, `start, stop`, then its arguments."""

@@ -1,0 +1,303 @@
+"""Choose one node's split on the CPU, by scikit-learn's rules.
+
+Weights are float32 and their sums float64, so the sums are exact in any order and both devices
+choose the same splits.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mumi_gpu.kernels.cpu.common import (
+    MISSING,
+    Array,
+    at,
+    compiled,
+    helper,
+    inlined,
+    integer,
+    scramble,
+    single_key,
+    single_value,
+    summing,
+    uniform,
+)
+from mumi_gpu.kernels.cpu.sort import HISTOGRAMS, LANES, count_least, sort_keys
+
+_LOWEST = 0x00800000  # the keys of minus and plus infinity
+_HIGHEST = 0xFF800000
+
+
+class SplitRule(NamedTuple):
+    """How a node is split. Sizes count distinct rows; `min_gain` is weight times impurity."""
+
+    max_features: int
+    min_split: int
+    min_leaf: int
+    min_gain: float
+    entropy: bool
+    random_splits: bool
+
+
+class Samples(NamedTuple):
+    """One tree's rows, ordered so that each node has a range of them."""
+
+    cells: Array  # the keys of all rows, flat
+    stride: int  # between a row's features in `cells`
+    starts: Array  # where each sample's row begins there
+    weights: Array
+    labels: Array
+    offset: int  # the samples of earlier trees
+    constant: Array  # (n_features, 2): the last range, after `offset`, in which each did not vary
+
+
+class Node(NamedTuple):
+    """Scratch for the node in hand. Classes are renumbered to skip those that it lacks."""
+
+    renumbered: Array
+    totals: Array
+    left: Array
+    labels: Array
+    weights: Array  # in pairs: each sample's weight, and again if it is of the first class
+    sums: Array  # (2, n): those two, added up in sorted order
+    column: Array
+    entries: Array
+    spare: Array
+    histograms: Array
+
+
+@compiled
+def new_node(n_samples: int, n_classes: int) -> Node:
+    room = n_samples + LANES
+    return Node(
+        np.empty(n_classes, np.uint32),
+        np.empty(n_classes),
+        np.empty(n_classes),
+        np.empty(room, np.uint32),
+        np.empty(2 * room),
+        np.empty((2, room)),
+        np.empty(room, np.uint32),
+        np.empty(room, np.uint64),
+        np.empty(room, np.uint64),
+        np.empty(HISTOGRAMS, np.uint32),
+    )
+
+
+@inlined
+def _shuffled(seed: Any, place: int, n_features: int) -> int:
+    """Return entry `place` of a random permutation of the features, without storing it."""
+    bits = 1
+    while 1 << bits < n_features:
+        bits += 1
+    mask, value = (1 << bits) - 1, place
+    while True:
+        for turn in range(3):
+            noise = integer(scramble(seed, turn) >> np.uint64(1))
+            value = (value * ((noise & mask) | 1) + (noise >> 32)) & mask
+            value ^= value >> ((bits + 1) // 2)
+        if value < n_features:
+            return (value + integer(uniform(seed, 3) * n_features)) % n_features
+
+
+@inlined
+def _term(weight: float, entropy: bool) -> float:
+    if entropy:
+        return weight * math.log2(weight) if weight > 0 else 0.0
+    return weight * weight
+
+
+@inlined
+def _purity(left: float, right: float, n_left: float, n_right: float, entropy: bool) -> float:
+    """Score a split from each side's sum of terms: minus its weighted impurity, plus a constant."""
+    if entropy:
+        return (left - _term(n_left, True)) + (right - _term(n_right, True))
+    return (left * n_right + right * n_left) / (n_left * n_right)
+
+
+@inlined
+def _score_two(all_first: float, all_second: float, n_left: float, first: float) -> float:
+    """Return the Gini score of two classes, when `first` of the weight on the left is the first."""
+    second = n_left - first
+    left, right = first**2 + second**2, (all_first - first) ** 2 + (all_second - second) ** 2
+    return _purity(left, right, n_left, all_first + all_second - n_left, False)
+
+
+@inlined
+def _scan_two(node: Node, low: int, high: int) -> tuple[float, int]:
+    """Scan in separate passes, so that the costly one is vectorised and none has a branch."""
+    entries, weights, n_lefts, firsts = node.entries, node.weights, node.sums[0], node.sums[1]
+    all_first, all_second, n_left, first = node.totals[0], node.totals[1], 0.0, 0.0
+    for index in range(high):
+        sample = at(2) * np.uint32(entries[index])
+        n_lefts[index] = n_left = n_left + weights[sample]
+        firsts[index] = first = first + weights[sample + at(1)]
+    scores, best = node.spare, 0  # as bits, which have the order of positive floats
+    for index in range(high):
+        score = _score_two(all_first, all_second, n_lefts[index], firsts[index])
+        allowed = ((entries[index] ^ entries[index + 1]) >> at(32) != 0) & (index >= low - 1)
+        scores[index] = bits = np.float64(score).view(np.int64) * allowed
+        best = max(best, bits)
+    size = 1
+    while best and integer(scores[at(size - 1)]) != best:
+        size += 1
+    return np.int64(best).view(np.float64) if best else -np.inf, size
+
+
+@inlined
+def _scan(node: Node, n_classes: int, low: int, high: int, entropy: bool) -> tuple[float, int]:
+    best, best_size, n_left, total = -np.inf, 0, 0.0, 0.0
+    for label in range(n_classes):
+        node.left[label] = 0
+        total += node.totals[label]
+    for size in range(1, high + 1):
+        entry = node.entries[at(size - 1)]
+        n_left += node.weights[at(2) * np.uint32(entry)]
+        node.left[node.labels[np.uint32(entry)]] += node.weights[at(2) * np.uint32(entry)]
+        if size >= low and (entry ^ node.entries[at(size)]) >> at(32):
+            left = right = 0.0
+            for label in range(n_classes):
+                left += _term(node.left[label], entropy)
+                right += _term(node.totals[label] - node.left[label], entropy)
+            score = _purity(left, right, n_left, total - n_left, entropy)
+            if score > best:
+                best, best_size = score, size
+    return best, best_size
+
+
+@summing
+def _weigh(column: Array, weights: Array, n: int, key: Any) -> tuple[float, float]:
+    """Return the weight of the samples with this key, and the first class's part of it."""
+    total = first = 0.0
+    for sample in range(n):
+        total += weights[at(2 * sample)] * (column[sample] == key)
+        first += weights[at(2 * sample + 1)] * (column[sample] == key)
+    return total, first
+
+
+@inlined
+def _best_cut(
+    node: Node, n: int, n_classes: int, least: int, most: int, low: int, high: int, entropy: bool
+) -> tuple[float, int, int, int]:
+    """Send `low` to `high` samples left. Return the best score, size, and keys on either side."""
+    plain, n_least = n_classes == 2 and not entropy, count_least(node.column, n, least, most)
+    if n_least and plain:  # as in a one-hot column, which needs no sorting
+        n_left, first = _weigh(node.column, node.weights, n, np.uint32(least))
+        score = _score_two(node.totals[0], node.totals[1], n_left, first)
+        return score if low <= n_least <= high else -np.inf, n_least, least, most
+    sort_keys(node.column, n, least, most, n_least > 0, node.entries, node.spare, node.histograms)
+    score, size = (
+        _scan_two(node, low, high) if plain else _scan(node, n_classes, low, high, entropy)
+    )
+    lower, upper = node.entries[at(max(size, 1) - 1)], node.entries[at(size)]
+    return score, size, integer(lower >> at(32)), integer(upper >> at(32))
+
+
+@inlined
+def _between(lower: int, upper: int, share: float) -> int:
+    """Return the key of a threshold that sends `lower` left and `upper` right."""
+    if upper == _HIGHEST:
+        return _HIGHEST - 1
+    value = single_value(lower) * (1 - share) + single_value(upper) * share
+    key = integer(single_key(value))
+    return max(lower, min(key - (single_value(key) > value), upper - 1))
+
+
+@inlined
+def open_node(samples: Samples, lo: int, hi: int, node: Node, counts: Array) -> int:
+    """Fill in the node's class counts and its scratch, and return how many classes it has."""
+    for label in range(len(counts)):
+        node.left[label] = 0
+    for sample in range(lo, hi):
+        node.left[samples.labels[at(sample)]] += samples.weights[at(sample)]
+    n_classes = 0
+    for label in range(len(counts)):
+        counts[label] = node.totals[at(n_classes)] = node.left[label]
+        node.renumbered[label] = n_classes
+        n_classes += node.left[label] > 0
+    for sample in range(hi - lo if n_classes > 1 else 0):
+        label = node.labels[sample] = node.renumbered[samples.labels[at(lo + sample)]]
+        node.weights[at(2 * sample)] = samples.weights[at(lo + sample)]
+        node.weights[at(2 * sample + 1)] = samples.weights[at(lo + sample)] * (label == 0)
+    return n_classes
+
+
+@inlined
+def _read_column(
+    samples: Samples, lo: int, n: int, feature: int, column: Array
+) -> tuple[int, int, int]:
+    """Return the least and the greatest key of a feature, and how many are missing."""
+    cells, starts = samples.cells[at(feature * samples.stride) :], samples.starts[at(lo) :]
+    for sample in range(n):
+        column[sample] = cells[at(starts[sample])]
+    least, most, n_missing = np.uint32(_HIGHEST - 1), np.uint32(0), np.uint32(0)
+    for sample in range(n):
+        key = column[sample]
+        least, most = min(least, np.uint32(key - 1)), max(most, key)  # MISSING wraps around
+        n_missing = np.uint32(n_missing + (key == MISSING))
+    return integer(least) + 1, integer(most), integer(n_missing)
+
+
+@helper
+def best_split(
+    samples: Samples,
+    lo: int,
+    n: int,
+    node: Node,
+    n_classes: int,
+    n_features: int,
+    rule: SplitRule,
+    seed: Any,
+) -> tuple[float, int, int, bool]:
+    """Return the score, the feature or -1, the threshold's key, and whether missing goes right."""
+    best, best_feature, best_key, best_right = -np.inf, -1, 0, False
+    column, n_visited, any_varied = node.column, 0, False
+    while n_visited < n_features and (n_visited < rule.max_features or not any_varied):
+        feature = _shuffled(seed, n_visited, n_features)
+        n_visited += 1
+        known = samples.constant[feature]
+        if known[0] <= samples.offset + lo and samples.offset + lo + n <= known[1]:
+            continue
+        least, most, n_missing = _read_column(samples, lo, n, feature, column)
+        if n_missing == n or (least == most and n_missing == 0):
+            known[0], known[1] = samples.offset + lo, samples.offset + lo + n
+            continue
+        # Missing values sort last, to go right, and then first, to go left.
+        any_varied, cut, first_side, n_sides = True, 0, 0, 2 if n_missing else 1
+        if rule.random_splits:
+            cut, n_sides = _between(least, most, uniform(seed, 2 * feature + 4)), 1
+            first_side = int(
+                n_missing > 0 and least < most and uniform(seed, 2 * feature + 5) < 0.5
+            )
+        for side in range(first_side, first_side + n_sides):
+            for sample in range(n if n_missing else 0):
+                if column[sample] == MISSING or column[sample] == _HIGHEST:
+                    column[sample] = _LOWEST if side else _HIGHEST
+            lowest, highest = (
+                _LOWEST if side else least,
+                _HIGHEST if n_missing and not side else most,
+            )
+            low, high = max(rule.min_leaf, side * (n_missing + 1)), n - rule.min_leaf
+            if rule.random_splits:
+                size = 0
+                for sample in range(n):
+                    size += column[sample] <= cut
+                low, high = max(low, size), min(high, size)
+            score, size, lower, upper = _best_cut(
+                node, n, n_classes, lowest, highest, low, high, rule.entropy
+            )
+            if score > best:
+                best, best_feature = score, feature
+                best_key = cut if rule.random_splits else _between(lower, upper, 0.5)
+                best_right = side == 0 if n_missing else 2 * size <= n
+    return best, best_feature, best_key, best_right
+
+
+@inlined
+def gains_enough(score: float, node: Node, n_classes: int, rule: SplitRule) -> bool:
+    total = terms = 0.0
+    for label in range(n_classes):
+        total += node.totals[label]
+        terms += _term(node.totals[label], rule.entropy)
+    unsplit = terms - _term(total, True) if rule.entropy else terms / total
+    return score - unsplit + 1e-9 * total >= rule.min_gain

@@ -1,0 +1,1 @@
+"""Where arrays live, and how a kernel is run there."""

@@ -1,0 +1,60 @@
+"""Run the Numba twins on threads."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels.devices.device import Device, Work
+from mumi_gpu.kernels.devices.threads import Item, count_threads, run_each
+
+# Waking another thread takes about this many nanoseconds.
+_HANDOVER = 100_000
+_NO_CONTEXT = contextlib.nullcontext()
+
+
+class Cpu(Device):
+    name = "cpu"
+    xp = np
+
+    def __init__(self, n_jobs: int | None = -1) -> None:
+        self.n_jobs = n_jobs
+
+    def to_device(self, array: Array) -> Array:
+        return self.to_host(array)
+
+    def active(self) -> contextlib.AbstractContextManager[Any]:
+        return _NO_CONTEXT
+
+    def spare_bytes(self) -> float:
+        return 4 << 30
+
+    def batches(self, n_rows: int, row_bytes: int) -> list[slice]:
+        n_threads = count_threads(self.n_jobs)
+        most = max(1, min(8 << 20, (64 << 20) // n_threads) // row_bytes)
+        n_batches = -(-n_rows // most)
+        if n_rows >= 64 * n_threads:
+            n_batches += -n_batches % n_threads
+        return _cut(n_rows, n_batches)
+
+    def run_each(self, task: Callable[[Item], object], items: Sequence[Item]) -> None:
+        run_each(task, items, count_threads(self.n_jobs))
+
+    def _run(self, twin: Any, work: Work, args: tuple[Any, ...], sizes: tuple[int, ...]) -> None:
+        n_items, width, nanoseconds = work
+        n_parts = n_items * width * nanoseconds // (2 * _HANDOVER)
+        if n_parts < 2:
+            twin(0, n_items, *args)
+        else:
+            n_threads = count_threads(self.n_jobs)
+            # Long jobs are cut finer, so that threads end together when items differ in cost.
+            n_parts = min(n_items, n_parts, n_threads * (8 if n_parts > 500 else 1))
+            self.run_each(lambda part: twin(part.start, part.stop, *args), _cut(n_items, n_parts))
+
+
+def _cut(n_items: int, n_parts: int) -> list[slice]:
+    edges = [n_items * part // max(n_parts, 1) for part in range(n_parts + 1)]
+    return [slice(start, stop) for start, stop in pairwise(edges) if start < stop]

@@ -1,0 +1,121 @@
+"""Dask, on a real cluster of processes."""
+
+import os
+import time
+
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from distributed import Client, LocalCluster
+from sklearn.ensemble import RandomForestClassifier
+
+from mumi_gpu._data import dask as _dask
+from mumi_gpu._io import storage as _storage
+from tests.helpers import adopt, assert_same_state, blobs, fit, snapshot
+
+X, y = blobs(3010, 6, 3)
+CHUNKS = ((1200, 0, 3, 1797), (4, 2))
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+    }
+    with LocalCluster(**options) as cluster, Client(cluster) as client:
+        yield client
+
+
+def _uneven_frame(table):
+    edges = np.cumsum([0, *CHUNKS[0]])
+    return dd.from_map(lambda a, b: table.iloc[a:b], edges[:-1], edges[1:], meta=table.iloc[:0])
+
+
+def _count_unpacking():
+    _dask.n_unpacked, restore = 0, _storage.restore
+
+    def counted(header, arrays, *args):
+        _dask.n_unpacked += 1 + len(arrays["digests"])
+        return restore(header, arrays, *args)
+
+    _storage.restore = counted
+
+
+def test_prediction_is_lazy_and_sends_a_bare_model_once(client):
+    model = fit(X, y)
+    expected = model.predict_proba(X)
+    client.run(_count_unpacking)
+    lazy = model.predict_proba(da.from_array(X, 100))
+    assert isinstance(lazy, da.Array)
+    assert set(client.run(lambda: _dask.n_unpacked).values()) == {0}
+    model.unlearn(X[:50], y[:50])
+    np.testing.assert_array_equal(lazy.compute(), expected)
+    assert max(client.run(lambda: _dask.n_unpacked).values()) == 1
+
+
+def test_uneven_and_empty_partitions(client):
+    table, labels = pd.DataFrame(X[10:]).add_prefix("x"), np.array(["a", "b", "c"])[y[10:]]
+    model = fit(X[10:], labels)
+    np.testing.assert_array_equal(
+        model.predict(da.from_array(X[10:], CHUNKS)).compute(), model.predict(X[10:])
+    )
+    model = fit(table, labels)
+    np.testing.assert_array_equal(
+        model.predict_proba(_uneven_frame(table)).compute(), model.predict_proba(table)
+    )
+    assert model.score(_uneven_frame(table), _uneven_frame(pd.Series(labels))) == model.score(
+        table, labels
+    )
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(_uneven_frame(table.iloc[:, ::-1]))
+
+
+@pytest.mark.parametrize("as_frame", [False, True])
+def test_retained_rows_stay_on_the_workers(client, monkeypatch, as_frame):
+    expected, model = fit(X, y, cell_size=50), fit(X, y, cell_size=50)
+    expected.unlearn(X[:10], y[:10], retained=(X[10:], y[10:]))
+    retained = da.from_array(X[10:], CHUNKS), da.from_array(y[10:], 500)
+    if as_frame:
+        retained = _uneven_frame(pd.DataFrame(X[10:])), _uneven_frame(pd.Series(y[10:]))
+    monkeypatch.setattr(_dask, "encode_rows", lambda *_: pytest.fail("the client read a partition"))
+    with pytest.raises(ValueError, match="retained holds 1 rows"):
+        model.unlearn(X[:11], y[:11], retained=retained)
+    model.unlearn(X[:10], y[:10], retained=retained)
+    assert_same_state(snapshot(model), snapshot(expected))
+
+
+def test_a_forest_is_adopted_with_distributed_rows(client):
+    model = adopt(RandomForestClassifier(5).fit(X, y), da.from_array(X, 900), da.from_array(y, 900))
+    assert model.unlearn(np.vstack([X[:2], X[2] + 1]), y[:3], errors="ignore").n_skipped == 1
+    with pytest.raises(RuntimeError, match="needs GPUs and cuML"):
+        fit(da.from_array(X), da.from_array(y))
+
+
+def _die_once(block, marker):
+    try:
+        marker.touch(exist_ok=False)
+    except FileExistsError:
+        return block
+    time.sleep(0.3)
+    os._exit(1)
+
+
+def test_work_survives_a_killed_worker(client, tmp_path):
+    def mortal(marker):
+        rows = da.from_array(X[10:], 300)
+        return rows.map_blocks(_die_once, tmp_path / marker, meta=X[:0])
+
+    expected, model = fit(X, y, cell_size=50), fit(X, y, cell_size=50)
+    (predicted,) = dask.compute(model.predict(mortal("predict")))
+    np.testing.assert_array_equal(predicted, expected.predict(X[10:]))
+    client.wait_for_workers(2, timeout=60)
+    expected.unlearn(X[:10], y[:10], retained=(X[10:], y[10:]))
+    model.unlearn(X[:10], y[:10], retained=(mortal("unlearn"), y[10:]))
+    assert_same_state(snapshot(model), snapshot(expected))
+    assert {path.name for path in tmp_path.iterdir()} == {"predict", "unlearn"}

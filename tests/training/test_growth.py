@@ -1,0 +1,148 @@
+"""Our grower against scikit-learn's trees, brute force and the laws of its random choices."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from sklearn.tree import DecisionTreeClassifier
+
+from mumi_gpu._forest.trees import Trees, split_gains
+from mumi_gpu._training import growth
+from mumi_gpu.kernels import Cpu, SplitRule, select_device
+from mumi_gpu.kernels.cpu.sort import HISTOGRAMS, LANES, count_least, sort_keys
+from tests.helpers import blobs
+
+
+def _grow(X, y, rule, n_trees=1, max_depth=99, weights=None, device="cpu"):
+    device = select_device(device, 1)
+    xp, n = device.xp, len(y)
+    weights = np.ones(n) if weights is None else weights
+    arrays = map(
+        device.to_device, (y.astype(np.int32), np.arange(n, dtype=np.int32), np.ones(n), weights)
+    )
+    pool = growth.Pool(device.encode_rows(X)[0], *arrays)
+    seeds, depths = growth.tree_seeds(5, 0, n_trees, xp), xp.full(n_trees, max_depth, np.int32)
+    plots = growth.Plots(xp.tile(pool.ids, n_trees), xp.arange(n_trees + 1) * n, seeds, depths)
+    grown = Trees(
+        *map(device.to_host, growth.grow(device, pool, plots, y.max() + 1, rule, bootstrap=False))
+    )
+    return [
+        Trees.from_links(
+            np.where(t.left, t.left, -1),
+            t.left + 1,
+            t.feature,
+            t.missing_right,
+            t.threshold,
+            t.counts,
+        )[0]
+        for t in grown.one_by_one()
+    ]
+
+
+@pytest.mark.parametrize("entropy", [False, True])
+@pytest.mark.parametrize(
+    ("n_classes", "min_leaf", "decrease"), [(2, 12, 0), (4, 20, 0), (3, 8, 0.01)]
+)
+def test_trees_equal_sklearns_when_nothing_is_random(
+    device, entropy, n_classes, min_leaf, decrease
+):
+    X, y = blobs(400, 5, n_classes)
+    weights = np.random.default_rng(0).integers(1, 1000, 400).astype(float)  # so that no scores tie
+    rule = SplitRule(5, 2, min_leaf, decrease * weights.sum(), entropy, False)
+    (ours,) = _grow(X, y, rule, max_depth=4, weights=weights, device=device)
+    theirs = (
+        DecisionTreeClassifier(
+            criterion="entropy" if entropy else "gini",
+            max_depth=4,
+            min_samples_leaf=min_leaf,
+            min_impurity_decrease=decrease,
+        )
+        .fit(X, y, weights)
+        .tree_
+    )
+    splits = theirs.children_left >= 0
+    assert splits.sum() > 3
+    np.testing.assert_allclose(
+        np.sort(ours.threshold[ours.left > 0]), np.sort(theirs.threshold[splits]), atol=1e-6
+    )
+    np.testing.assert_array_equal(
+        np.sort(ours.counts[ours.left == 0].sum(1)),
+        np.sort(theirs.weighted_n_node_samples[~splits]),
+    )
+
+
+@given(st.integers(0, 10**6), st.integers(2, 40))
+def test_the_first_split_is_the_best_one_with_missing_values(seed, n_rows):
+    X, y = blobs(n_rows, 3, 2, seed, missing=0.3)
+
+    def weighted_gini(rows):
+        return rows.sum() - (np.bincount(y[rows]) ** 2).sum() / rows.sum()
+
+    sides = [
+        (x <= cut) | (np.isnan(x) & left)
+        for x in X.T
+        for cut in x[~np.isnan(x)]
+        for left in (False, True)
+    ]
+    gains = [
+        weighted_gini(s | ~s) - weighted_gini(s) - weighted_gini(~s)
+        for s in sides
+        if 0 < s.sum() < n_rows
+    ]
+    (tree,) = _grow(X, y, SplitRule(3, 2, 1, 0.0, False, False), max_depth=1)
+    assert split_gains(tree, False).tolist() == pytest.approx(
+        [max(gains)] if gains else [], abs=1e-9
+    )
+
+
+@pytest.mark.parametrize("n_features", [3, 7, 28])
+def test_features_are_sampled_uniformly(n_features):
+    rng = np.random.default_rng(0)
+    y = np.arange(200) % 2
+    X = y[:, None] + rng.normal(size=(200, 1)) * np.geomspace(0.3, 3, n_features)
+    gains = [
+        split_gains(_grow(x[:, None], y, SplitRule(1, 2, 1, 0.0, False, False), 1, 1)[0], False)[0]
+        for x in X.T
+    ]
+    X = X[:, np.argsort(gains)][:, np.diff(np.sort(gains), prepend=0) > 0]
+    roots = [
+        tree.feature[0] for tree in _grow(X, y, SplitRule(2, 2, 1, 0.0, False, False), 2000, 1)
+    ]
+    # The better of two distinct features is the one of rank r with a chance in proportion to r.
+    ranks = np.arange(X.shape[1])
+    seen = np.bincount(roots, minlength=len(ranks))
+    assert seen[0] == 0
+    assert stats.chisquare(seen[1:], 2000 * ranks[1:] / ranks.sum()).pvalue > 0.001
+
+
+def test_random_thresholds_are_uniform():
+    X, y = np.array([[2.0], [6.0]]), np.array([0, 1])
+    cuts = [tree.threshold[0] for tree in _grow(X, y, SplitRule(1, 2, 1, 0.0, False, True), 500)]
+    assert stats.kstest(cuts, stats.uniform(2, 4).cdf).pvalue > 0.001
+
+
+@pytest.mark.parametrize("rate", [0.1, 1.0, 30.0])
+def test_draws_are_poisson_and_independent_between_trees(rate):
+    ids, owners = np.arange(20_000, dtype=np.int32), np.repeat(np.arange(2, dtype=np.int32), 20_000)
+    draws = Cpu().draw_rows(
+        growth.tree_seeds(1, 0, 2, np), owners, np.tile(ids, 2), ids, np.full(20_000, rate)
+    )
+    values = np.arange(draws.max() + 1)
+    observed = np.cumsum(np.bincount(draws.astype(int))) / len(draws)
+    np.testing.assert_allclose(observed, stats.poisson(rate).cdf(values), atol=0.01)
+    assert abs(np.corrcoef(draws.reshape(2, -1))[0, 1]) < 0.03
+
+
+@given(st.integers(0, 10**6), st.integers(2, 6000), st.sampled_from([1, 4, 20, 32]), st.booleans())
+def test_the_sort_agrees_with_numpy(seed, n, bits, outlier):
+    keys = np.random.default_rng(seed).integers(2**bits, size=n + LANES).astype(np.uint32)
+    keys[0] = 2**32 - 1 if outlier else keys[1] ^ 1
+    entries, spare = np.zeros((2, n), np.uint64)
+    span = keys, n, int(keys[:n].min()), int(keys[:n].max())
+    two_values = count_least(*span) > 0
+    assert not two_values or len(set(keys[:n])) == 2
+    sort_keys(*span, two_values, entries, spare, np.empty(HISTOGRAMS, np.uint32))
+    np.testing.assert_array_equal(entries >> 32, np.sort(keys[:n]))
+    np.testing.assert_array_equal(keys[entries.astype(np.uint32)], entries >> 32)
+    assert len(set(entries.astype(np.uint32))) == n
