@@ -21,10 +21,10 @@ from tqdm.auto import tqdm
 from bench.cases import CPU, GROUP_ROWS, Case, make_case
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._methods.local import method as local
-from mumi_gpu._methods.local import out_of_bag as boundary
+from mumi_gpu._methods.local import out_of_bag
 from mumi_gpu._model import Model, Request
 from mumi_gpu.kernels.cpu.common import Array
-from mumi_gpu.kernels.cpu.features import HIDDEN, N_EVIDENCE
+from mumi_gpu.kernels.cpu.features import HIDDEN, N_LEAF_FEATURES
 
 BIAS_WEIGHT = 30.0
 N_REQUESTS = 8
@@ -33,36 +33,38 @@ N_REQUESTS = 8
 class Group(NamedTuple):
     """Probe rows of one class in one state of a forest."""
 
-    evidence: Array
+    leaf_features: Array
     class_inputs: Array
-    falls: Array
+    drops: Array
 
 
 def _evidence(case: Case, model: Model, chosen: Array) -> tuple[Array, Array]:
     rows = case.rows.take(chosen)
     leaves = CPU.find_leaves(model.forest.original, rows.keys)
-    return boundary.gather_evidence(model, leaves, rows.labels, None), rows.labels
+    return out_of_bag.leaf_features_of(model, leaves, rows.labels, None), rows.labels
 
 
 def _observe(
     case: Case, model: Model, soft: bool, rises: Array, rng: np.random.Generator
 ) -> list[Group]:
-    evidence, labels = _evidence(case, model, case.probes)
-    falls, groups = evidence[:, int(soft)] - case.unseen_votes[:, int(soft)], []
-    blank = boundary.blank_context(model.forest.n_classes)
+    leaf_features, labels = _evidence(case, model, case.probes)
+    drops, groups = leaf_features[:, int(soft)] - case.unseen_votes[:, int(soft)], []
+    blank = out_of_bag.blank_class_means(model.forest.n_classes)
     for label in rng.permutation(np.unique(labels))[:3]:
         members = rng.permutation(np.flatnonzero(labels == label))
-        # A model that never saw its training rows has a context of only the rows it has forgotten.
+        # A model that never saw its training rows has a class_means of only the rows it has forgotten.
         for known in (members, members[: int(GROUP_ROWS ** rng.random())]):
-            context = boundary.with_evidence(model, blank, evidence[known], labels[known])[0]
+            class_means = out_of_bag.update_class_means(
+                model, blank, leaf_features[known], labels[known]
+            )[0]
             chosen = rng.choice(known, min(len(known), GROUP_ROWS), replace=False)
-            inputs = boundary.class_inputs(model, context, soft)[label]
-            groups.append(Group(evidence[chosen], inputs, falls[chosen] + rises[label]))
+            inputs = out_of_bag.class_inputs(model, class_means, soft)[label]
+            groups.append(Group(leaf_features[chosen], inputs, drops[chosen] + rises[label]))
     return groups
 
 
 def _stream(
-    case: Case, soft: bool, network: boundary.Network, rng: np.random.Generator
+    case: Case, soft: bool, network: out_of_bag.Network, rng: np.random.Generator
 ) -> Iterator[Group]:
     """Observe a forest along a stream of requests.
 
@@ -72,9 +74,9 @@ def _stream(
     forest, n_rows = case.model.forest, len(case.rows.labels)
     arrays = {name: getattr(forest, name).copy() for name in ("nodes", "counts", "parents")}
     model = case.model._replace(forest=replace(forest, **arrays))
-    model = boundary.with_sample(model, case.rows.take(case.probes), None, network)
+    model = out_of_bag.with_sample(model, case.rows.take(case.probes), None, network)
     others = rng.permutation(np.setdiff1d(np.arange(n_rows), case.probes))
-    share = boundary.MOST_DRIFT * rng.random() ** 1.5
+    share = out_of_bag.MOST_FORGOTTEN * rng.random() ** 1.5
     requests = np.array_split(others[: max(N_REQUESTS, int(share * n_rows))], N_REQUESTS)
     for step, chosen in enumerate(requests):
         rows = case.rows.take(chosen)
@@ -91,7 +93,7 @@ def _stream(
             yield from _observe(case, model, soft, rises, rng)
 
 
-def examples(case: Case, network: boundary.Network | None) -> list[Group]:
+def examples(case: Case, network: out_of_bag.Network | None) -> list[Group]:
     """Observe a fresh forest and, given a network, the same forest along a stream of requests."""
     rng, groups = np.random.default_rng(case.model.seed), []
     for soft in (False, True):
@@ -100,15 +102,15 @@ def examples(case: Case, network: boundary.Network | None) -> list[Group]:
     return groups
 
 
-def fit_network(groups: list[Group], n_steps: int) -> boundary.Network:
+def fit_network(groups: list[Group], n_steps: int) -> out_of_bag.Network:
     """Minimise the rows' squared error plus, weighted up, that of each group's mean, with Adam."""
-    sizes = np.array([len(group.falls) for group in groups])
+    sizes = np.array([len(group.drops) for group in groups])
     starts = np.cumsum(sizes) - sizes
-    evidence, falls = (np.concatenate([group[field] for group in groups]) for field in (0, 2))
+    leaf_features, drops = (np.concatenate([group[field] for group in groups]) for field in (0, 2))
     classes = np.array([group.class_inputs for group in groups])
-    centre = np.append(evidence.mean(axis=0), classes.mean(axis=0)[:-1])
-    scale = np.append(evidence.std(axis=0), classes.std(axis=0)[:-1])
-    scale[scale < 1e-9] = np.inf  # the first round has no drift
+    centre = np.append(leaf_features.mean(axis=0), classes.mean(axis=0)[:-1])
+    scale = np.append(leaf_features.std(axis=0), classes.std(axis=0)[:-1])
+    scale[scale < 1e-9] = np.inf  # the first round has no forgotten
     rng = np.random.default_rng(0)
     shapes = [(len(centre) + 1, HIDDEN[0]), (HIDDEN[0] + 1, HIDDEN[1]), (HIDDEN[1] + 1, 1)]
     layers = [(rng.normal(size=shape) / np.sqrt(shape[0])).astype(np.float32) for shape in shapes]
@@ -120,15 +122,15 @@ def fit_network(groups: list[Group], n_steps: int) -> boundary.Network:
             np.arange(len(owner)) + (starts[batch] - np.cumsum(sizes[batch]) + sizes[batch])[owner]
         )
         values = (
-            (np.hstack([evidence[rows], classes[batch[owner], :-1]]) - centre) / scale
+            (np.hstack([leaf_features[rows], classes[batch[owner], :-1]]) - centre) / scale
         ).astype(np.float32)
         inputs: list[Array] = []
         for layer in layers:
             inputs.append(np.maximum(values, 0) if inputs else values)
             values = inputs[-1] @ layer[:-1] + layer[-1]
-        errors = values[:, 0] - 10 * falls[rows]
+        errors = values[:, 0] - 10 * drops[rows]
         # Errors count relative to the noise of a vote, which is least for easy rows.
-        emphasis = 1 / (0.5 + 4 * evidence[rows, 1] * (1 - evidence[rows, 1]))
+        emphasis = 1 / (0.5 + 4 * leaf_features[rows, 1] * (1 - leaf_features[rows, 1]))
         errors = emphasis * errors + BIAS_WEIGHT * (np.bincount(owner, errors) / GROUP_ROWS)[owner]
         gradient = (errors / len(rows)).astype(np.float32)[:, None]
         pace = 3e-3 * min(step / 200, 1 - step / n_steps)
@@ -139,9 +141,12 @@ def fit_network(groups: list[Group], n_steps: int) -> boundary.Network:
             moment[1] += 0.01 * (change**2 - moment[1])
             layer -= pace * (moment[0] / (np.sqrt(moment[1]) + 1e-8) + 0.05 * layer)
     first = layers[0][:-1] / scale[:, None]
-    for_class = np.vstack([first[N_EVIDENCE:], layers[0][-1] - centre @ first])
-    return boundary.Network(
-        first[:N_EVIDENCE], for_class, layers[1].astype(float), layers[2][:, 0].astype(float) / 10
+    for_class = np.vstack([first[N_LEAF_FEATURES:], layers[0][-1] - centre @ first])
+    return out_of_bag.Network(
+        first[:N_LEAF_FEATURES],
+        for_class,
+        layers[1].astype(float),
+        layers[2][:, 0].astype(float) / 10,
     )
 
 
@@ -154,12 +159,12 @@ def main() -> None:
         "--cache", type=Path, default=Path("results/calibration"), help="needs 15 GB"
     )
     parser.add_argument(
-        "--out", type=Path, default=Path(boundary.__file__).with_suffix(".safetensors")
+        "--out", type=Path, default=Path(out_of_bag.__file__).with_suffix(".safetensors")
     )
     parser.add_argument("--refine", action="store_true", help="start from the shipped network")
     args = parser.parse_args()
     cached_case = Memory(args.cache, verbose=0).cache(make_case)
-    network = boundary.shipped_network() if args.refine else None
+    network = out_of_bag.shipped_network() if args.refine else None
     for _ in range(args.rounds):
         observe = delayed(lambda seed, network: examples(cached_case(seed), network))
         found = Parallel(-1)(

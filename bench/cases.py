@@ -5,13 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from bench.problems import make_problem
-from mumi_gpu._data.row_index import Ledger
+from mumi_gpu._data.row_index import RowIndex
 from mumi_gpu._data.tables import Rows
 from mumi_gpu._forest.forest import Forest
-from mumi_gpu._methods.local.out_of_bag import blank_context
+from mumi_gpu._methods.local.out_of_bag import blank_class_means
 from mumi_gpu._model import Model
 from mumi_gpu._training import growth
-from mumi_gpu._training.params import NO_DEPTH_LIMIT, Recipe, Sampling, count_features
+from mumi_gpu._training.params import NO_DEPTH_LIMIT, Sampling, TreeParams, count_features
 from mumi_gpu.kernels import Cpu, SplitRule
 from mumi_gpu.kernels.cpu.common import Array
 
@@ -28,24 +28,26 @@ class Case(NamedTuple):
 
 
 def _grow(
-    rows: Rows, recipe: Recipe, n_trees: int, seed: int, left_out: Array
+    rows: Rows, tree_params: TreeParams, n_trees: int, seed: int, left_out: Array
 ) -> tuple[Forest, Array]:
     """Return a forest, and which rows each tree drew. Our grower stands in for a trainer."""
-    n_rows, n_classes = len(rows.labels), len(recipe.sampling.rates)
+    n_rows, n_classes = len(rows.labels), len(tree_params.sampling.rates)
     ids = np.arange(n_rows, dtype=np.int32)
-    pool = growth.Pool(
-        rows.keys, rows.labels, ids, *recipe.sampling.for_rows(rows.labels, None, np)
+    pool = growth.TrainingData(
+        rows.keys, rows.labels, ids, *tree_params.sampling.for_rows(rows.labels, None, np)
     )
     pool.rates[left_out] = 0
     seeds, depths = (
         growth.tree_seeds(seed, 0, n_trees, np),
-        np.full(n_trees, recipe.max_depth, np.int32),
+        np.full(n_trees, tree_params.max_depth, np.int32),
     )
-    plots = growth.Plots(np.tile(ids, n_trees), np.arange(n_trees + 1) * n_rows, seeds, depths)
+    plots = growth.TreeBatch(np.tile(ids, n_trees), np.arange(n_trees + 1) * n_rows, seeds, depths)
     members, _, bounds = growth.draw(CPU, pool, plots, bootstrap=True)
     drawn = np.zeros((n_trees, n_rows), bool)
     drawn[np.repeat(np.arange(n_trees), np.diff(bounds)), members] = True
-    trees = list(growth.grow(CPU, pool, plots, n_classes, recipe.rule, bootstrap=True).one_by_one())
+    trees = list(
+        growth.grow(CPU, pool, plots, n_classes, tree_params.rule, bootstrap=True).one_by_one()
+    )
     return Forest.build(trees, np.ones(n_trees), n_trees, rows.keys.shape[1], CPU), drawn
 
 
@@ -65,7 +67,7 @@ def make_case(seed: int) -> Case:
         count_features(settings["max_features"], X.shape[1]),
         settings["criterion"] == "entropy",
     )
-    recipe = Recipe(
+    tree_params = TreeParams(
         SplitRule(n_tried, 2, settings["min_samples_leaf"], 0.0, entropy, False),
         settings["max_depth"] or NO_DEPTH_LIMIT,
         Sampling(True, True, "known", True, rates, units, sizes.astype(float)),
@@ -78,14 +80,18 @@ def make_case(seed: int) -> Case:
     probes = np.concatenate(
         [rng.permutation(np.flatnonzero(y == c))[:n] for c, n in enumerate(quotas)]
     )
-    forest, _ = _grow(rows, recipe, settings["n_estimators"], int(rng.integers(2**62)), probes[:0])
+    forest, _ = _grow(
+        rows, tree_params, settings["n_estimators"], int(rng.integers(2**62)), probes[:0]
+    )
     reference, drawn = _grow(
-        rows, recipe, REFERENCE_TREES, int(rng.integers(2**62)), probes[heavy[y[probes]]]
+        rows, tree_params, REFERENCE_TREES, int(rng.integers(2**62)), probes[heavy[y[probes]]]
     )
     counts = reference.counts[CPU.find_leaves(reference.original, keys[probes])]
     own = counts[:, np.arange(len(probes)), y[probes]]
     votes = np.stack([counts.argmax(axis=2) == y[probes], own / counts.sum(axis=2)], axis=2)
     unseen = ~drawn[:, probes, None]
-    context = blank_context(len(sizes))
-    model = Model(forest, recipe, Ledger(False, np.zeros(0, np.uint64)), seed, 0 * sizes, context)
+    class_means = blank_class_means(len(sizes))
+    model = Model(
+        forest, tree_params, RowIndex(False, np.zeros(0, np.uint64)), seed, 0 * sizes, class_means
+    )
     return Case(model, rows, probes, (votes * unseen).sum(axis=0) / unseen.sum(axis=0))

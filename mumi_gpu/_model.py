@@ -3,21 +3,21 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mumi_gpu._data.row_index import Ledger
+from mumi_gpu._data.row_index import RowIndex
 from mumi_gpu._data.tables import Rows
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu._training.params import Recipe
+from mumi_gpu._training.params import TreeParams
 from mumi_gpu.kernels.cpu.common import Array, scramble
 
 
 class Model(NamedTuple):
     forest: Forest
-    recipe: Recipe
-    ledger: Ledger
+    tree_params: TreeParams
+    row_index: RowIndex
     seed: int
     forgotten: Array  # (n_classes,) the rows forgotten so far
-    context: Array  # see `boundary.blank_context`
+    class_means: Array  # see `out_of_bag.blank_class_means`
     n_local: int = 0  # the rows forgotten by "local"
     n_imaged: int = 0  # the rows that the image trees stand for
     image_check: int = 0  # the low bits of the sum of their digests

@@ -237,16 +237,16 @@ def _retrain(model: Any, retained: tuple[Any, Any], seed: int) -> Any:
     X, y = retained
     if (
         isinstance(model, MUMIForestClassifier)
-        and model._model.ledger.has_weights
+        and model._model.row_index.has_weights
         and not is_dask(X)
     ):
         device, table = model._model.forest.device, model._table(X, "retained")
         labels = encode_labels(as_labels(y, table.shape[0]), model.classes_, device)
         with device.active():
             digests = digest_table(device, table, labels)
-        weights = model._read(lambda state: state.ledger.weights_of(digests))
+        weights = model._read(lambda state: state.row_index.weights_of(digests))
         # The model keeps weights relative to their class, whose level is in its sampling.
-        levels = model._model.recipe.sampling.levels()[device.to_host(labels)]
+        levels = model._model.tree_params.sampling.levels()[device.to_host(labels)]
         return reference.set_params(class_weight=None).fit(X, y, sample_weight=weights * levels)
     return reference.fit(X, y)
 

@@ -10,7 +10,7 @@ import dask
 import dask.array as da
 import numpy as np
 
-from mumi_gpu._data.row_index import Ledger
+from mumi_gpu._data.row_index import RowIndex
 from mumi_gpu._data.sources import MemberTask, Retained, renumber
 from mumi_gpu._data.tables import Rows, as_labels, as_table, encode_labels, encode_rows, is_dask
 from mumi_gpu._training import trainers as _train
@@ -76,9 +76,10 @@ def map_partitions(estimator: Any, method: str, X: Any) -> Any:
         # Workers only predict, so no digest leaves this process.
         bare = object.__new__(type(estimator))
         vars(bare).update(
-            vars(estimator), _model=model._replace(ledger=Ledger(False, np.zeros(0, np.uint64)))
+            vars(estimator),
+            _model=model._replace(row_index=RowIndex(False, np.zeros(0, np.uint64))),
         )
-        bare._gate = type(estimator._gate)()
+        bare._lock = type(estimator._lock)()
         return _Parcel(bare)
 
     # As one node of the graph, the model reaches each worker once and survives the loss of any.

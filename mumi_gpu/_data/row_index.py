@@ -28,7 +28,7 @@ class Table(NamedTuple):
         )
 
 
-class Ledger:
+class RowIndex:
     """The training rows that remain or, for a model that never saw them, those it has forgotten."""
 
     def __init__(self, knows_rows: bool, digests: Array, weights: Array | None = None) -> None:
@@ -74,7 +74,7 @@ class Ledger:
 
     def strays(self, retained: Array, forgetting: Array) -> Array:
         """Return the positions of `retained` rows that must not be taught after `forgetting`."""
-        leaving = Ledger(False, forgetting).copies_of(retained)
+        leaving = RowIndex(False, forgetting).copies_of(retained)
         if self.knows_rows:
             return np.flatnonzero(_occurrences(retained) > self.copies_of(retained) - leaving)
         return np.flatnonzero(self.copies_of(retained) + leaving)

@@ -19,7 +19,7 @@ from mumi_gpu._estimator import prediction as _predict
 from mumi_gpu._estimator import requests as _requests
 from mumi_gpu._estimator.fitting import TrainingRows, build_model, match_training, train_source
 from mumi_gpu._estimator.settings import check, check_settings
-from mumi_gpu._forest.journal import Gate, Journal
+from mumi_gpu._forest.journal import Journal, ReadWriteLock
 from mumi_gpu._io import export as _export
 from mumi_gpu._io import storage as _storage
 from mumi_gpu._io.readers import Source, read_forest
@@ -81,7 +81,7 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
     n_features_in_: int
     trainer_: str
     _model: Model
-    _gate: Gate
+    _lock: ReadWriteLock
 
     def __init__(
         self,
@@ -199,7 +199,7 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
             training = None if X is None else match_training(source, chosen, X, y, sample_weight)
         model._install(source, training, chosen)
         if source.library == "treelite":
-            model.set_params(**model._model.recipe.sampling.as_settings(model.classes_))
+            model.set_params(**model._model.tree_params.sampling.as_settings(model.classes_))
         return model
 
     def predict(self, X: Any) -> Any:
@@ -258,7 +258,7 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         method = self.method if self.method != "auto" else "local" if retained is None else "regrow"
         if method == "regrow" and retained is None:
             raise ValueError("method='regrow' needs the other training rows: pass retained=(X, y).")
-        with self._gate.planning, self._model.forest.device.active():
+        with self._lock.planning, self._model.forest.device.active():
             model, asked = self._model, self._read_request(X, y)
             request = _requests.admit(model, asked, errors)
             if not len(request.digests):
@@ -289,7 +289,7 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         """
         started, soft = time.perf_counter(), self._ready()
         check_settings(self, _UNLEARN_SETTINGS)
-        with self._gate.planning, self._model.forest.device.active():
+        with self._lock.planning, self._model.forest.device.active():
             model, request = self._model, self._read_request(X, y)
             new = _requests.split_for_compaction(model, request)
             if not len(request.digests):
@@ -324,7 +324,7 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         soft, names = self._ready(), getattr(self, "feature_names_in_", None)
         return self._read(
             lambda m: _export.to_sklearn(
-                m.forest, soft, m.recipe.rule.entropy, self.classes_, names
+                m.forest, soft, m.tree_params.rule.entropy, self.classes_, names
             )
         )
 
@@ -339,7 +339,7 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         check_settings(self, self.get_params())
         names = getattr(self, "feature_names_in_", None)
         # Saves take turns with requests, so an older state can never replace a newer one.
-        with self._gate.planning:
+        with self._lock.planning:
             fitted = Fitted(self._model, self.trainer_, self.classes_, names)
             _storage.save_model(Path(path), self.get_params(), fitted)
 
@@ -353,7 +353,7 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
         if "_model" in state:
-            del state["_gate"]
+            del state["_lock"]
             state["_model"] = self._read(_storage.flatten)
         return state
 
@@ -364,7 +364,7 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
             device = select_device("cpu" if on_cpu else "gpu", self.n_jobs)
             header, arrays = state["_model"]
             self._model = _storage.restore(header, arrays, device, Cpu(self.n_jobs))
-            self._gate = Gate()
+            self._lock = ReadWriteLock()
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -389,7 +389,7 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
             self.feature_names_in_ = np.array(fitted.feature_names, object)
         self.classes_, self.n_classes_ = fitted.classes, len(fitted.classes)
         self.n_features_in_, self.trainer_ = fitted.model.forest.n_features, fitted.trainer
-        self._model, self._gate = fitted.model, Gate()
+        self._model, self._lock = fitted.model, ReadWriteLock()
         return self
 
     def _fitted(self) -> Model:
@@ -417,7 +417,7 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
             with device.active():
                 return task(self._model)
 
-        return self._gate.read(read)
+        return self._lock.read(read)
 
     def _table(self, X: Any, name: str = "X") -> Any:
         table = as_table(X, name)
@@ -470,7 +470,7 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
             with self._model.forest.device.active():
                 self._model = _requests.carry_out(edit, request, journal)
 
-        self._gate.edit(swap)
+        self._lock.edit(swap)
         return Receipt(
             method, len(request.digests), n_skipped, time.perf_counter() - started, *edit.changes
         )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils.multiclass import check_classification_targets
 
-from mumi_gpu._data.row_index import Ledger
+from mumi_gpu._data.row_index import RowIndex
 from mumi_gpu._data.tables import (
     as_labels,
     as_table,
@@ -21,13 +21,13 @@ from mumi_gpu._forest.forest import Forest, check_limits
 from mumi_gpu._io.readers import Source, keep_classes, read_forest
 from mumi_gpu._methods.guards import forest_obstacle
 from mumi_gpu._methods.local.out_of_bag import (
-    CONTEXT_ROWS,
-    blank_context,
+    RECENT_ROWS,
+    blank_class_means,
     shipped_network,
     with_sample,
 )
 from mumi_gpu._model import Model
-from mumi_gpu._training.params import infer_recipe, relative_weights
+from mumi_gpu._training.params import infer_params, relative_weights
 from mumi_gpu._training.trainers import train
 from mumi_gpu.kernels import Cpu, Device
 from mumi_gpu.kernels.cpu.common import Array
@@ -125,20 +125,20 @@ def build_model(
     forest = Forest.build(source.trees, np.ones(n_trees), n_trees, source.n_features, host).on(
         device
     )
-    blank = np.zeros(n_classes, np.int64), blank_context(n_classes)
+    blank = np.zeros(n_classes, np.int64), blank_class_means(n_classes)
     if training is None:
-        ledger = Ledger(False, np.zeros(0, np.uint64))
-        return Model(forest, infer_recipe(source, settings, None), ledger, seed, *blank)
+        row_index = RowIndex(False, np.zeros(0, np.uint64))
+        return Model(forest, infer_params(source, settings, None), row_index, seed, *blank)
 
     labels, weights = training.labels, training.weights
     weights = source.row_weights if weights is None else weights
     if weights is not None:
         source, weights = replace(source, weighted=True), relative_weights(weights, labels)
-    recipe = infer_recipe(
+    tree_params = infer_params(
         source, settings, np.bincount(labels, minlength=n_classes).astype(np.float64)
     )
-    model = Model(forest, recipe, Ledger(True, training.digests, weights), seed, *blank)
-    if training.table is None or forest_obstacle(recipe.sampling):
+    model = Model(forest, tree_params, RowIndex(True, training.digests, weights), seed, *blank)
+    if training.table is None or forest_obstacle(tree_params.sampling):
         return model
     chosen = _sample(labels, n_classes, min(_SAMPLE_ROWS, (32 << 20) // source.n_features), seed)
     rows = encode_rows(device, training.table, labels, chosen, forest.double)
@@ -147,5 +147,5 @@ def build_model(
 
 def _sample(labels: Array, n_classes: int, most: int, seed: int) -> Array:
     """Pick about as many random rows of each class as a context holds."""
-    chances = min(CONTEXT_ROWS, max(1, most // n_classes)) / np.maximum(np.bincount(labels), 1)
+    chances = min(RECENT_ROWS, max(1, most // n_classes)) / np.maximum(np.bincount(labels), 1)
     return np.flatnonzero(np.random.default_rng(seed).random(len(labels)) < chances[labels])

@@ -53,7 +53,7 @@ def feature_importances(model: Model) -> Array:
     forest, importances = model.forest, np.zeros(model.forest.n_features)
     for index in range(forest.n_original):
         tree, _ = forest.read(index)
-        gains = np.maximum(split_gains(tree, model.recipe.rule.entropy), 0)
+        gains = np.maximum(split_gains(tree, model.tree_params.rule.entropy), 0)
         if gains.any():
             importances += np.bincount(
                 tree.feature[tree.left > 0], gains / gains.sum(), len(importances)

@@ -41,7 +41,7 @@ def _request(model: Model, rows: Rows, digests: Array) -> Request:
     class_rows = np.bincount(
         model.forest.device.to_host(rows.labels), minlength=model.forest.n_classes
     )
-    return Request(rows, digests, model.ledger.weights_of(digests), class_rows)
+    return Request(rows, digests, model.row_index.weights_of(digests), class_rows)
 
 
 def select(model: Model, request: Request, positions: Array) -> Request:
@@ -51,7 +51,7 @@ def select(model: Model, request: Request, positions: Array) -> Request:
 
 def admit(model: Model, request: Request, errors: str, positions: Array | None = None) -> Request:
     """Keep the rows that the model can forget. `positions` are theirs in the caller's table."""
-    allowed = model.ledger.can_forget(request.digests)
+    allowed = model.row_index.can_forget(request.digests)
     if allowed.all():
         return request
     if errors == "ignore":
@@ -59,7 +59,7 @@ def admit(model: Model, request: Request, errors: str, positions: Array | None =
     refused = np.flatnonzero(~allowed) if positions is None else positions[~allowed]
     where = f"position {refused[0]}" if len(refused) == 1 else f"positions {refused[:5].tolist()}"
     more = f" and {len(refused) - 5} more" if len(refused) > 5 else ""
-    if model.ledger.knows_rows:
+    if model.row_index.knows_rows:
         cause = (
             "was already forgotten, is requested twice, or was never trained on with these values "
             "and this label"
@@ -77,14 +77,17 @@ def admit(model: Model, request: Request, errors: str, positions: Array | None =
 def split_for_compaction(model: Model, request: Request) -> Request:
     """Check that the request has every row behind the image trees, and return its other rows."""
     # A row with a twin left in the training set may be either; the caller's order decides.
-    order = np.argsort(model.ledger.can_forget(request.digests), kind="stable")
+    order = np.argsort(model.row_index.can_forget(request.digests), kind="stable")
     earlier, new = order[: model.n_imaged], np.sort(order[model.n_imaged :])
     if len(earlier) < model.n_imaged or checksum(request.digests[earlier]) != model.image_check:
         raise ValueError(
             f"compact needs all {model.n_imaged:,} rows that method='global' has forgotten, "
             "followed by any new ones. A row left out would be remembered again."
         )
-    if not model.ledger.knows_rows and model.ledger.can_forget(request.digests[earlier]).any():
+    if (
+        not model.row_index.knows_rows
+        and model.row_index.can_forget(request.digests[earlier]).any()
+    ):
         raise ValueError("compact was given rows that this model has not forgotten.")
     return admit(model, select(model, request, new), "raise", new)
 
@@ -92,6 +95,6 @@ def split_for_compaction(model: Model, request: Request) -> Request:
 def carry_out(edit: Edit, request: Request, journal: Journal) -> Model:
     """Apply an edit, and strike the request's rows off."""
     model = edit.apply(journal)
-    model.ledger.forget(request.digests, journal)
+    model.row_index.forget(request.digests, journal)
     model.forest.drop_numbers()
     return model._replace(forgotten=model.forgotten + request.class_rows)

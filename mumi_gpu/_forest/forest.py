@@ -14,7 +14,7 @@ from typing import Self
 import numpy as np
 
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu._forest.trees import Trees, bounds_of, owners_of
+from mumi_gpu._forest.trees import Trees, offsets_of, owners_of
 from mumi_gpu.kernels import Cpu, Device, Walkable
 from mumi_gpu.kernels.cpu.common import MIXED_LEAF, Array
 
@@ -147,7 +147,7 @@ class Forest:
             self.nodes.dtype, sizes
         ):
             forest = self._relocated(np.diff(self.bounds), sizes)
-        bounds = forest.bounds[-1] + bounds_of(sizes, np)
+        bounds = forest.bounds[-1] + offsets_of(sizes, np)
         for array, span in forest._spans(bounds[0], bounds[-1]):
             journal.record(partial(setitem, array, span, 0))
         forest._write_whole(images, self.device.to_device(bounds[:-1]))
@@ -206,7 +206,7 @@ class Forest:
         self._write(subtrees, owners, places)
         return self
 
-    def merge_twins(self, leaves: Array, journal: Journal) -> None:
+    def merge_siblings(self, leaves: Array, journal: Journal) -> None:
         """Fold each of `leaves` into its parent while it and its sibling hold the same one class.
 
         No trainer makes such a split, so it would point at an edit. No vote changes.
@@ -248,7 +248,7 @@ class Forest:
 
     def _relocated(self, sizes: Array, appended: Array = ()) -> Self:
         """Copy the trees into new arrays, in ranges of these sizes and with room for more."""
-        xp, bounds, all_sizes = self.device.xp, bounds_of(sizes, np), np.append(sizes, appended)
+        xp, bounds, all_sizes = self.device.xp, offsets_of(sizes, np), np.append(sizes, appended)
         check_limits(self.n_features, self.n_classes, all_sizes.sum())
         n_slots = min(int(_with_slack(all_sizes.sum() + 4096, 4)), MAX_NODES - 1)
         narrow = not self.double and self._reaches(np.dtype(np.uint32), all_sizes)

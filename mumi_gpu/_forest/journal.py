@@ -33,7 +33,7 @@ class Journal:
             self._steps.pop()()
 
 
-class Gate:
+class ReadWriteLock:
     """Lets in many readers at once, or one edit.
 
     A reader holds a seat, which an edit waits for. Every lock is taken by a `with` block, so an
@@ -74,8 +74,8 @@ class Gate:
                 raise
 
 
-_gates: weakref.WeakSet[Gate] = weakref.WeakSet()
-_shut_for_fork: dict[int, list[Gate]] = {}
+_gates: weakref.WeakSet[ReadWriteLock] = weakref.WeakSet()
+_shut_for_fork: dict[int, list[ReadWriteLock]] = {}
 
 
 def _before_fork() -> None:

@@ -96,7 +96,7 @@ def owners_of(bounds: Array, n_items: int, xp: Array) -> Array:
     return xp.cumsum(starts, dtype=np.int32)
 
 
-def bounds_of(sizes: Array, xp: Array) -> Array:
+def offsets_of(sizes: Array, xp: Array) -> Array:
     return xp.concatenate([xp.zeros(1, np.int64), xp.cumsum(sizes, dtype=np.int64)])
 
 

@@ -15,13 +15,13 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from mumi_gpu._data.row_index import Ledger
+from mumi_gpu._data.row_index import RowIndex
 from mumi_gpu._estimator.settings import check
 from mumi_gpu._forest.forest import Forest, check_limits
 from mumi_gpu._forest.trees import Trees
-from mumi_gpu._methods.local.out_of_bag import blank_context
+from mumi_gpu._methods.local.out_of_bag import blank_class_means
 from mumi_gpu._model import Fitted, Model
-from mumi_gpu._training.params import NO_DEPTH_LIMIT, Recipe, Sampling
+from mumi_gpu._training.params import NO_DEPTH_LIMIT, Sampling, TreeParams
 from mumi_gpu.kernels import Cpu, Device, SplitRule, select_device
 from mumi_gpu.kernels.cpu.common import Array
 
@@ -69,25 +69,25 @@ def load_model(path: Path, device: str) -> tuple[dict[str, Any], Fitted]:
 
 
 def flatten(model: Model) -> tuple[Header, Arrays]:
-    forest, sampling = model.forest, model.recipe.sampling._asdict()
+    forest, sampling = model.forest, model.tree_params.sampling._asdict()
     with forest.device.active():
         trees = Trees.join(forest.read_all())
-    digests, weights = model.ledger.contents()
+    digests, weights = model.row_index.contents()
     arrays = trees._replace(counts=trees.counts[trees.left == 0])._asdict()
     arrays |= {name: sampling.pop(name) for name in _PER_CLASS}
     arrays |= {
         "tree_weights": forest.weights,
         "forgotten": model.forgotten,
-        "context": model.context,
+        "context": model.class_means,
     }
     arrays |= {"digests": digests} | ({} if weights is None else {"row_weights": weights})
     header = {name: getattr(model, name) for name in _COUNTERS} | {
         "version": FORMAT_VERSION,
         "n_features": forest.n_features,
         "n_original": forest.n_original,
-        "knows_rows": model.ledger.knows_rows,
-        "max_depth": model.recipe.max_depth,
-        "rule": model.recipe.rule._asdict(),
+        "knows_rows": model.row_index.knows_rows,
+        "max_depth": model.tree_params.max_depth,
+        "rule": model.tree_params.rule._asdict(),
         "sampling": sampling,
     }
     return header, {name: np.ascontiguousarray(array) for name, array in arrays.items()}
@@ -108,7 +108,7 @@ def restore(header: Header, arrays: Arrays, device: Device, host: Cpu) -> Model:
         )
     _check_array(arrays, "units", np.float64, (n_classes,), least=1e-30)
     _check_array(arrays, "tree_weights", np.float64, (n_trees,), least=1e-300)
-    _check_array(arrays, "context", np.float64, blank_context(n_classes).shape)
+    _check_array(arrays, "context", np.float64, blank_class_means(n_classes).shape)
     _check_array(arrays, "digests", np.uint64, (digests.size,), least=1)
     if "row_weights" in arrays:
         _check_array(arrays, "row_weights", np.float32, digests.shape, least=0)
@@ -132,10 +132,10 @@ def restore(header: Header, arrays: Arrays, device: Device, host: Cpu) -> Model:
         forest = forest.on(device)
     return Model(
         forest,
-        Recipe(rule, header["max_depth"], sampling),
-        Ledger(bool(header["knows_rows"]), digests, arrays.get("row_weights")),
+        TreeParams(rule, header["max_depth"], sampling),
+        RowIndex(bool(header["knows_rows"]), digests, arrays.get("row_weights")),
         forgotten=arrays["forgotten"],
-        context=arrays["context"],
+        class_means=arrays["context"],
         **{name: _integer(header[name]) for name in _COUNTERS},
     )
 

@@ -46,16 +46,16 @@ def check_forest(sampling: Sampling) -> None:
         raise _refuse(cause)
 
 
-def check_request(model: Model, request: Request, copy: LeafCopies, evidence: Array) -> None:
+def check_request(model: Model, request: Request, copy: LeafCopies, leaf_features: Array) -> None:
     _check_classes(model, request.class_rows)
     if len(request.digests) > 1:
         _check_cover(model, request, copy)
-    if model.recipe.sampling.basis == "assumed":
-        _check_rate(model, evidence)
+    if model.tree_params.sampling.basis == "assumed":
+        _check_rate(model, leaf_features)
 
 
 def _check_classes(model: Model, requested: Array) -> None:
-    sizes, gone = model.recipe.sampling.class_rows, model.forgotten + requested
+    sizes, gone = model.tree_params.sampling.class_rows, model.forgotten + requested
     for label in ((2 * gone > sizes) & (requested > 0)).nonzero()[0]:
         share = gone.sum() / max(sizes.sum(), gone.sum())
         singled_out = bdtrc(
@@ -71,7 +71,7 @@ def _check_classes(model: Model, requested: Array) -> None:
 
 def _check_cover(model: Model, request: Request, copy: LeafCopies) -> None:
     """Refuse rows that share their leaves far more often than rows picked at random would."""
-    device, sampling = model.forest.device, model.recipe.sampling
+    device, sampling = model.forest.device, model.tree_params.sampling
     chances = (request.class_rows - 1) / np.maximum(sampling.class_rows - model.forgotten - 1, 1)
     row_sizes = np.maximum(sampling.rates, 1e-3) * sampling.units
     surprise = _SURPRISE + math.log(len(request.digests))
@@ -85,15 +85,15 @@ def _check_cover(model: Model, request: Request, copy: LeafCopies) -> None:
         )
 
 
-def _check_rate(model: Model, evidence: Array) -> None:
+def _check_rate(model: Model, leaf_features: Array) -> None:
     """Refuse if more trees missed a row than the assumed bootstrap allows."""
     n_trees = model.forest.n_original
     missed = (
-        math.exp(-model.recipe.sampling.rates.min())
-        + model.n_local / model.recipe.sampling.class_rows.sum()
+        math.exp(-model.tree_params.sampling.rates.min())
+        + model.n_local / model.tree_params.sampling.class_rows.sum()
     )
-    n_missing = round(float(evidence[:, ABSENT].max()) * n_trees)
-    if n_missing and len(evidence) * bdtrc(n_missing - 1, n_trees, min(missed, 1)) < math.exp(
+    n_missing = round(float(leaf_features[:, ABSENT].max()) * n_trees)
+    if n_missing and len(leaf_features) * bdtrc(n_missing - 1, n_trees, min(missed, 1)) < math.exp(
         -_SURPRISE
     ):
         raise _refuse(

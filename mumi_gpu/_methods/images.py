@@ -9,7 +9,7 @@ from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._methods import guards
-from mumi_gpu._methods.local import out_of_bag as boundary
+from mumi_gpu._methods.local import out_of_bag
 from mumi_gpu._model import Changes, Edit, Model, Request
 from mumi_gpu._training import growth
 from mumi_gpu.kernels.cpu.common import Array
@@ -72,7 +72,7 @@ def _allowed(n_trees: int, most: int, weight: float, voters: Forest) -> int:
     return int(n_trees)
 
 
-def _image_pool(voters: Forest, request: Request, soft: bool) -> growth.Pool:
+def _image_pool(voters: Forest, request: Request, soft: bool) -> growth.TrainingData:
     """Give each row the class that the forest likes best after its own."""
     xp, rows = voters.device.xp, request.rows
     ids = xp.arange(len(rows.labels), dtype=np.int32)
@@ -83,24 +83,24 @@ def _image_pool(voters: Forest, request: Request, soft: bool) -> growth.Pool:
         shares[ids, rows.labels] = -1
         images = shares.argmax(axis=1).astype(np.int32)
     ones = xp.ones(len(ids))
-    return growth.Pool(rows.single_keys, images, ids, ones, ones)
+    return growth.TrainingData(rows.single_keys, images, ids, ones, ones)
 
 
-def _grow(model: Model, pool: growth.Pool, first: int, n_trees: int) -> list[Trees]:
+def _grow(model: Model, pool: growth.TrainingData, first: int, n_trees: int) -> list[Trees]:
     device, n_classes, n_rows = model.forest.device, model.forest.n_classes, len(pool.ids)
     xp, step = device.xp, max(1, growth.samples_per_batch(n_classes) // n_rows)
     # The forest's least gain is scaled to its own rows, and would stop all growth here.
-    rule, parts = model.recipe.rule._replace(min_gain=0.0), []
+    rule, parts = model.tree_params.rule._replace(min_gain=0.0), []
     for start in range(0, n_trees, step):
         n = min(step, n_trees - start)
-        plots = growth.Plots(
+        plots = growth.TreeBatch(
             xp.tile(pool.ids, n),
             xp.arange(n + 1) * n_rows,
             growth.tree_seeds(model.next_seed, first + start, n, xp),
-            xp.full(n, model.recipe.max_depth, np.int32),
+            xp.full(n, model.tree_params.max_depth, np.int32),
         )
         parts.append(
-            growth.grow(device, pool, plots, n_classes, rule, model.recipe.sampling.bootstrap)
+            growth.grow(device, pool, plots, n_classes, rule, model.tree_params.sampling.bootstrap)
         )
     return parts
 
@@ -109,24 +109,24 @@ def _grow_to_boundary(
     model: Model,
     voters: Forest,
     request: Request,
-    pool: growth.Pool,
+    pool: growth.TrainingData,
     soft: bool,
     weight: float,
     most: int,
 ) -> list[Trees]:
     """Add trees until the rows' mean vote for their own class is what unseen rows would get."""
-    if cause := guards.forest_obstacle(model.recipe.sampling):
+    if cause := guards.forest_obstacle(model.tree_params.sampling):
         raise guards.CannotForgetError(
             f"n_image_trees='auto' cannot tell what an unseen row would get: {cause}. Set it to a "
             "number, or use method='auto' with retained=(X, y)."
         )
     device, rows = voters.device, request.rows
     leaves = device.find_leaves(voters.original, rows.keys)
-    network = boundary.shipped_network()
-    falls, evidence, _ = boundary.estimate_falls(
+    network = out_of_bag.shipped_network()
+    drops, leaf_features, _ = out_of_bag.estimate_drops(
         model, leaves, rows.labels, request.weights, soft, network
     )
-    target = float((evidence[:, int(soft)] - falls).mean())
+    target = float((leaf_features[:, int(soft)] - drops).mean())
 
     def own_vote(forest: Forest) -> float:
         return float(forest.tally(rows.keys, soft)[0][pool.ids, rows.labels].mean())

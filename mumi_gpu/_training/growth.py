@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mumi_gpu._forest.trees import Trees, bounds_of, owners_of
+from mumi_gpu._forest.trees import Trees, offsets_of, owners_of
 from mumi_gpu.kernels import Device, SplitRule
 from mumi_gpu.kernels.cpu.common import GOLDEN, Array
 
 
-class Plots(NamedTuple):
+class TreeBatch(NamedTuple):
     """The rows for each new tree: ``members[bounds[t]:bounds[t + 1]]``, never none."""
 
     members: Array
@@ -18,8 +18,8 @@ class Plots(NamedTuple):
     max_depths: Array
 
 
-class Pool(NamedTuple):
-    """The rows that `Plots.members` points into."""
+class TrainingData(NamedTuple):
+    """The rows that `TreeBatch.members` points into."""
 
     keys: Array
     labels: Array
@@ -35,7 +35,9 @@ def tree_seeds(seed: int, first: int, n_trees: int, xp: Array) -> Array:
     ) ^ np.uint64(seed)
 
 
-def draw(device: Device, pool: Pool, plots: Plots, bootstrap: bool) -> tuple[Array, Array, Array]:
+def draw(
+    device: Device, pool: TrainingData, plots: TreeBatch, bootstrap: bool
+) -> tuple[Array, Array, Array]:
     """Return the members that each tree draws, their weights, and the bounds between trees."""
     xp, members = device.xp, plots.members
     owners = owners_of(plots.bounds, len(members), xp)
@@ -55,7 +57,12 @@ def draw(device: Device, pool: Pool, plots: Plots, bootstrap: bool) -> tuple[Arr
 
 
 def grow(
-    device: Device, pool: Pool, plots: Plots, n_classes: int, rule: SplitRule, bootstrap: bool
+    device: Device,
+    pool: TrainingData,
+    plots: TreeBatch,
+    n_classes: int,
+    rule: SplitRule,
+    bootstrap: bool,
 ) -> Trees:
     xp = device.xp
     members, weights, starts = draw(device, pool, plots, bootstrap)
@@ -70,7 +77,7 @@ def grow(
         plots.max_depths,
         rule,
     )
-    bounds = bounds_of(n_nodes, xp)
+    bounds = offsets_of(n_nodes, xp)
     total = int(bounds[-1])
     used = xp.arange(total) + (2 * starts - bounds)[owners_of(bounds, total, xp)]
     splits, counts = splits.take(used, axis=0), counts.take(used, axis=0)

@@ -59,7 +59,7 @@ class Sampling(NamedTuple):
         return self._replace(rates=self.rates * self.class_rows / np.maximum(class_rows, 1))
 
 
-class Recipe(NamedTuple):
+class TreeParams(NamedTuple):
     rule: SplitRule
     max_depth: int
     sampling: Sampling
@@ -71,7 +71,7 @@ def relative_weights(weights: Array, labels: Array) -> Array:
     return weights / np.where(means > 0, means, 1)[labels]
 
 
-def infer_recipe(source: Source, settings: dict[str, Any], class_rows: Array | None) -> Recipe:
+def infer_params(source: Source, settings: dict[str, Any], class_rows: Array | None) -> TreeParams:
     totals = np.array([np.ones(len(tree.left)) @ tree.counts for tree in source.trees])
     sampling = _infer_sampling(source, settings["bootstrap"], totals, class_rows)
     n_rows, entropy = round(sampling.class_rows.sum()), settings["criterion"] != "gini"
@@ -87,7 +87,9 @@ def infer_recipe(source: Source, settings: dict[str, Any], class_rows: Array | N
         entropy=entropy,
         random_splits=settings["splitter"] == "random",
     )
-    return Recipe(rule, int(min(settings["max_depth"] or NO_DEPTH_LIMIT, NO_DEPTH_LIMIT)), sampling)
+    return TreeParams(
+        rule, int(min(settings["max_depth"] or NO_DEPTH_LIMIT, NO_DEPTH_LIMIT)), sampling
+    )
 
 
 def count_features(setting: Any, n_features: int) -> int:

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from sklearn.ensemble import RandomForestClassifier
 
 import mumi_gpu
-from mumi_gpu._data.row_index import Ledger
+from mumi_gpu._data.row_index import RowIndex
 from mumi_gpu._forest.journal import Journal
 from tests.helpers import adopt, assert_same_state, assert_tidy, fit, snapshot
 
@@ -103,7 +103,7 @@ def test_a_forgotten_rows_digest_is_dropped(small):
     model.unlearn(X[:30], y[:30])
     kept = set(snapshot(fit(X[30:], y[30:]))[1]["digests"])
     assert len(before - kept) == 30
-    assert set(model._model.ledger._table.digests) - {0} == kept
+    assert set(model._model.row_index._table.digests) - {0} == kept
 
 
 @given(
@@ -114,18 +114,18 @@ def test_the_ledger_is_a_multiset(rows, requests):
     def digests(values):  # these crowd the end of the table, so that probes collide and wrap
         return ~(np.array(values, np.uint64) << np.uint64(55))
 
-    ledger, expected = Ledger(True, digests(rows), np.array(rows, np.float32)), Counter(rows)
+    row_index, expected = RowIndex(True, digests(rows), np.array(rows, np.float32)), Counter(rows)
     for turn, request in enumerate(requests):
         allowed = [
             request[: place + 1].count(row) <= expected[row] for place, row in enumerate(request)
         ]
-        assert ledger.can_forget(digests(request)).tolist() == allowed
+        assert row_index.can_forget(digests(request)).tolist() == allowed
         chosen, journal = [row for row, ok in zip(request, allowed, strict=True) if ok], Journal()
-        ledger.forget(digests(chosen), journal)
+        row_index.forget(digests(chosen), journal)
         journal.roll_back() if turn % 3 == 2 else expected.subtract(chosen)
         left = sorted(expected.elements(), reverse=True)
-        assert [part.tolist() for part in ledger.contents()] == [digests(left).tolist(), left]
-        assert ledger.is_exactly(len(left), sum(digests(left).tolist()))
+        assert [part.tolist() for part in row_index.contents()] == [digests(left).tolist(), left]
+        assert row_index.is_exactly(len(left), sum(digests(left).tolist()))
 
 
 def test_the_receipt(small):

@@ -155,7 +155,7 @@ def test_sampling_is_measured_from_the_trees(params, through_treelite, knows_row
     y = (y == 0).astype(int)
     forest = RandomForestClassifier(30, random_state=0, **params).fit(X, y)
     source = treelite.sklearn.import_model(forest) if through_treelite else forest
-    sampling = adopt(source, *((X, y) if knows_rows else ()))._model.recipe.sampling
+    sampling = adopt(source, *((X, y) if knows_rows else ()))._model.tree_params.sampling
     draws = np.bincount(y[np.concatenate(forest.estimators_samples_)]) / np.bincount(y) / 30
     if through_treelite and not sampling.weights_draw:
         draws = np.ones(2)

@@ -92,7 +92,11 @@ def test_fit_uses_cuml_unless_it_cannot_follow(stand_in_cuml, small):
     X, y = small
     with_nan = np.where(X > 3, np.nan, X)
     model = fit(X, y, "gpu", min_samples_leaf=5)
-    assert (model.trainer_, model.device_, model._model.recipe.rule.min_leaf) == ("cuml", "gpu", 5)
+    assert (model.trainer_, model.device_, model._model.tree_params.rule.min_leaf) == (
+        "cuml",
+        "gpu",
+        5,
+    )
     assert model.score(X, y) > 0.7
     for fallback in (
         fit(with_nan, y, "gpu"),

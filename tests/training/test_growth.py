@@ -21,9 +21,9 @@ def _grow(X, y, rule, n_trees=1, max_depth=99, weights=None, device="cpu"):
     arrays = map(
         device.to_device, (y.astype(np.int32), np.arange(n, dtype=np.int32), np.ones(n), weights)
     )
-    pool = growth.Pool(device.encode_rows(X)[0], *arrays)
+    pool = growth.TrainingData(device.encode_rows(X)[0], *arrays)
     seeds, depths = growth.tree_seeds(5, 0, n_trees, xp), xp.full(n_trees, max_depth, np.int32)
-    plots = growth.Plots(xp.tile(pool.ids, n_trees), xp.arange(n_trees + 1) * n, seeds, depths)
+    plots = growth.TreeBatch(xp.tile(pool.ids, n_trees), xp.arange(n_trees + 1) * n, seeds, depths)
     grown = Trees(
         *map(device.to_host, growth.grow(device, pool, plots, y.max() + 1, rule, bootstrap=False))
     )

@@ -6,7 +6,7 @@ import numpy as np
 
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._methods import guards
-from mumi_gpu._methods.local import out_of_bag as boundary
+from mumi_gpu._methods.local import out_of_bag
 from mumi_gpu._model import Changes, Edit, Model, Request
 
 # Turning a leaf that many rows hold up would cost them more than it gains for one.
@@ -21,29 +21,29 @@ def plan(
     request: Request,
     soft: bool,
     guarded: bool,
-    network: boundary.Network | None = None,
+    network: out_of_bag.Network | None = None,
 ) -> Edit:
     """Lower each row's vote to the boundary condition. If `guarded`, refuse what cannot work."""
-    forest, sampling, labels = model.forest, model.recipe.sampling, request.rows.labels
+    forest, sampling, labels = model.forest, model.tree_params.sampling, request.rows.labels
     device, seed = forest.device, model.next_seed
     if guarded:
         guards.check_forest(sampling)
     leaves = device.find_leaves(forest.original, request.rows.keys)
     copy, places = device.copy_leaves(forest.counts, leaves, labels, forest.most_leaves)
-    falls, evidence, context = boundary.estimate_falls(
-        model, leaves, labels, request.weights, soft, network or boundary.shipped_network()
+    drops, leaf_features, class_means = out_of_bag.estimate_drops(
+        model, leaves, labels, request.weights, soft, network or out_of_bag.shipped_network()
     )
     if guarded:
-        guards.check_request(model, request, copy, evidence)
-    targets = evidence[:, int(soft)] - falls
+        guards.check_request(model, request, copy, leaf_features)
+    targets = leaf_features[:, int(soft)] - drops
 
     rates = np.maximum(sampling.rates, 1e-3)
     row_sizes = device.to_device(sampling.units * rates / -np.expm1(-rates))
     units = device.to_device(sampling.units)
-    edited, cleared = device.thin_leaves(
-        copy, device.to_device(sampling.rates), units, model.recipe.rule.min_leaf, seed
+    edited, cleared = device.decrement_counts(
+        copy, device.to_device(sampling.rates), units, model.tree_params.rule.min_leaf, seed
     )
-    claims = device.choose_turns(
+    proposals = device.propose_relabels(
         copy._replace(counts=edited),
         targets,
         soft,
@@ -51,15 +51,15 @@ def plan(
         PENALTY_ROWS * row_sizes,
         seed,
     )
-    device.turn_leaves(edited, claims, units, soft)
-    turned = claims >= 0
+    device.relabel_leaves(edited, proposals, units, soft)
+    turned = proposals >= 0
 
     def apply(journal: Journal) -> Model:
         store = partial(device.store_leaves, forest.nodes, forest.counts, places)
         journal.record(partial(store, copy.counts))
         store(edited)
-        forest.merge_twins(places[device.xp.flatnonzero(cleared | turned)], journal)
-        return model._replace(context=context, n_local=model.n_local + len(labels))
+        forest.merge_siblings(places[device.xp.flatnonzero(cleared | turned)], journal)
+        return model._replace(class_means=class_means, n_local=model.n_local + len(labels))
 
     n_edited, n_turned = (int(device.xp.count_nonzero(flags)) for flags in (places >= 0, turned))
     return Edit(apply, Changes(leaves_edited=n_edited, leaves_turned=n_turned))

@@ -10,14 +10,14 @@ import numpy as np
 from mumi_gpu._data.sources import Retained
 from mumi_gpu._data.tables import Rows
 from mumi_gpu._forest.forest import ROOT, Forest, distinct
-from mumi_gpu._forest.trees import bounds_of, owners_of
+from mumi_gpu._forest.trees import offsets_of, owners_of
 from mumi_gpu.kernels import Device, Walkable
 from mumi_gpu.kernels.cpu.common import LEAF, Array
 
 _LISTED_AT_ONCE = 1 << 24
 
 
-class Skeleton(NamedTuple):
+class PathSubforest(NamedTuple):
     """The forest cut down to some paths: a row that steps off them is in a leaf at once."""
 
     trees: Walkable
@@ -27,7 +27,7 @@ class Skeleton(NamedTuple):
     levels: list[Array]
 
 
-def skeleton_of(forest: Forest, leaves: Array) -> Skeleton:
+def skeleton_of(forest: Forest, leaves: Array) -> PathSubforest:
     xp = forest.device.xp
     steps = [distinct(leaves, xp)]
     while len(steps[-1]):
@@ -49,7 +49,7 @@ def skeleton_of(forest: Forest, leaves: Array) -> Skeleton:
     levels = [roots]
     while len(children := (lefts := left[levels[-1]])[lefts > 0]):
         levels.append(xp.concatenate([children, children + 1]))
-    return Skeleton(
+    return PathSubforest(
         Walkable(nodes, forest.shift, roots.astype(np.int32)), slots, left, on_path, levels
     )
 
@@ -73,14 +73,14 @@ def survey(
     )
 
 
-def sum_upwards(skeleton: Skeleton, sizes: Array) -> None:
+def sum_upwards(skeleton: PathSubforest, sizes: Array) -> None:
     """Fill in the splits of `sizes` (n_blocks, n_nodes) from their leaves."""
     for level in reversed(skeleton.levels):
         splits = level[skeleton.left[level] > 0]
         sizes[:, splits] = sizes[:, skeleton.left[splits]] + sizes[:, skeleton.left[splits] + 1]
 
 
-def choose_cells(skeleton: Skeleton, large: Array, xp: Array) -> tuple[Array, Array]:
+def choose_cells(skeleton: PathSubforest, large: Array, xp: Array) -> tuple[Array, Array]:
     """Return the last large node on each path, unless it is under another, and its depth."""
     left, too_small = skeleton.left, skeleton.on_path & ~large
     ends = (left == 0) | too_small[left] | too_small[left + 1]
@@ -101,14 +101,14 @@ def groups(bounds: Array, budget: int) -> Iterator[tuple[int, int]]:
 
 
 def list_members(
-    device: Device, retained: Retained, skeleton: Skeleton, cells: Array, sizes: Array
+    device: Device, retained: Retained, skeleton: PathSubforest, cells: Array, sizes: Array
 ) -> Iterator[tuple[int, Array, Array]]:
     """Yield, some trees at a time, their first cell, their cells' rows, and the bounds of those."""
     xp, (nodes, shift, roots) = device.xp, skeleton.trees
     nodes = nodes.copy()
     _end_walks(nodes, cells)
     first_cells = np.append(device.to_host(xp.searchsorted(cells, roots)), len(cells))
-    all_bounds = bounds_of(sizes.sum(axis=0), xp)
+    all_bounds = offsets_of(sizes.sum(axis=0), xp)
     for start, stop in groups(device.to_host(all_bounds)[first_cells], _LISTED_AT_ONCE):
         first, last = int(first_cells[start]), int(first_cells[stop])
         cell_of_leaf = xp.full(len(nodes), -1, np.int32)
@@ -128,7 +128,7 @@ def list_members(
 def _collect(
     trees: Walkable, cell_of_leaf: Array, device: Device, rows: Rows, sizes: Array
 ) -> Array:
-    bounds = bounds_of(device.to_device(sizes), device.xp)
+    bounds = offsets_of(device.to_device(sizes), device.xp)
     return device.collect_rows(
         _on(device, trees), rows.keys, device.to_device(cell_of_leaf), bounds, int(bounds[-1])
     )
@@ -143,7 +143,7 @@ def _interleave(
     members, cursors = xp.empty(int(bounds[-1]), np.int32), bounds[:-1].copy()
     for rows, start, block_sizes in zip(lists, block_starts, sizes, strict=False):
         filled = xp.flatnonzero(block_sizes)
-        own_bounds = bounds_of(block_sizes[filled], xp)
+        own_bounds = offsets_of(block_sizes[filled], xp)
         moves = (cursors[filled] - own_bounds[:-1])[owners_of(own_bounds, len(rows), xp)]
         members[xp.arange(len(rows)) + moves] = rows + int(start)
         cursors += block_sizes

@@ -1,4 +1,4 @@
-"""Numba twins of `evidence.cu`: what its leaves tell about a training row."""
+"""Numba twins of `features.cu`: what its leaves tell about a training row."""
 
 import math
 from typing import Any
@@ -9,12 +9,12 @@ from numba.core import cgutils, types
 from mumi_gpu.kernels.cpu.common import Array, at, compiled, helper, inlined, integer, intrinsic
 from mumi_gpu.kernels.cpu.leaves import summarise, wins
 
-N_EVIDENCE = 26
+N_LEAF_FEATURES = 26
 HIDDEN = (64, 32)
 # Columns of the evidence that are read by name.
 ABSENT, MIXED, COUNTED, MISSED, _LOG_RATE = 2, 9, 23, 24, 25
 FEW_MISSED = 0.02  # keeps COUNTED finite for a row that nearly every tree draws
-_N_FACTS, _N_POOLED = 7, N_EVIDENCE - 3
+_N_FACTS, _N_POOLED = 7, N_LEAF_FEATURES - 3
 _ROWS = 248  # not a power of two, whose multiples would crowd into a few sets of the cache
 
 
@@ -86,25 +86,27 @@ def _read_facts(counts: Array, n_classes: int, leaves: Array, labels: Array, fac
 
 
 @compiled
-def pool_evidence(
+def pool_leaf_features(
     start: int,
     stop: int,
     counts: Array,
     leaves: Array,
     labels: Array,
     rates: Array,
-    units: Array,
-    evidence: Array,
+    draw_weights: Array,
+    leaf_features: Array,
 ) -> None:
     # One array with a fixed stride shows the compiler that it may work on several rows at once.
     scratch = np.empty((_N_FACTS + _N_POOLED) * _ROWS)
     table = scratch.reshape(-1, _ROWS)
     for first in range(start, stop, _ROWS):
-        some, pooled = labels[first : min(first + _ROWS, stop)], evidence[first:]
+        some, pooled = labels[first : min(first + _ROWS, stop)], leaf_features[first:]
         for row in range(len(some)):
             rate = max(rates[first + row], 1e-3)
             missed = math.exp(-rate)
-            table[0, row] = units[first + row] * rate / (1 - missed)  # what it adds when drawn
+            table[0, row] = (
+                draw_weights[first + row] * rate / (1 - missed)
+            )  # what it adds when drawn
             table[_N_FACTS:, row] = 0
             pooled[row, MISSED], pooled[row, _LOG_RATE] = missed, math.log(rate)
         for tree in range(len(leaves)):
@@ -124,7 +126,7 @@ def pool_evidence(
 def run_network(
     start: int,
     stop: int,
-    evidence: Array,
+    leaf_features: Array,
     labels: Array,
     first: Array,
     class_offsets: Array,
@@ -137,7 +139,7 @@ def run_network(
         for unit in range(len(inner)):
             inner[unit] = class_offsets[at(labels[row]), unit]
         for index in range(len(first)):
-            value = evidence[row, index]
+            value = leaf_features[row, index]
             for unit in range(len(inner)):
                 inner[unit] += value * first[index, unit]
         for unit in range(len(outer)):

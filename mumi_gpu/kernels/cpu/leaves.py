@@ -23,7 +23,7 @@ from mumi_gpu.kernels.cpu.common import (
     uniform,
 )
 
-_NO_TURN = np.iinfo(np.int64).max
+_NO_RELABEL = np.iinfo(np.int64).max
 TREE_BITS = 20
 CLASS_BITS = 12
 
@@ -121,7 +121,7 @@ def measure_cover(
 
 
 @compiled
-def thin_leaves(
+def decrement_counts(
     start: int,
     stop: int,
     copies: Array,
@@ -129,10 +129,10 @@ def thin_leaves(
     slots: Array,
     labels: Array,
     rates: Array,
-    units: Array,
+    draw_weights: Array,
     least_draws: int,
     seed: int,
-    thinned: Array,
+    decremented: Array,
     cleared: Array,
 ) -> None:
     n_classes = copies.shape[1]
@@ -143,22 +143,22 @@ def thin_leaves(
         for index in range(slots[tree, 0], last + 1):
             slot, spare = at(index), -float(least_draws)
             for label in range(n_classes):
-                spare += np.ceil(copies[slot, at(label)] / units[label] - 0.01)
+                spare += np.ceil(copies[slot, at(label)] / draw_weights[label] - 0.01)
             for label in range(n_classes):
                 count = np.float64(copies[slot, at(label)])
-                draws = np.ceil(count / units[label] - 0.01)
+                draws = np.ceil(count / draw_weights[label] - 0.01)
                 wanted = np.floor(requested[slot, at(label)] * rates[label] + dither)
                 taken = max(0.0, min(wanted, draws, spare))
                 spare -= taken
                 cleared[slot] |= (taken > 0) & (taken == draws)
-                thinned[slot, at(label)] = count * (max(draws, 1.0) - taken) / max(draws, 1.0)
+                decremented[slot, at(label)] = count * (max(draws, 1.0) - taken) / max(draws, 1.0)
 
 
 @compiled
-def choose_turns(
+def propose_relabels(
     start: int,
     stop: int,
-    thinned: Array,
+    decremented: Array,
     requested: Array,
     slots: Array,
     labels: Array,
@@ -167,9 +167,9 @@ def choose_turns(
     reaches: Array,
     penalties: Array,
     seed: int,
-    claims: Array,
+    proposals: Array,
 ) -> None:
-    n_trees, n_classes = len(slots), thinned.shape[1]
+    n_trees, n_classes = len(slots), decremented.shape[1]
     order, rivals = np.empty(n_trees, np.int64), np.empty(n_trees, np.int64)
     gains, totals = np.empty(n_trees), np.empty(n_trees)
     for row in range(start, stop):
@@ -177,9 +177,9 @@ def choose_turns(
         for tree in range(n_trees):
             slot = slots[tree, row]
             own, total, rival, rivals[tree] = (
-                summarise(thinned, 2, slot, label)
+                summarise(decremented, 2, slot, label)
                 if n_classes == 2
-                else summarise(thinned, n_classes, slot, label)
+                else summarise(decremented, n_classes, slot, label)
             )
             gains[tree] = own / total if soft else wins(own, label, rival, rivals[tree])
             excess += gains[tree]
@@ -199,11 +199,11 @@ def choose_turns(
             order[place] = cost << 32 | luck << TREE_BITS | tree
         rank = -1
         while excess > 0:
-            previous, rank = rank, _NO_TURN
+            previous, rank = rank, _NO_RELABEL
             for place in range(n_open):
-                rank = min(rank, order[place] if order[place] > previous else _NO_TURN)
+                rank = min(rank, order[place] if order[place] > previous else _NO_RELABEL)
             chosen = rank & ((1 << TREE_BITS) - 1)
-            if rank == _NO_TURN or 2 * excess <= gains[chosen]:
+            if rank == _NO_RELABEL or 2 * excess <= gains[chosen]:
                 break
             excess -= gains[chosen]
             new_label = 1 - label if n_classes == 2 else -1
@@ -214,23 +214,25 @@ def choose_turns(
             if new_label < 0:
                 break
             luck = rank >> TREE_BITS & 127
-            claim = (luck << CLASS_BITS | label) << CLASS_BITS | new_label
-            atomic_max(claims, np.intp(slots[chosen, row]), np.int32(claim))
+            proposal = (luck << CLASS_BITS | label) << CLASS_BITS | new_label
+            atomic_max(proposals, np.intp(slots[chosen, row]), np.int32(proposal))
 
 
 @compiled
-def turn_leaves(
-    start: int, stop: int, counts: Array, claims: Array, units: Array, soft: bool
+def relabel_leaves(
+    start: int, stop: int, counts: Array, proposals: Array, draw_weights: Array, soft: bool
 ) -> None:
     mask = (1 << CLASS_BITS) - 1
     for slot in range(start, stop):
-        if claims[slot] < 0:
+        if proposals[slot] < 0:
             continue
-        old, new = claims[slot] >> CLASS_BITS & mask, claims[slot] & mask
-        given, kept = max(np.rint(counts[slot, old] / units[new]), 1.0), 0.0
+        old, new = proposals[slot] >> CLASS_BITS & mask, proposals[slot] & mask
+        given, kept = max(np.rint(counts[slot, old] / draw_weights[new]), 1.0), 0.0
         if soft:
-            counts[slot, new] += given * units[new]
+            counts[slot, new] += given * draw_weights[new]
         else:
-            kept = np.rint(counts[slot, new] / units[old]) * units[old]
-            counts[slot, new] = max(given, np.floor(kept / units[new] + 1.001)) * units[new]
+            kept = np.rint(counts[slot, new] / draw_weights[old]) * draw_weights[old]
+            counts[slot, new] = (
+                max(given, np.floor(kept / draw_weights[new] + 1.001)) * draw_weights[new]
+            )
         counts[slot, old] = kept

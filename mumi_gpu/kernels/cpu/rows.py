@@ -20,28 +20,28 @@ _TILE = 64
 
 
 @inlined
-def _encode(value: float, keys: Array, row: int, column: int) -> bool:
-    if keys.itemsize == 4:
-        keys[at(row), at(column)] = single_key(value)
+def _encode(value: float, X_encoded: Array, row: int, column: int) -> bool:
+    if X_encoded.itemsize == 4:
+        X_encoded[at(row), at(column)] = single_key(value)
     else:
-        keys[at(row), at(column)] = double_key(value)
+        X_encoded[at(row), at(column)] = double_key(value)
     return abs(value) >= _FLOAT32_OVERFLOW
 
 
 @compiled
 def encode_rows(
-    start: int, stop: int, values: Array, by_column: bool, keys: Array, overflow: Array
+    start: int, stop: int, values: Array, by_column: bool, X_encoded: Array, overflow: Array
 ) -> None:
-    n_features = keys.shape[1]
+    n_features = X_encoded.shape[1]
     overflowed = False
     if by_column:
         for first in range(start, stop, _TILE):
             for column in range(n_features):
                 for row in range(first, min(first + _TILE, stop)):
-                    overflowed |= _encode(values[at(column), at(row)], keys, row, column)
+                    overflowed |= _encode(values[at(column), at(row)], X_encoded, row, column)
     else:
         # One long row vectorises better than many short ones.
-        source, target = values[start:stop].reshape(1, -1), keys[start:stop].reshape(1, -1)
+        source, target = values[start:stop].reshape(1, -1), X_encoded[start:stop].reshape(1, -1)
         for cell in range(source.size):
             overflowed |= _encode(source[0, at(cell)], target, 0, cell)
     if overflowed:
@@ -49,11 +49,11 @@ def encode_rows(
 
 
 @compiled
-def digest_rows(start: int, stop: int, keys: Array, labels: Array, digests: Array) -> None:
+def digest_rows(start: int, stop: int, X_encoded: Array, labels: Array, digests: Array) -> None:
     for row in range(start, stop):
         total = np.uint64(0)
-        for column in range(keys.shape[1]):
-            total += scramble(keys[at(row), at(column)], column)
+        for column in range(X_encoded.shape[1]):
+            total += scramble(X_encoded[at(row), at(column)], column)
         digests[row] = scramble(total, labels[row]) | np.uint64(1)
 
 

@@ -35,10 +35,10 @@ class _Walker(NamedTuple):
 
     words: Array
     shift: int
-    keys: Array  # flat
+    X_encoded: Array  # flat
     gaps: bool  # whether any key is missing
     nodes: Array  # where each walk is
-    rows: Array  # where each moving walk's row begins in `keys`
+    rows: Array  # where each moving walk's row begins in `X_encoded`
     moving: Array  # (2, n): the walks that have not arrived, and their nodes
     first_steps: Array  # [the steps after which most walks have arrived], learnt on the way
     ahead: Array  # [first, stop] of the words to fetch, and how many lines for each `_LANES` walks
@@ -47,7 +47,7 @@ class _Walker(NamedTuple):
 @inlined
 def _step(walker: _Walker, gaps: bool, node: int, row: Any) -> int:
     link, shift = signed(walker.words[at(2 * node + 1)]), walker.shift
-    key = walker.keys[at(integer(row) + (link & ((1 << (shift - 1)) - 1)))]
+    key = walker.X_encoded[at(integer(row) + (link & ((1 << (shift - 1)) - 1)))]
     right = integer(key > walker.words[at(2 * node)])
     if gaps:
         right |= (key == MISSING) & (link >> (shift - 1))
@@ -133,32 +133,32 @@ def _look_ahead(walker: _Walker, roots: Array, tree: int, n_rows: int) -> None:
 
 
 @inlined
-def _block_rows(roots: Array, keys: Array) -> int:
+def _block_rows(roots: Array, X_encoded: Array) -> int:
     """Return enough rows to pay for fetching a tree, or else as many as stay in the cache."""
-    tree_nodes, n_features = (roots[-1] - roots[0]) // len(roots), keys.shape[1]
+    tree_nodes, n_features = (roots[-1] - roots[0]) // len(roots), X_encoded.shape[1]
     most = min(1 << 15, (1 << 31) // n_features)  # offsets within a block have 32 bits
     return max(_WALKS, (1 << 15) // n_features, min(tree_nodes // 2, most))
 
 
 @compiled
-def _open_block(nodes: Array, shift: int, keys: Array) -> tuple[_Walker, Array]:
-    block, gaps, walks = keys.reshape(-1), False, np.empty((4, _WALKS), np.uint32)
+def _open_block(nodes: Array, shift: int, X_encoded: Array) -> tuple[_Walker, Array]:
+    block, gaps, walks = X_encoded.reshape(-1), False, np.empty((4, _WALKS), np.uint32)
     for cell in range(len(block)):
         gaps |= block[cell] == MISSING
-    starts = np.empty(len(keys), np.uint32)
-    for row in range(len(keys)):
-        starts[row] = row * keys.shape[1]
+    starts = np.empty(len(X_encoded), np.uint32)
+    for row in range(len(X_encoded)):
+        starts[row] = row * X_encoded.shape[1]
     state = walks[0], walks[1], walks[2:], np.full(1, 4.5), np.zeros(3, np.int64)
     return _Walker(nodes.reshape(-1), shift, block, gaps, *state), starts
 
 
 @compiled
 def find_leaves(
-    start: int, stop: int, nodes: Array, shift: int, roots: Array, keys: Array, leaves: Array
+    start: int, stop: int, nodes: Array, shift: int, roots: Array, X_encoded: Array, leaves: Array
 ) -> None:
-    size = _block_rows(roots, keys)
-    for first in range(0, len(keys), size):
-        walker, starts = _open_block(nodes, shift, keys[first : first + size])
+    size = _block_rows(roots, X_encoded)
+    for first in range(0, len(X_encoded), size):
+        walker, starts = _open_block(nodes, shift, X_encoded[first : first + size])
         n_together = max(1, _WALKS // len(starts))
         for tree in range(start, stop, n_together):
             some_roots = roots[tree : min(tree + n_together, stop)]
@@ -179,14 +179,14 @@ def collect_rows(
     nodes: Array,
     shift: int,
     roots: Array,
-    keys: Array,
+    X_encoded: Array,
     cell_of_leaf: Array,
     cursors: Array,
     rows: Array,
 ) -> None:
-    size = _block_rows(roots, keys)
-    for first in range(0, len(keys), size):
-        walker, starts = _open_block(nodes, shift, keys[first : first + size])
+    size = _block_rows(roots, X_encoded)
+    for first in range(0, len(X_encoded), size):
+        walker, starts = _open_block(nodes, shift, X_encoded[first : first + size])
         for tree in range(start, stop):
             for begin in range(0, len(starts), _WALKS):
                 some = starts[begin : begin + _WALKS]
@@ -245,7 +245,7 @@ def tally_votes(
     nodes: Array,
     shift: int,
     roots: Array,
-    keys: Array,
+    X_encoded: Array,
     counts: Array,
     weights: Array,
     soft: bool,
@@ -253,12 +253,12 @@ def tally_votes(
     shares: Array,
     winners: Array,
 ) -> None:
-    total, size = 0.0, _block_rows(roots, keys)
+    total, size = 0.0, _block_rows(roots, X_encoded)
     for weight in weights:
         total += weight
     for first in range(start, stop, size):
         last = min(first + size, stop)
-        walker, starts = _open_block(nodes, shift, keys[first:last])
+        walker, starts = _open_block(nodes, shift, X_encoded[first:last])
         sums, rows = shares[first:last], np.arange(last - first).astype(np.uint32)
         n_open, tree, cast, next_exit = len(rows), 0, 0.0, 0
         while n_open and tree < len(roots):

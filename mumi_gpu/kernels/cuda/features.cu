@@ -1,20 +1,20 @@
-// What its leaves tell about a training row. Twin: evidence.py.
+// What its leaves tell about a training row. Twin: features.py.
 
-#define N_EVIDENCE 26
-#define N_POOLED (N_EVIDENCE - 3)
+#define N_LEAF_FEATURES 26
+#define N_POOLED (N_LEAF_FEATURES - 3)
 #define INNER 64
 #define OUTER 32
 
 // One thread a row, with its sums in registers. `leaves` is (n_trees, n_rows).
 extern "C" __global__ void __launch_bounds__(256, 1)
-    pool_evidence(i64 n_rows, const float* counts, const int* leaves, const int* labels,
-                  const double* rates, const double* units, double* evidence, i64 n_trees,
+    pool_leaf_features(i64 n_rows, const float* counts, const int* leaves, const int* labels,
+                  const double* rates, const double* draw_weights, double* leaf_features, i64 n_trees,
                   i64 n_classes) {
     i64 row = thread_index();
     if (row >= n_rows) return;
     int label = labels[row];
     double rate = fmax(rates[row], 1e-3), missed = exp(-rate),
-           size = units[row] * rate / (1 - missed);
+           size = draw_weights[row] * rate / (1 - missed);
     double sums[N_POOLED] = {};
     for (i64 tree = 0; tree < n_trees; ++tree) {
         int index = leaves[tree * n_rows + row];
@@ -53,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(256, 1)
 #pragma unroll
         for (int term = 0; term < N_POOLED; ++term) sums[term] += terms[term];
     }
-    double* pooled = evidence + row * N_EVIDENCE;
+    double* pooled = leaf_features + row * N_LEAF_FEATURES;
 #pragma unroll
     for (int term = 0; term < N_POOLED; ++term) pooled[term] = sums[term] / n_trees;
     pooled[N_POOLED] = sums[2] / n_trees * (1 - missed) / (missed + 0.02);
@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(256, 1)
 
 // One thread a row. A warp reads each weight together, as one broadcast.
 extern "C" __global__ void __launch_bounds__(256, 1)
-    run_network(i64 n_rows, const double* evidence, const int* labels, const double* first,
+    run_network(i64 n_rows, const double* leaf_features, const int* labels, const double* first,
                 const double* class_offsets, const double* second, const double* last,
                 double* outputs) {
     i64 row = thread_index();
@@ -73,8 +73,8 @@ extern "C" __global__ void __launch_bounds__(256, 1)
     for (int unit = 0; unit < INNER; ++unit)
         inner[unit] = class_offsets[labels[row] * INNER + unit];
 #pragma unroll 1
-    for (int index = 0; index < N_EVIDENCE; ++index) {
-        double value = evidence[row * N_EVIDENCE + index];
+    for (int index = 0; index < N_LEAF_FEATURES; ++index) {
+        double value = leaf_features[row * N_LEAF_FEATURES + index];
 #pragma unroll
         for (int unit = 0; unit < INNER; ++unit) inner[unit] += value * first[index * INNER + unit];
     }

@@ -5,7 +5,7 @@
 
 #define TREE_BITS 20
 #define CLASS_BITS 12
-#define NO_TURN 0x7FFFFFFFFFFFFFFFll
+#define NO_RELABEL 0x7FFFFFFFFFFFFFFFll
 
 // One thread a leaf.
 extern "C" __global__ void store_leaves(i64 n_items, Node* nodes, float* counts, const int* places,
@@ -60,31 +60,31 @@ extern "C" __global__ void measure_cover(i64 n_rows, const float* copies, const 
 }
 
 // One thread a row in a tree. Rows that share a leaf write the same values.
-extern "C" __global__ void thin_leaves(i64 n_cells, const float* copies, const int* requested,
+extern "C" __global__ void decrement_counts(i64 n_cells, const float* copies, const int* requested,
                                        const int* slots, const int* labels, const double* rates,
-                                       const double* units, i64 least_draws, i64 seed,
-                                       float* thinned, bool* cleared, i64 n_rows, i64 n_classes) {
+                                       const double* draw_weights, i64 least_draws, i64 seed,
+                                       float* decremented, bool* cleared, i64 n_rows, i64 n_classes) {
     i64 cell = thread_index();
     if (cell >= n_cells) return;
     i64 first = slots[cell] * n_classes;
     double dither = uniform(seed, cell / n_rows), spare = -least_draws;
     for (int label = 0; label < n_classes; ++label)
-        spare += ceil(copies[first + label] / units[label] - 0.01);
+        spare += ceil(copies[first + label] / draw_weights[label] - 0.01);
     for (int label = 0; label < n_classes; ++label) {
-        double count = copies[first + label], draws = ceil(count / units[label] - 0.01);
+        double count = copies[first + label], draws = ceil(count / draw_weights[label] - 0.01);
         double wanted = floor(requested[first + label] * rates[label] + dither);
         double taken = fmax(0.0, fmin(fmin(wanted, draws), spare));
         spare -= taken;
         if (taken > 0 && taken == draws) cleared[slots[cell]] = true;
-        thinned[first + label] = (float)(count * (fmax(draws, 1.0) - taken) / fmax(draws, 1.0));
+        decremented[first + label] = (float)(count * (fmax(draws, 1.0) - taken) / fmax(draws, 1.0));
     }
 }
 
 // One thread a row. `order` (n_trees, n_rows) is scratch for the ranks of its leaves.
-extern "C" __global__ void choose_turns(i64 n_rows, const float* thinned, const int* requested,
+extern "C" __global__ void propose_relabels(i64 n_rows, const float* decremented, const int* requested,
                                         const int* slots, const int* labels, const double* targets,
                                         i64 soft, const double* reaches, const double* penalties,
-                                        i64 seed, int* claims, i64 n_trees, i64 n_classes,
+                                        i64 seed, int* proposals, i64 n_trees, i64 n_classes,
                                         i64* order) {
     i64 row = thread_index();
     if (row >= n_rows) return;
@@ -92,7 +92,7 @@ extern "C" __global__ void choose_turns(i64 n_rows, const float* thinned, const 
     double excess = -targets[row] * n_trees;
     for (i64 tree = 0; tree < n_trees; ++tree) {
         i64 slot = slots[tree * n_rows + row];
-        Summary leaf(thinned, slot, label, n_classes);
+        Summary leaf(decremented, slot, label, n_classes);
         double gain = soft ? leaf.own / leaf.total : leaf.wins,
                moved = soft ? leaf.own : leaf.own - leaf.rival;
         excess += gain;
@@ -102,42 +102,42 @@ extern "C" __global__ void choose_turns(i64 n_rows, const float* thinned, const 
         i64 cost = __float_as_uint((float)(leaf.total + penalties[label] * n_opposed));
         i64 luck = scramble(seed, row * n_trees + tree) >> (32 + TREE_BITS);
         order[tree * n_rows + row] =
-            gain > 0 && moved <= reaches[label] ? cost << 32 | luck << TREE_BITS | tree : NO_TURN;
+            gain > 0 && moved <= reaches[label] ? cost << 32 | luck << TREE_BITS | tree : NO_RELABEL;
     }
     while (excess > 0) {
-        i64 rank = NO_TURN;
+        i64 rank = NO_RELABEL;
         for (i64 tree = 0; tree < n_trees; ++tree) rank = min(rank, order[tree * n_rows + row]);
-        if (rank == NO_TURN) return;
+        if (rank == NO_RELABEL) return;
         i64 chosen = rank & ((1 << TREE_BITS) - 1), slot = slots[chosen * n_rows + row];
-        Summary leaf(thinned, slot, label, n_classes);
+        Summary leaf(decremented, slot, label, n_classes);
         double gain = soft ? leaf.own / leaf.total : 1;
         if (2 * excess <= gain) return;
-        order[chosen * n_rows + row] = NO_TURN, excess -= gain;
+        order[chosen * n_rows + row] = NO_RELABEL, excess -= gain;
         int new_label = n_classes == 2 ? 1 - label : -1;
         for (i64 step = 0; step < n_trees && new_label < 0; ++step)
             new_label =
-                Summary(thinned, slots[(chosen + step) % n_trees * n_rows + row], label, n_classes)
+                Summary(decremented, slots[(chosen + step) % n_trees * n_rows + row], label, n_classes)
                     .rival_label;
         if (new_label < 0) return;
         int luck = rank >> TREE_BITS & 127;
-        atomicMax(claims + slot, (luck << CLASS_BITS | label) << CLASS_BITS | new_label);
+        atomicMax(proposals + slot, (luck << CLASS_BITS | label) << CLASS_BITS | new_label);
     }
 }
 
 // One thread a slot.
-extern "C" __global__ void turn_leaves(i64 n_slots, float* counts, const int* claims,
-                                       const double* units, i64 soft, i64 n_classes) {
+extern "C" __global__ void relabel_leaves(i64 n_slots, float* counts, const int* proposals,
+                                       const double* draw_weights, i64 soft, i64 n_classes) {
     i64 slot = thread_index();
-    if (slot >= n_slots || claims[slot] < 0) return;
-    int mask = (1 << CLASS_BITS) - 1, from = claims[slot] >> CLASS_BITS & mask,
-        to = claims[slot] & mask;
+    if (slot >= n_slots || proposals[slot] < 0) return;
+    int mask = (1 << CLASS_BITS) - 1, from = proposals[slot] >> CLASS_BITS & mask,
+        to = proposals[slot] & mask;
     counts += slot * n_classes;
-    double given = fmax(rint(counts[from] / units[to]), 1.0), kept = 0;
+    double given = fmax(rint(counts[from] / draw_weights[to]), 1.0), kept = 0;
     if (soft) {
-        counts[to] = (float)(counts[to] + given * units[to]);
+        counts[to] = (float)(counts[to] + given * draw_weights[to]);
     } else {
-        kept = rint(counts[to] / units[from]) * units[from];
-        counts[to] = (float)(fmax(given, floor(kept / units[to] + 1.001)) * units[to]);
+        kept = rint(counts[to] / draw_weights[from]) * draw_weights[from];
+        counts[to] = (float)(fmax(given, floor(kept / draw_weights[to] + 1.001)) * draw_weights[to]);
     }
     counts[from] = (float)kept;
 }

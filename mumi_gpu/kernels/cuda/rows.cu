@@ -11,24 +11,24 @@ __device__ inline double as_double(double value) { return value; }
 #endif
 
 // One thread a cell of keys (n_rows, n_features). With by_column, values is (n_features, n_rows).
-extern "C" __global__ void encode_rows(i64 n_cells, const Value* values, i64 by_column, KEY* keys,
+extern "C" __global__ void encode_rows(i64 n_cells, const Value* values, i64 by_column, KEY* X_encoded,
                                        int* overflow, i64 n_rows, i64 n_features) {
     i64 cell = thread_index();
     if (cell >= n_cells) return;
     Value value = values[by_column ? cell % n_features * n_rows + cell / n_features : cell];
     u32 bits = as_single(value);
-    keys[cell] = sizeof(KEY) == 4 ? (KEY)single_key(bits) : (KEY)double_key(as_double(value));
+    X_encoded[cell] = sizeof(KEY) == 4 ? (KEY)single_key(bits) : (KEY)double_key(as_double(value));
     if ((bits & 0x7FFFFFFF) == 0x7F800000) *overflow = 1;
 }
 
 // One thread a row.
-extern "C" __global__ void digest_rows(i64 n_rows, const u32* keys, const int* labels, u64* digests,
+extern "C" __global__ void digest_rows(i64 n_rows, const u32* X_encoded, const int* labels, u64* digests,
                                        i64 n_features) {
     i64 row = thread_index();
     if (row >= n_rows) return;
     u64 total = 0;
     for (i64 column = 0; column < n_features; ++column)
-        total += scramble(keys[row * n_features + column], column);
+        total += scramble(X_encoded[row * n_features + column], column);
     digests[row] = scramble(total, labels[row]) | 1;
 }
 

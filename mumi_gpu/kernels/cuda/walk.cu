@@ -17,14 +17,14 @@ struct Row {
 
 // Every thread of the block calls this. The block's rows are listed from rows[0], or, without that
 // list, numbered from `first`.
-__device__ inline Row load_rows(const KEY* keys, i64 n_features, const int* rows, i64 first,
+__device__ inline Row load_rows(const KEY* X_encoded, i64 n_features, const int* rows, i64 first,
                                 int n) {
     int own = threadIdx.x < n ? threadIdx.x : 0;
-    if (!TILED) return Row{keys + (rows ? rows[own] : first + own) * n_features};
+    if (!TILED) return Row{X_encoded + (rows ? rows[own] : first + own) * n_features};
     KEY* tile = (KEY*)shared;
     // Eight neighbouring threads fetch one 32-byte sector of a row.
     for (int place = threadIdx.x / 8; place < n; place += blockDim.x / 8) {
-        const KEY* source = keys + (rows ? rows[place] : first + place) * n_features;
+        const KEY* source = X_encoded + (rows ? rows[place] : first + place) * n_features;
         for (int feature = threadIdx.x % 8; feature < n_features; feature += 8)
             tile[feature * blockDim.x + place] = source[feature];
     }
@@ -63,11 +63,11 @@ __device__ inline void descend(const Node* __restrict__ nodes, int shift, const 
 // One thread a cell of leaves (n_trees, n_rows): requests are small, and this gives them most
 // threads.
 extern "C" __global__ void find_leaves(i64 n_cells, const Node* __restrict__ nodes, i64 shift,
-                                       const int* roots, const KEY* keys, int* leaves, i64 n_rows,
+                                       const int* roots, const KEY* X_encoded, int* leaves, i64 n_rows,
                                        i64 n_features) {
     i64 cell = thread_index();
     if (cell >= n_cells) return;
-    const KEY* row = keys + cell % n_rows * n_features;
+    const KEY* row = X_encoded + cell % n_rows * n_features;
     int index = roots[cell / n_rows];
     for (Node node = nodes[index]; node.link; node = nodes[index])
         index += next_offset(node, shift, row);
@@ -78,10 +78,10 @@ extern "C" __global__ void find_leaves(i64 n_cells, const Node* __restrict__ nod
 // is given. The order within a cell is arbitrary.
 extern "C" __global__ void __launch_bounds__(256, 3)
     collect_rows(i64 n_rows, const Node* __restrict__ nodes, i64 shift, const int* roots,
-                 const KEY* keys, const int* cell_of_leaf, i64* cursors, int* rows, i64 n_trees,
+                 const KEY* X_encoded, const int* cell_of_leaf, i64* cursors, int* rows, i64 n_trees,
                  i64 n_features) {
     i64 first = (i64)blockIdx.x * blockDim.x;
-    Row row = load_rows(keys, n_features, nullptr, first, min(n_rows - first, (i64)blockDim.x));
+    Row row = load_rows(X_encoded, n_features, nullptr, first, min(n_rows - first, (i64)blockDim.x));
     if (thread_index() >= n_rows) return;
     for (int tree = 0; tree < n_trees; tree += WALKS) {
         int leaves[WALKS];
@@ -110,13 +110,13 @@ extern "C" __global__ void __launch_bounds__(256, 3)
 // full. Their number stays on the device, in n_open[1], and the host never waits for it.
 extern "C" __global__ void __launch_bounds__(256, 3)
     tally_votes(i64 n_rows, const Node* __restrict__ nodes, i64 shift, const int* roots,
-                const KEY* keys, const float* __restrict__ counts,
+                const KEY* X_encoded, const float* __restrict__ counts,
                 const double* __restrict__ weights, i64 soft, i64 early_exit, double* shares,
                 int* winners, i64 n_trees, i64 n_features, i64 n_classes, i64 first_tree,
                 i64 last_tree, const int* open_rows, int* next_rows, int* n_open) {
     i64 first = (i64)blockIdx.x * blockDim.x, n = open_rows ? n_open[0] : n_rows;
     if (first >= n) return;
-    Row row = load_rows(keys, n_features, open_rows ? open_rows + first : nullptr, first,
+    Row row = load_rows(X_encoded, n_features, open_rows ? open_rows + first : nullptr, first,
                         min(n - first, (i64)blockDim.x));
     if (thread_index() >= n) return;
     i64 index = open_rows ? open_rows[thread_index()] : thread_index();

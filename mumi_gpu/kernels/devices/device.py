@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mumi_gpu.kernels.cpu import features as evidence
-from mumi_gpu.kernels.cpu import grow, leaves, rows, walk
+from mumi_gpu.kernels.cpu import features, grow, leaves, rows, walk
 from mumi_gpu.kernels.cpu.common import Array
 from mumi_gpu.kernels.cpu.split import SplitRule
 from mumi_gpu.kernels.devices.threads import Item
@@ -211,7 +210,7 @@ class Device(ABC):
         self._run(leaves.measure_cover, (n_rows, 1, 5 * n_trees), args, (n_trees, len(chances)))
         return n_covered
 
-    def thin_leaves(
+    def decrement_counts(
         self, copy: LeafCopies, rates: Array, units: Array, least_draws: int, seed: int
     ) -> tuple[Array, Array]:
         """Take the rows' expected draws out, in whole draws and leaving at least `least_draws`.
@@ -219,12 +218,17 @@ class Device(ABC):
         Returns the new counts, and for each slot whether a class has gone from it.
         """
         n_trees, n_rows = copy.slots.shape
-        thinned, cleared = self.xp.zeros_like(copy.counts), self.xp.zeros(len(copy.counts), bool)
-        args = (*copy, rates, units, least_draws, seed, thinned, cleared)
-        self._run(leaves.thin_leaves, (n_trees, n_rows, 4 * len(rates)), args, (n_rows, len(rates)))
-        return thinned, cleared
+        decremented, cleared = (
+            self.xp.zeros_like(copy.counts),
+            self.xp.zeros(len(copy.counts), bool),
+        )
+        args = (*copy, rates, units, least_draws, seed, decremented, cleared)
+        self._run(
+            leaves.decrement_counts, (n_trees, n_rows, 4 * len(rates)), args, (n_rows, len(rates))
+        )
+        return decremented, cleared
 
-    def choose_turns(
+    def propose_relabels(
         self,
         copy: LeafCopies,
         targets: Array,
@@ -240,30 +244,30 @@ class Device(ABC):
         counts as ``penalties[label]`` larger for each requested row of another class in it.
         """
         n_trees, n_rows = copy.slots.shape
-        claims = self.xp.full(len(copy.counts), -1, np.int32)
-        args = (*copy, targets, soft, reaches, penalties, seed, claims)
+        proposals = self.xp.full(len(copy.counts), -1, np.int32)
+        args = (*copy, targets, soft, reaches, penalties, seed, proposals)
         self._run(
-            leaves.choose_turns,
+            leaves.propose_relabels,
             (n_rows, 1, 5 * n_trees * len(reaches)),
             args,
             (n_trees, len(reaches)),
         )
-        return claims
+        return proposals
 
-    def turn_leaves(self, counts: Array, claims: Array, units: Array, soft: bool) -> None:
+    def relabel_leaves(self, counts: Array, proposals: Array, units: Array, soft: bool) -> None:
         """Hand the claimed leaves to their new classes, in whole draws like any other."""
-        args = (counts, claims, units, soft)
-        self._run(leaves.turn_leaves, (len(claims), 1, 2), args, counts.shape[1:])
+        args = (counts, proposals, units, soft)
+        self._run(leaves.relabel_leaves, (len(proposals), 1, 2), args, counts.shape[1:])
 
-    def pool_evidence(
+    def pool_leaf_features(
         self, counts: Array, found: Array, labels: Array, rates: Array, units: Array
     ) -> Array:
         """Average statistics of each row's leaves, starting with its hard and its soft vote."""
         (n_trees, n_rows), n_classes = found.shape, counts.shape[1]
-        pooled = self.xp.zeros((n_rows, evidence.N_EVIDENCE))
+        pooled = self.xp.zeros((n_rows, features.N_LEAF_FEATURES))
         args = (counts, found, labels, rates, units, pooled)
         self._run(
-            evidence.pool_evidence,
+            features.pool_leaf_features,
             (n_rows, 1, 10 * n_trees * n_classes),
             args,
             (n_trees, n_classes),
@@ -282,5 +286,5 @@ class Device(ABC):
         """Run two ReLU layers and a linear one. `second` and `last` end in their offsets."""
         outputs = self.xp.empty(len(pooled))
         args = (pooled, labels, first, class_offsets, second, last, outputs)
-        self._run(evidence.run_network, (len(pooled), 1, 400), args, ())
+        self._run(features.run_network, (len(pooled), 1, 400), args, ())
         return outputs

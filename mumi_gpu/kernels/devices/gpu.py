@@ -125,7 +125,7 @@ class Gpu(Device):
                 self._launch_tiled(twin, everything)
             case "tally_votes":
                 self._tally_votes(twin, everything, n_trees=sizes[0], n_classes=sizes[2])
-            case "choose_turns":
+            case "propose_relabels":
                 ranks = self.xp.empty(args[2].shape, np.int64)
                 self._launch(twin, n_threads, (*everything, ranks))
             case "grow_trees":
