@@ -7,9 +7,10 @@ used, which leaves all of them free for `bench.forgetting` to judge the result.
 """
 
 import argparse
+import copy
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,11 +19,12 @@ from safetensors.numpy import save_file
 from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
-from bench.cases import CPU, GROUP_ROWS, Case, make_case
+from bench.cases import GROUP_ROWS, Case, make_case
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu._methods.local import method as local
+from mumi_gpu._methods.base import Request
 from mumi_gpu._methods.local import out_of_bag
-from mumi_gpu._model import Model, Request
+from mumi_gpu._methods.local.method import Local, State
+from mumi_gpu._model import Model
 from mumi_gpu.kernels.cpu.common import Array
 from mumi_gpu.kernels.cpu.features import HIDDEN, N_LEAF_FEATURES
 
@@ -38,24 +40,23 @@ class Group(NamedTuple):
     drops: Array
 
 
-def _evidence(case: Case, model: Model, chosen: Array) -> tuple[Array, Array]:
-    rows = case.rows.take(chosen)
-    leaves = CPU.find_leaves(model.forest.original, rows.keys)
-    return out_of_bag.leaf_features_of(model, leaves, rows.labels, None), rows.labels
+def _features(case: Case, model: Model, chosen: Array) -> tuple[Array, Array]:
+    leaves, labels = model.forest.find_leaves(case.rows.compared[chosen]), case.labels[chosen]
+    return out_of_bag.leaf_features_of(model, leaves, labels, None), labels
 
 
 def _observe(
     case: Case, model: Model, soft: bool, rises: Array, rng: np.random.Generator
 ) -> list[Group]:
-    leaf_features, labels = _evidence(case, model, case.probes)
+    leaf_features, labels = _features(case, model, case.probes)
     drops, groups = leaf_features[:, int(soft)] - case.unseen_votes[:, int(soft)], []
     blank = out_of_bag.blank_class_means(model.forest.n_classes)
     for label in rng.permutation(np.unique(labels))[:3]:
         members = rng.permutation(np.flatnonzero(labels == label))
-        # A model that never saw its training rows has a class_means of only the rows it has forgotten.
+        # A model that never saw its training rows has means of only those it has forgotten.
         for known in (members, members[: int(GROUP_ROWS ** rng.random())]):
             class_means = out_of_bag.update_class_means(
-                model, blank, leaf_features[known], labels[known]
+                model, model.states[Local.name].n_rows, blank, leaf_features[known], labels[known]
             )[0]
             chosen = rng.choice(known, min(len(known), GROUP_ROWS), replace=False)
             inputs = out_of_bag.class_inputs(model, class_means, soft)[label]
@@ -68,25 +69,27 @@ def _stream(
 ) -> Iterator[Group]:
     """Observe a forest along a stream of requests.
 
-    Later requests turn back some leaves, so the votes of the first rows rise again. Each request
-    learns to fall further by that rise so far, which keeps the mean over all forgotten rows right.
+    Later requests relabel some leaves, so the votes of the first rows rise again. Each request
+    learns to drop further by that rise so far, which keeps the mean over all forgotten rows right.
     """
-    forest, n_rows = case.model.forest, len(case.rows.labels)
-    arrays = {name: getattr(forest, name).copy() for name in ("nodes", "counts", "parents")}
-    model = case.model._replace(forest=replace(forest, **arrays))
-    model = out_of_bag.with_sample(model, case.rows.take(case.probes), None, network)
+    model, n_rows, method = copy.deepcopy(case.model), len(case.labels), Local(lambda: network)
+    forest, settings = model.forest, SimpleNamespace(voting="soft" if soft else "hard")
+    probed = forest.find_leaves(case.rows.compared[case.probes]), case.labels[case.probes], None
+    start = out_of_bag.estimate(model, *model.states[Local.name], *probed, False, method.network)
+    model = model.with_state(Local.name, State(0, start.class_means))
     others = rng.permutation(np.setdiff1d(np.arange(n_rows), case.probes))
     share = out_of_bag.MOST_FORGOTTEN * rng.random() ** 1.5
     requests = np.array_split(others[: max(N_REQUESTS, int(share * n_rows))], N_REQUESTS)
     for step, chosen in enumerate(requests):
-        rows = case.rows.take(chosen)
-        request = Request(rows, chosen, None, np.bincount(rows.labels, minlength=forest.n_classes))
-        model = local.plan(model, request, soft, False, network).apply(Journal())
-        model = model._replace(forgotten=model.forgotten + request.class_rows)
+        own = case.labels[chosen]
+        class_rows = np.bincount(own, minlength=forest.n_classes)
+        request = Request(case.rows.take(chosen), own, own, chosen, chosen, None, class_rows)
+        model, _ = method.plan(model, request, settings, Journal())(Journal())
+        model = model._replace(masked=model.masked + class_rows)
         if step == 0:
-            first, labels = _evidence(case, model, chosen)
+            first, labels = _features(case, model, chosen)
         elif step in (2, N_REQUESTS - 1):
-            changes = (_evidence(case, model, requests[0])[0] - first)[:, int(soft)]
+            changes = (_features(case, model, requests[0])[0] - first)[:, int(soft)]
             # The first request's own share of the stream is made up for; few rows are not trusted.
             sums = np.bincount(labels, changes * (step + 1) / step, forest.n_classes)
             rises = sums / (np.bincount(labels, minlength=forest.n_classes) + 1)
@@ -110,7 +113,7 @@ def fit_network(groups: list[Group], n_steps: int) -> out_of_bag.Network:
     classes = np.array([group.class_inputs for group in groups])
     centre = np.append(leaf_features.mean(axis=0), classes.mean(axis=0)[:-1])
     scale = np.append(leaf_features.std(axis=0), classes.std(axis=0)[:-1])
-    scale[scale < 1e-9] = np.inf  # the first round has no forgotten
+    scale[scale < 1e-9] = np.inf  # the first round has no forgotten rows
     rng = np.random.default_rng(0)
     shapes = [(len(centre) + 1, HIDDEN[0]), (HIDDEN[0] + 1, HIDDEN[1]), (HIDDEN[1] + 1, 1)]
     layers = [(rng.normal(size=shape) / np.sqrt(shape[0])).astype(np.float32) for shape in shapes]

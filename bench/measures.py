@@ -28,9 +28,14 @@ def score(model: Any, rows: Labelled, metric: str) -> float:
     return float(scorer(y == model.classes_[1], model.predict_proba(X)[:, 1]))
 
 
+def recalls(model: Any, rows: Labelled) -> NDArray[np.float64]:
+    right = model.predict(rows[0]) == rows[1]
+    return np.array([right[rows[1] == label].mean() for label in np.unique(rows[1])])
+
+
 def confidence(model: Any, rows: Labelled) -> NDArray[np.float64]:
     X, y = rows
-    return np.asarray(model.predict_proba(X)[np.arange(len(y)), np.searchsorted(model.classes_, y)])
+    return np.asarray((model.predict_proba(X) * (y[:, None] == model.classes_)).sum(axis=1))
 
 
 def membership_auc(model: Any, forgotten: Labelled, held_out: Labelled) -> float:
@@ -47,11 +52,15 @@ def jitter(
 
 
 def near_copies(
-    X: NDArray[Any], y: NDArray[Any], rng: np.random.Generator
+    X: NDArray[Any], y: NDArray[Any], rng: np.random.Generator, n_copies: int = 10
 ) -> tuple[NDArray[Any], NDArray[Any], NDArray[np.intp]]:
-    """Replace the last 200 rows with ten near-copies each of 20 of them, and list them."""
-    rows, records = np.arange(len(y) - 200, len(y)), np.repeat(np.arange(len(y) - 20, len(y)), 10)
-    return np.vstack([X[:-200], jitter(X[records], X, rng)]), np.r_[y[:-200], y[records]], rows
+    """Replace the last rows with near-copies of 20 of them, and list those."""
+    n = 20 * n_copies
+    rows, records = (
+        np.arange(len(y) - n, len(y)),
+        np.repeat(np.arange(len(y) - 20, len(y)), n_copies),
+    )
+    return np.vstack([X[:-n], jitter(X[records], X, rng)]), np.r_[y[:-n], y[records]], rows
 
 
 def compare(
@@ -83,5 +92,6 @@ def compare(
         "distance": float(np.abs(ours - np.array(theirs)).mean() / floor) if floor else np.nan,
         "membership AUC": membership_auc(model, forgotten, held_out),
         "AUC gap": float(gap(membership_auc, forgotten, held_out)),
+        "recall gap": float(np.abs(gap(recalls, held_out)).mean()),
         "score gap": float(gap(score, held_out, metric)),
     }

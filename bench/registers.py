@@ -1,25 +1,40 @@
 """Compile every kernel variant with NVRTC, which needs no GPU, and report its registers."""
 
 import argparse
+import importlib
+import pkgutil
 import re
+from collections.abc import Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
 import pandas as pd
 
+from mumi_gpu import kernels
 from mumi_gpu.kernels.devices.gpu import OPTIONS, kernel_source
+from mumi_gpu.kernels.devices.kernel import Kernel
 
-_LAYOUTS = [("u32", "u32"), ("u64", "u32"), ("u64", "u64")]
-VARIANTS: list[tuple[str, dict[str, Any]]] = [
-    *(
-        ("walk", {"WORD": word, "KEY": key, "TILED": tiled, "REGISTER_CLASSES": n_classes})
-        for (word, key), tiled, n_classes in product(_LAYOUTS, (0, 1), (0, 2, 8))
-    ),
-    *(("rows", {"KEY": key, "VALUE_BYTES": size}) for key, size in product(("u32", "u64"), (4, 8))),
-    *(("leaves", {"WORD": word}) for word in ("u32", "u64")),
-    ("features", {}),
-    ("grow", {}),
-]
+
+def all_kernels() -> list[Kernel]:
+    modules = [
+        importlib.import_module(module.name)
+        for module in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}.")
+    ]
+    found = (value for module in modules for value in vars(module).values())
+    return [value for value in found if isinstance(value, Kernel)]
+
+
+def all_variants() -> list[tuple[str, dict[str, int]]]:
+    """Return each file with each set of macros that any of its kernels may be compiled with."""
+    macros: dict[str, dict[str, Sequence[int]]] = {}
+    for kernel in all_kernels():
+        macros.setdefault(kernel.file, {}).update(dict.fromkeys(kernel.widths, (4, 8)))
+        macros[kernel.file].update(kernel.options)
+    return [
+        (file, dict(zip(choices, values, strict=True)))
+        for file, choices in macros.items()
+        for values in product(*choices.values())
+    ]
 
 
 class Usage(NamedTuple):
@@ -53,7 +68,7 @@ def main() -> None:
     parser.add_argument("--architecture", default="sm_90")
     architecture = parser.parse_args().architecture
     table = pd.DataFrame(
-        [usage for variant in VARIANTS for usage in compile_variant(*variant, architecture)]
+        [usage for variant in all_variants() for usage in compile_variant(*variant, architecture)]
     )
     summary = table.groupby("kernel").agg(
         fewest_registers=("registers", "min"),

@@ -6,9 +6,10 @@ from hypothesis import HealthCheck, settings
 
 from mumi_gpu import kernels
 from mumi_gpu._sample_data import make_collisions
-from mumi_gpu._training import trainers as _train
-
-from .harness import cupy as stand_in
+from mumi_gpu._training import trainers
+from mumi_gpu.kernels import grow
+from mumi_gpu.kernels.devices import gpu
+from tests.harness import cupy as stand_in
 
 settings.register_profile(
     "seeded",
@@ -27,9 +28,13 @@ def emulated(monkeypatch):
     if sys.platform != "linux" or not shutil.which("g++"):
         pytest.skip("the kernel harness needs Linux and g++")
     monkeypatch.setitem(sys.modules, "cupy", stand_in)
-    monkeypatch.setattr(_train, "has_cuml", lambda: False)
+    monkeypatch.setattr(trainers, "has_cuml", lambda: False)
     monkeypatch.setattr(stand_in, "downloads", [])
     monkeypatch.setattr(stand_in, "launches", [])
+    monkeypatch.setattr(stand_in, "allocator", stand_in.MemoryPool().malloc)
+    # Small tiles are quick to emulate, and send modest nodes through the stages for large ones.
+    monkeypatch.setattr(grow, "BLOCKS", (32, 64))
+    gpu.card_of.cache_clear()
     kernels.gpu_problem.cache_clear()
     yield stand_in
     kernels.gpu_problem.cache_clear()
@@ -38,7 +43,7 @@ def emulated(monkeypatch):
 @pytest.fixture
 def cupy(request, monkeypatch):
     """The real CuPy on a GPU, or else the stand-in. scikit-learn trains, so that devices agree."""
-    monkeypatch.setattr(_train, "has_cuml", lambda: False)
+    monkeypatch.setattr(trainers, "has_cuml", lambda: False)
     return sys.modules["cupy"] if HAS_GPU else request.getfixturevalue("emulated")
 
 

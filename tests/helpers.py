@@ -1,17 +1,24 @@
+import pickle
+
 import numpy as np
 
 from mumi_gpu import MUMIForestClassifier
-from mumi_gpu._forest.forest import FREE
-from mumi_gpu._io import storage as _storage
+from mumi_gpu._io import state
+from mumi_gpu.kernels.cpu.nodes import FREE
 
 
-def fit(X, y, device="cpu", **params):
+def fit(X, y, device="cpu", ids=None, sample_weight=None, **params):
     params = {"n_estimators": 12, "random_state": 0} | params
-    return MUMIForestClassifier(device=device, **params).fit(X, y)
+    return MUMIForestClassifier(device=device, **params).fit(X, y, sample_weight, ids=ids)
 
 
 def adopt(forest, *rows, device="cpu", **params):
     return MUMIForestClassifier.from_forest(forest, *rows, device=device, random_state=0, **params)
+
+
+def without_rows(model):
+    """Return the model as it is after a save and a load."""
+    return pickle.loads(pickle.dumps(model))
 
 
 def without(X, y, rows):
@@ -29,37 +36,60 @@ def blobs(n_rows, n_features, n_classes, seed=0, missing=0.0):
 
 
 def snapshot(model):
-    return _storage.flatten(model._model)
+    return state.flatten(model._model)
 
 
 def assert_same_state(first, second):
     assert first[0] == second[0]
     assert first[1].keys() == second[1].keys()
     for name, array in first[1].items():
-        if name == "context":  # sums of floats, in each device's order
-            np.testing.assert_allclose(array, second[1][name], rtol=1e-9, atol=1e-12)
-        else:
-            np.testing.assert_array_equal(array, second[1][name], err_msg=name)
+        np.testing.assert_array_equal(array, second[1][name], err_msg=name)
 
 
 def assert_tidy(model):
     """Every slot is reachable or blank, and votes and parents agree with counts and children."""
     forest = model._model.forest
-    nodes, counts, parents = map(
-        forest.device.to_host, (forest.nodes, forest.counts, forest.parents)
-    )
+    nodes, counts, parents = map(forest.device.to_host, forest.slots)
     reached = np.zeros(len(nodes), bool)
     for index in range(len(forest.weights)):
         tree, slots = forest.read(index)
         reached[slots] = True
         leaves, splits = slots[tree.left == 0], slots[tree.left > 0]
         assert (counts[leaves].sum(axis=1) > 0).all()
-        assert not counts[splits].any()
+        assert (counts[splits] <= 0).all()
         np.testing.assert_array_equal(nodes[leaves, 0] & 0xFFFF, counts[leaves].argmax(axis=1))
         np.testing.assert_array_equal(slots[1::2] + parents[slots[1::2] // 2], splits)
     assert not nodes[~reached].any()
     assert not counts[~reached].any()
     np.testing.assert_array_equal(parents != FREE, reached[::2])
+    if model.holds_rows_ and "leaf_index" in model._model.store.derived:
+        _assert_index_is_sorted(forest, model._model.store, counts)
+
+
+def _assert_index_is_sorted(forest, store, counts):
+    """Each remaining row's entry lies in the range of the leaf that the row reaches."""
+    index, labels = store.derived["leaf_index"], store.host_labels()
+    entries = forest.device.to_host(index._entries.entries)
+    rows = np.minimum(entries & ((1 << index._row_bits) - 1), len(labels))
+    leaves = forest.device.to_host(store.find_leaves(forest.original))
+    for number in range(forest.n_original):
+        tree, slots = forest.read(number)
+        ranges, leaf_of_entry = (
+            {0: tuple(index.offsets[number : number + 2])},
+            np.full(len(rows), -1),
+        )
+        for node, slot in enumerate(slots):
+            lo, hi = ranges[node]
+            if left := tree.left[node]:
+                middle = lo + int(counts[slot].view(np.uint32)[0] & 0x7FFFFFFF)
+                ranges[left], ranges[left + 1] = (lo, middle), (middle, hi)
+            else:
+                leaf_of_entry[lo:hi] = slot
+        own = slice(*ranges[0])
+        remains = np.append(labels >= 0, False)[rows[own]]
+        np.testing.assert_array_equal(
+            leaf_of_entry[own][remains], leaves[number, rows[own][remains]]
+        )
 
 
 def hard_shares(forest, X):

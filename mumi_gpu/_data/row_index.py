@@ -1,169 +1,184 @@
 """Which rows a model may still forget, told by 64-bit digests kept on the host."""
 
 from functools import partial
-from typing import NamedTuple, Self
 
 import numpy as np
 
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu.kernels.cpu.common import Array, compiled, inlined, integer
+from mumi_gpu.kernels.cpu.common import Array, at, compiled, inlined, integer, scramble
 
-_MAX_LOAD = 0.7
+_END = -1
 
 
-class Table(NamedTuple):
-    """A hash table with linear probing. A removed entry leaves nothing behind."""
+class _Lookup:
+    """Finds rows by a 64-bit value that several may share: a hash table, chained through the rows."""
 
-    digests: Array  # 0 in a free slot
-    copies: Array
-    weights: Array  # each row's sample weight, or empty
-    totals: Array  # the number of rows and the sum of their digests
+    def __init__(self, values: Array) -> None:
+        self.values = values  # 0 for a row that has gone
+        self._chains = _chain(values)
 
-    @classmethod
-    def empty(cls, n_rows: int, weighted: bool = False) -> Self:
-        size = int(n_rows / _MAX_LOAD) + 16
-        weights = np.zeros(size if weighted else 0, np.float32)
-        return cls(
-            np.zeros(size, np.uint64), np.zeros(size, np.int32), weights, np.zeros(2, np.uint64)
-        )
+    def match(self, wanted: Array) -> Array:
+        """Return a different row for each wanted value, or -1 when there is none left."""
+        return _match(*self._chains, self.values, wanted, wanted.argsort(kind="stable"))
+
+    def find_all(self, wanted: Array) -> Array:
+        """Return the rows that have any of these values, in order."""
+        return np.sort(_find_all(*self._chains, self.values, np.unique(wanted)))
+
+    def remove(self, rows: Array, journal: Journal) -> None:
+        journal.record(partial(self._restore, rows, self.values[rows]))
+        _unchain(*self._chains, self.values, np.sort(rows))
+
+    def _restore(self, rows: Array, values: Array) -> None:
+        self.values[rows] = values
+        self._chains = _chain(self.values)
 
 
 class RowIndex:
-    """The training rows that remain or, for a model that never saw them, those it has forgotten."""
+    """The training rows that remain: each one's digest and, if it has them, its weight and id."""
 
-    def __init__(self, knows_rows: bool, digests: Array, weights: Array | None = None) -> None:
-        self.knows_rows = knows_rows
-        self._table = _tabulate(digests, weights, len(digests))[0]
+    def __init__(
+        self, digests: Array, weights: Array | None = None, ids: Array | None = None
+    ) -> None:
+        self._by_digest, self._by_id = _Lookup(digests), None if ids is None else _Lookup(ids)
+        self.digests, self.weights, self.ids = digests, weights, ids
+        self.n_remaining = int(np.count_nonzero(digests))
 
-    def __len__(self) -> int:
-        return int(self._table.totals[0])
+    def find(self, digests: Array) -> Array:
+        """Return a different remaining row for each digest, or -1."""
+        return self._by_digest.match(digests)
+
+    def find_ids(self, ids: Array) -> tuple[Array, Array]:
+        """Return the remaining rows with these ids, and which of the ids have none."""
+        assert self._by_id is not None and self.ids is not None
+        rows = self._by_id.find_all(ids)
+        return rows, ~np.isin(ids, self.ids[rows])
+
+    def shared_between_ids(self, rows: Array) -> Array:
+        """Say which rows have a duplicate that is not among them and that has another id."""
+        if self.ids is None:
+            return np.zeros(len(rows), bool)
+        duplicates = self._by_digest.find_all(self.digests[rows])
+        if len(duplicates) == len(rows):
+            return np.zeros(len(rows), bool)
+        owners = np.unique(np.c_[self.digests[duplicates], self.ids[duplicates]], axis=0)[:, 0]
+        shared, staying = owners[1:][owners[1:] == owners[:-1]], np.setdiff1d(duplicates, rows)
+        return np.isin(self.digests[rows], np.intersect1d(shared, self.digests[staying]))
+
+    def in_digest_order(self) -> Array:
+        """Return the remaining rows, sorted so that their order tells nothing."""
+        columns = [column for column in (self.ids, self.weights) if column is not None]
+        order = np.lexsort([*columns, self.digests]) if columns else self.digests.argsort()
+        return order[len(order) - self.n_remaining :]
+
+    def forget(self, rows: Array, digests: Array, journal: Journal) -> None:
+        journal.assign(self, "n_remaining", self.n_remaining - len(rows))
+        self._by_digest.remove(rows, journal)
+        if self._by_id is not None:
+            self._by_id.remove(rows, journal)
+        if self.weights is not None:
+            journal.keep(self.weights, rows)
+            self.weights[rows] = 0
+
+
+class MaskedRows:
+    """For a model that never saw its training rows: those it has masked, so that none is twice."""
+
+    weights = ids = None
+
+    def __init__(self, digests: Array = ()) -> None:
+        self._digests = set(np.asarray(digests, np.uint64).tolist())
 
     @property
-    def has_weights(self) -> bool:
-        return len(self._table.weights) > 0
+    def digests(self) -> Array:
+        return np.sort(np.fromiter(self._digests, np.uint64))
 
-    def contents(self) -> tuple[Array, Array | None]:
-        """Return each row's digest and weight, sorted so that their order tells nothing."""
-        digests = np.sort(np.repeat(self._table.digests, self._table.copies))
-        return digests, self.weights_of(digests)
+    def find(self, digests: Array) -> Array:
+        """Return 0 for each row that can be forgotten, and -1 for a repeat."""
+        masked = np.array([digest in self._digests for digest in digests.tolist()], bool)
+        return -(masked | (copy_numbers(digests) > 0)).astype(np.int32)
 
-    def weights_of(self, digests: Array) -> Array | None:
-        if not self.has_weights:
-            return None
-        return self._table.weights[_find(self._table.digests, digests)]
-
-    def copies_of(self, digests: Array) -> Array:
-        return self._table.copies[_find(self._table.digests, digests)]
-
-    def can_forget(self, digests: Array) -> Array:
-        """Say, row by row, whether a copy of it is left after those earlier in the request."""
-        copies = self.copies_of(digests)
-        return _occurrences(digests) <= (copies if self.knows_rows else 1 - copies)
-
-    def forget(self, digests: Array, journal: Journal) -> None:
-        if not self.knows_rows and len(self) + len(digests) > _MAX_LOAD * len(self._table.digests):
-            self._table = _tabulate(self.contents()[0], None, 2 * (len(self) + len(digests)))[0]
-        copies, weights = self.copies_of(digests), _or_empty(self.weights_of(digests))
-        journal.record(partial(_assign, *self._table, digests, copies, weights))
-        changed = copies - _occurrences(digests) if self.knows_rows else copies + 1
-        _assign(*self._table, digests, changed, weights)
-
-    def is_exactly(self, n_rows: int, checksum: int) -> bool:
-        """Say whether the remaining training rows have this number and this sum of digests."""
-        return self.knows_rows and self._table.totals.tolist() == [n_rows, checksum % 2**64]
-
-    def strays(self, retained: Array, forgetting: Array) -> Array:
-        """Return the positions of `retained` rows that must not be taught after `forgetting`."""
-        leaving = RowIndex(False, forgetting).copies_of(retained)
-        if self.knows_rows:
-            return np.flatnonzero(_occurrences(retained) > self.copies_of(retained) - leaving)
-        return np.flatnonzero(self.copies_of(retained) + leaving)
+    def forget(self, rows: Array, digests: Array, journal: Journal) -> None:
+        journal.record(partial(self._digests.difference_update, digests.tolist()))
+        self._digests.update(digests.tolist())
 
 
-def _or_empty(weights: Array | None) -> Array:
-    return np.zeros(0, np.float32) if weights is None else weights.astype(np.float32, copy=False)
+@compiled
+def digests_of(hashes: Array, labels: Array) -> Array:
+    """Return an odd digest of each row's hash and label. Saved models hold these."""
+    digests = np.empty(len(hashes), np.uint64)
+    for row in range(len(hashes)):
+        digests[row] = scramble(hashes[row], labels[row]) | np.uint64(1)
+    return digests
 
 
-def _tabulate(digests: Array, weights: Array | None, room: int) -> tuple[Table, Array]:
-    table = Table.empty(room, weights is not None)
-    return table, _insert(*table, digests, _or_empty(weights))
-
-
-def _occurrences(digests: Array) -> Array:
-    """Number the copies of each digest from 1."""
-    if len(digests) == 1:
-        return np.ones(1, np.int32)
-    return _tabulate(digests, None, len(digests))[1]
+def copy_numbers(digests: Array) -> Array:
+    """Number the copies of each digest from 0."""
+    order, places = digests.argsort(kind="stable"), np.arange(len(digests))
+    is_copy = np.append(False, digests[order[1:]] == digests[order[:-1]])[: len(digests)]
+    numbers = np.empty(len(digests), np.int64)
+    numbers[order] = places - np.maximum.accumulate(np.where(is_copy, 0, places))
+    return numbers
 
 
 @inlined
-def _home(digest: int, size: int) -> int:
-    return integer(((digest >> np.uint64(32)) * np.uint64(size)) >> np.uint64(32))
-
-
-@inlined
-def _slot(table: Array, digest: int) -> int:
-    slot = _home(digest, len(table))
-    while table[slot] and table[slot] != digest:
-        slot = slot + 1 if slot + 1 < len(table) else 0
-    return slot
+def _bucket(value: int, heads: Array) -> int:
+    return integer(((scramble(value, 0) >> at(32)) * at(len(heads))) >> at(32))
 
 
 @compiled
-def _find(table: Array, digests: Array) -> Array:
-    slots = np.empty(len(digests), np.int64)
-    for row in range(len(digests)):
-        slots[row] = _slot(table, digests[row])
-    return slots
+def _chain(values: Array) -> tuple[Array, Array]:
+    """Return each bucket's first row and each row's next, in ascending order."""
+    heads, following = (
+        np.full(len(values) + 1, _END, np.int32),
+        np.full(len(values), _END, np.int32),
+    )
+    for row in range(len(values) - 1, -1, -1):
+        if values[row]:
+            bucket = _bucket(values[row], heads)
+            following[row], heads[bucket] = heads[bucket], row
+    return heads, following
 
 
 @compiled
-def _insert(
-    table: Array, copies: Array, weights: Array, totals: Array, new: Array, new_weights: Array
-) -> Array:
-    occurrences = np.empty(len(new), np.int32)
-    for row in range(len(new)):
-        slot = _slot(table, new[row])
-        table[slot] = new[row]
-        copies[slot] += 1
-        occurrences[row] = copies[slot]
-        totals[0] += np.uint64(1)
-        totals[1] += new[row]
-        if len(weights):  # equal rows cannot be told apart, so they share their mean weight
-            weights[slot] += (new_weights[row] - weights[slot]) / copies[slot]
-    return occurrences
+def _match(heads: Array, following: Array, values: Array, wanted: Array, order: Array) -> Array:
+    rows, row = np.empty(len(wanted), np.int32), _END
+    for step, place in enumerate(order):
+        if not step or wanted[place] != wanted[order[step - 1]]:
+            row = heads[_bucket(wanted[place], heads)]
+        elif row != _END:
+            row = following[row]
+        while row != _END and values[row] != wanted[place]:
+            row = following[row]
+        rows[place] = row
+    return rows
 
 
 @compiled
-def _assign(
-    table: Array,
-    copies: Array,
-    weights: Array,
-    totals: Array,
-    new: Array,
-    new_copies: Array,
-    new_weights: Array,
-) -> None:
-    size = len(table)
-    for row in range(len(new)):
-        slot = _slot(table, new[row])
-        change = np.uint64(integer(new_copies[row]) - copies[slot])
-        totals[0] += change
-        totals[1] += change * new[row]
-        if new_copies[row]:
-            table[slot], copies[slot] = new[row], new_copies[row]
-            if len(weights):
-                weights[slot] = new_weights[row]
-            continue
-        # Close the gap with later entries that had been pushed past it.
-        later = (slot + 1) % size
-        while table[slot] and table[later]:
-            if (later - _home(table[later], size)) % size >= (later - slot) % size:
-                table[slot], copies[slot] = table[later], copies[later]
-                if len(weights):
-                    weights[slot] = weights[later]
-                slot = later
-            later = (later + 1) % size
-        table[slot] = copies[slot] = 0
-        if len(weights):
-            weights[slot] = 0
+def _find_all(heads: Array, following: Array, values: Array, wanted: Array) -> Array:
+    rows, n_found = np.empty(0, np.int32), 0
+    for _ in range(2):  # the first pass counts
+        rows, n_found = np.empty(n_found, np.int32), 0
+        for value in wanted:
+            row = heads[_bucket(value, heads)]
+            while row != _END:
+                if values[row] == value:
+                    if len(rows):
+                        rows[n_found] = row
+                    n_found += 1
+                row = following[row]
+    return rows
+
+
+@compiled
+def _unchain(heads: Array, following: Array, values: Array, rows: Array) -> None:
+    for row in rows:
+        bucket = _bucket(values[row], heads)
+        if heads[bucket] == row:
+            heads[bucket] = following[row]
+        else:
+            before = heads[bucket]
+            while following[before] != row:
+                before = following[before]
+            following[before] = following[row]
+        values[row], following[row] = 0, _END

@@ -1,100 +1,182 @@
-"""The retained rows, read a block at a time so that they need not be dense or in one place."""
+"""Where the values of training rows are: on the device, or in a table that is read in blocks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from operator import setitem
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from scipy import sparse
 
-from mumi_gpu._data.tables import Rows, encode, encode_rows
-from mumi_gpu._forest.forest import distinct
-from mumi_gpu.kernels import Device
-from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu._data.tables import (
+    Encoded,
+    dense,
+    encode,
+    is_on_gpu,
+    is_read_only_map,
+    refuse_overflow,
+)
+from mumi_gpu._forest.journal import Journal
+from mumi_gpu.kernels import Array, Device
+from mumi_gpu.kernels.cpu.common import decode
 
+_ALWAYS_FITS = 1 << 24
 _DENSE_BYTES = 256 << 20
 
-MemberTask = tuple[Array, Callable[[Device, Array, Rows, Array, Array | None], Any]]
-"""Row numbers, and a function of (device, members, rows, row numbers, weights). `members` are the
-same rows, numbered within the `rows` that were fetched for it."""
+RowTask: TypeAlias = tuple[Array, Callable[[Device, Encoded, Array], Any]]
+"""Row numbers, and a function of a device, some rows there, and those numbers within them."""
 
 
-class Retained(ABC):
-    n_features: int
-    block_starts: Array
+class RowSource(ABC):
+    is_referenced = False  # whether someone else can change the rows
+    is_remote = False
 
-    @abstractmethod
-    def map_blocks(self, task: Callable[..., Any], *extras: Sequence[Any]) -> list[Any]:
-        """Return ``task(device, rows, *extra)`` for each block."""
+    def __init__(self, device: Device, shape: tuple[int, int], double: bool) -> None:
+        self.device, self.shape, self.double = device, shape, double
 
     @abstractmethod
-    def map_members(self, tasks: list[MemberTask], weights: Array | None) -> list[Any]:
-        """Fetch each task's rows and return its result."""
+    def map_blocks(self, task: Callable[..., Any], *columns: Array) -> list[Any]:
+        """Return ``task(device, rows, *parts)`` for each block, with its part of each column."""
+
+    @abstractmethod
+    def map_rows(self, tasks: Iterable[RowTask]) -> Iterator[Any]:
+        """Run each task where its rows can be had, and yield the results in order."""
+
+    @abstractmethod
+    def take(self, rows: Array) -> Encoded:
+        """Return some rows, numbered on the host, on this device."""
 
     def most_fetched(self) -> int:
         """Return how many rows one task should ask for."""
-        return max(1, _DENSE_BYTES // (12 * self.n_features))
+        return max(1, _DENSE_BYTES // (12 * self.shape[1]))
+
+    def export(self, rows: Array) -> Any:
+        """Return some rows as a table on the host."""
+        return decode(self.device.to_host(self.take(rows).compared))
+
+    def wipe(self, rows: Array, journal: Journal) -> None:  # noqa: B027
+        """Overwrite our copy of these rows, if we have one."""
 
 
-class LocalRows(Retained):
-    """A table in this process. Its keys stay on the device if they fit there."""
+class DeviceRows(RowSource):
+    """Our own copy, as keys."""
 
-    def __init__(self, device: Device, table: Any, labels: Array, double: bool) -> None:
-        self.device, self.table, self.labels, self.double = device, table, labels, double
-        n_rows, self.n_features = table.shape
-        self.batches = device.batches(n_rows, 12 * self.n_features) or [slice(0, 0)]
-        key_bytes = n_rows * self.n_features * (12 if double else 4)
-        self.resident = key_bytes <= (
-            _DENSE_BYTES if sparse.issparse(table) else device.spare_bytes()
-        )
-        self.block_starts = [0] if self.resident else [batch.start for batch in self.batches]
+    def __init__(self, device: Device, table: Any, double: bool, name: str) -> None:
+        super().__init__(device, table.shape, double)
+        single, overflow = device.xp.empty(table.shape, np.uint32), device.xp.zeros(1, np.int32)
+        self.rows = Encoded(device.xp.empty(table.shape, np.uint64) if double else single, single)
 
-    @cached_property
-    def _all_rows(self) -> Rows:
-        def all_keys(double: bool) -> Array:
-            keys = self.device.xp.empty(self.table.shape, np.uint64 if double else np.uint32)
+        def fill(batch: slice) -> None:
+            part = encode(device, table, batch, double, overflow)
+            for target, keys in zip(self._arrays(), part, strict=False):
+                target[batch] = keys
 
-            def fill(batch: slice) -> None:
-                keys[batch] = encode(self.device, self.table, batch, double, "retained")
+        batches = device.batches(table.shape[0], 12 * table.shape[1])
+        device.run_each(fill, batches, uploads=not is_on_gpu(table))
+        if overflow[0]:
+            refuse_overflow(device, table, name)
 
-            self.device.run_each(fill, self.batches)
-            return keys
+    def _arrays(self) -> tuple[Array, ...]:
+        return self.rows[: 1 + self.double]
 
-        keys = all_keys(self.double)
-        return Rows(
-            keys, all_keys(False) if self.double else keys, self.device.to_device(self.labels)
-        )
+    def map_blocks(self, task: Callable[..., Any], *columns: Array) -> list[Any]:
+        return [task(self.device, self.rows, *columns)]
 
-    def _fetch(self, index: Any) -> Rows:
-        return encode_rows(self.device, self.table, self.labels, index, self.double, "retained")
+    def map_rows(self, tasks: Iterable[RowTask]) -> Iterator[Any]:
+        return (task(self.device, self.rows, rows) for rows, task in tasks)
 
-    def map_blocks(self, task: Callable[..., Any], *extras: Sequence[Any]) -> list[Any]:
-        blocks = [self._all_rows] if self.resident else map(self._fetch, self.batches)
-        return [task(self.device, *args) for args in zip(blocks, *extras, strict=True)]
-
-    def map_members(self, tasks: list[MemberTask], weights: Array | None) -> list[Any]:
-        device, results = self.device, []
-        for members, task in tasks:
-            if self.resident:
-                ids = device.xp.arange(len(self.labels), dtype=np.int32)
-                results.append(task(device, members, self._all_rows, ids, weights))
-            else:
-                ids, members, some_weights = renumber(device.to_host(members), weights)
-                results.append(
-                    task(device, members, self._fetch(ids), device.to_device(ids), some_weights)
-                )
-        return results
+    def take(self, rows: Array) -> Encoded:
+        return self.rows.take(self.device.to_device(rows))
 
     def most_fetched(self) -> int:
-        return np.iinfo(np.int32).max if self.resident else super().most_fetched()
+        return np.iinfo(np.int32).max
+
+    def wipe(self, rows: Array, journal: Journal) -> None:
+        rows = self.device.to_device(rows)
+        for array in self._arrays():
+            journal.keep(array, rows)
+            array[rows] = 0
 
 
-def renumber(members: Array, weights: Array | None) -> tuple[Array, Array, Array | None]:
-    """Return the distinct rows among `members`, the members' indices in them, and weights."""
-    ids = distinct(members, np)
-    return (
-        ids,
-        np.searchsorted(ids, members).astype(np.int32),
-        None if weights is None else weights[ids],
-    )
+class TableRows(RowSource):
+    """The caller's table, encoded as it is read."""
+
+    is_referenced = True
+
+    def __init__(self, device: Device, table: Any, double: bool, name: str) -> None:
+        super().__init__(device, table.shape, double)
+        self.table, overflow = table, device.xp.zeros(1, np.int32)
+        for batch in self._batches():
+            encode(device, table, batch, False, overflow)
+        if overflow[0]:
+            refuse_overflow(device, table, name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), table=self.table if self.is_referenced else self.table.copy())
+        return copy
+
+    def _batches(self) -> list[slice]:
+        return self.device.batches(self.shape[0], 12 * self.shape[1])
+
+    def map_blocks(self, task: Callable[..., Any], *columns: Array) -> list[Any]:
+        return [
+            task(self.device, self.take(batch), *(column[batch] for column in columns))
+            for batch in self._batches()
+        ]
+
+    def map_rows(self, tasks: Iterable[RowTask]) -> Iterator[Any]:
+        for rows, task in tasks:
+            fetched, within = renumber(self.device.to_host(rows))
+            yield task(self.device, self.take(fetched), self.device.to_device(within))
+
+    def take(self, rows: Any) -> Encoded:
+        return encode(self.device, self.table, rows, self.double)
+
+    def export(self, rows: Array) -> Any:
+        return self.table[rows] if sparse.issparse(self.table) else super().export(rows)
+
+
+class HostRows(TableRows):
+    """Our own copy of a table that is too large for the device, or sparse and too large to be dense."""
+
+    is_referenced = False
+
+    def __init__(self, device: Device, table: Any, double: bool, name: str) -> None:
+        super().__init__(device, table, double, name)
+        real = np.float64 if double else np.float32
+        if sparse.issparse(table):
+            self.table = sparse.csr_array(table, dtype=real, copy=True)
+            return
+        self.table = np.empty(table.shape, real)
+        for batch in self._batches():
+            self.table[batch] = device.to_host(dense(table, batch))
+
+    def wipe(self, rows: Array, journal: Journal) -> None:
+        if not sparse.issparse(self.table):
+            journal.keep(self.table, rows)
+            self.table[rows] = 0
+            return
+        for row in rows:
+            cells = slice(*self.table.indptr[row : row + 2])
+            for array in (self.table.data, self.table.indices):
+                journal.record(partial(setitem, array, cells, array[cells].copy()))
+                array[cells] = 0
+
+
+def open_table(device: Device, table: Any, double: bool, hold: bool, name: str = "X") -> RowSource:
+    """Check a table's values. To `hold` it is to make sure that the caller's edits cannot reach it."""
+    n_bytes = table.shape[0] * table.shape[1] * (12 if double else 4)
+    fits = n_bytes <= _ALWAYS_FITS or n_bytes <= device.spare_bytes()
+    if is_read_only_map(table) and hold:
+        return TableRows(device, table, double, name)
+    if fits and (n_bytes <= _DENSE_BYTES or not sparse.issparse(table)):
+        return DeviceRows(device, table, double, name)
+    return (HostRows if hold else TableRows)(device, table, double, name)
+
+
+def renumber(rows: Array) -> tuple[Array, Array]:
+    """Return the distinct rows in order, and the place of each of `rows` among them."""
+    distinct, within = np.unique(rows, return_inverse=True)
+    return distinct, within.astype(np.int32)

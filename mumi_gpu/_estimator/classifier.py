@@ -1,40 +1,28 @@
-"""The public estimator: it checks input, takes the locks, and calls the layers below."""
+"""The public classifier: its settings and its calls, each of which hands over to a layer below."""
 
 import os
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.exceptions import NotFittedError
+from sklearn.base import ClassifierMixin
 from sklearn.utils import check_random_state
-from sklearn.utils.validation import validate_data
 
-from mumi_gpu._data.sources import LocalRows, Retained
-from mumi_gpu._data.tables import as_labels, as_table, as_weights, encode_labels, header_of, is_dask
-from mumi_gpu._estimator import prediction as _predict
-from mumi_gpu._estimator import requests as _requests
-from mumi_gpu._estimator.fitting import TrainingRows, build_model, match_training, train_source
+from mumi_gpu._data.tables import is_dask
+from mumi_gpu._data.vectors import as_labels, as_weights, encode_labels, on_host
+from mumi_gpu._estimator import fitting, prediction, requests, supplied
+from mumi_gpu._estimator.base import FittedForest
 from mumi_gpu._estimator.settings import check, check_settings
-from mumi_gpu._forest.journal import Journal, ReadWriteLock
-from mumi_gpu._io import export as _export
-from mumi_gpu._io import storage as _storage
-from mumi_gpu._io.readers import Source, read_forest
-from mumi_gpu._methods import images
-from mumi_gpu._methods.local import method as local
+from mumi_gpu._io import export, storage
+from mumi_gpu._io.readers import read_forest
 from mumi_gpu._methods.receipt import Receipt
-from mumi_gpu._methods.regrow import method as regrow
-from mumi_gpu._model import Edit, Fitted, Model, Request
 from mumi_gpu._training.trainers import FOREST_SETTINGS
-from mumi_gpu.kernels import Cpu, Device, gpu_problem, select_device
-
-_UNLEARN_SETTINGS = ("method", "n_image_trees", "image_weight", "cell_size")
+from mumi_gpu.kernels import Device, select_device
 
 
-class MUMIForestClassifier(ClassifierMixin, BaseEstimator):
+class MUMIForestClassifier(ClassifierMixin, FittedForest):
     """A random forest that can forget training rows.
 
     Parameters
@@ -48,17 +36,17 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         CPU threads for all work: -1 is every core, and None is one.
     verbose : bool or int, default=False
         Show the progress of training on the CPU, and of ``"regrow"``.
-    method : {"auto", "local", "regrow", "global"}, default="auto"
-        How :meth:`unlearn` forgets. ``"auto"`` is ``"regrow"`` when it is given ``retained``, and
-        otherwise ``"local"``, refusing where that cannot forget. ``"global"`` is the MUMI paper's
-        algorithm.
+    method : {"auto", "regrow", "local", "global"}, default="auto"
+        How :meth:`unlearn` forgets. ``"auto"`` is ``"regrow"``, which removes rows from the trees
+        and needs the remaining ones. ``"local"`` and ``"global"``, the MUMI paper's algorithm, only
+        mask rows: predictions change, and the trees still show them.
     n_image_trees : int or "auto", default="auto"
         The trees that each ``"global"`` request adds. ``"auto"`` adds as many as bring the rows'
         mean vote down to that of unseen rows.
     image_weight : float, default=1.0
         The vote of each new image tree, where an original tree has 1.
     cell_size : int, default=256
-        The fewest retained rows in a subtree that ``"regrow"`` replaces. Larger is slower and
+        The fewest remaining rows in a subtree that ``"regrow"`` replaces. Larger is slower and
         closer to retraining, which it equals at the size of the training set.
     voting : {"hard", "soft"}, default="hard"
         Whether a tree votes for its leaf's largest class, or splits its vote by the leaf's counts.
@@ -76,12 +64,6 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         The library that the forest came from.
     device_ : {"gpu", "cpu"}
     """
-
-    classes_: Any
-    n_features_in_: int
-    trainer_: str
-    _model: Model
-    _lock: ReadWriteLock
 
     def __init__(
         self,
@@ -130,8 +112,11 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         self.voting = voting
         self.device = device
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, ids: Any = None) -> Self:
         """Train with cuML on a GPU, and with scikit-learn otherwise.
+
+        The model holds a copy of the rows in memory, or refers to a read-only memory map or a Dask
+        collection.
 
         Parameters
         ----------
@@ -140,15 +125,18 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         y : array-like of shape (n_rows,)
         sample_weight : array-like of shape (n_rows,), optional
             The model keeps the weights, so :meth:`unlearn` does not need them again.
+        ids : array-like of shape (n_rows,), optional
+            Numbers or text by which rows can be forgotten. Several rows may share one.
         """
         check_settings(self, self.get_params())
         if self.max_samples is not None and not self.bootstrap:
             raise ValueError("max_samples cannot be set when bootstrap=False.")
         device, settings = select_device(self.device, self.n_jobs), self._forest_settings()
         run = {"n_jobs": self.n_jobs, "random_state": self.random_state, "verbose": self.verbose}
-        with device.active():
-            source, training = train_source(settings, run, device, X, y, sample_weight)
-        return self._install(source, training, device)
+        source, model = fitting.train_model(
+            settings, run, device, self._draw_seed, X, y, sample_weight, ids
+        )
+        return self._set_fitted(model, source.library, source.feature_names)
 
     @classmethod
     def from_forest(
@@ -158,6 +146,7 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         y: Any = None,
         *,
         sample_weight: Any = None,
+        ids: Any = None,
         method: str = "auto",
         n_image_trees: int | str = "auto",
         image_weight: float = 1.0,
@@ -174,9 +163,9 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         forest : object
             A scikit-learn random forest or extra trees classifier, a cuML one (multi-GPU too), or a
             Treelite model whose leaves are class fractions.
-        X, y, sample_weight : optional
-            All that the forest was trained on. The model can then refuse rows that it never saw,
-            count true duplicates separately, and measure how its trees drew their rows.
+        X, y, sample_weight, ids : optional
+            All that the forest was trained on, in any order, as for :meth:`fit`. The rows are
+            checked against the trees. In their training order they make requests faster.
 
         The other parameters are the constructor's.
         """
@@ -191,16 +180,39 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
             n_jobs=n_jobs,
         )
         check_settings(model, model.get_params())
-        if (X is None) != (y is None) or (X is None and sample_weight is not None):
-            raise ValueError("Pass both X and y, or neither of them and no sample_weight.")
-        chosen, source = select_device(device, n_jobs), read_forest(forest, Cpu(n_jobs))
-        model.set_params(**source.settings)
-        with chosen.active():
-            training = None if X is None else match_training(source, chosen, X, y, sample_weight)
-        model._install(source, training, chosen)
-        if source.library == "treelite":
-            model.set_params(**model._model.tree_params.sampling.as_settings(model.classes_))
-        return model
+        if (X is None) != (y is None) or (X is None and not (sample_weight is ids is None)):
+            raise ValueError("Pass both X and y, or none of X, y, sample_weight and ids.")
+        chosen = select_device(device, n_jobs)
+        source = read_forest(forest, chosen)
+        settings = model.set_params(**source.settings)._forest_settings()
+        adopted = fitting.adopt_model(
+            source, settings, chosen, model._draw_seed(), X, y, sample_weight, ids
+        )
+        if not source.tells_sampling:
+            model.set_params(**adopted.tree_params.sampling.as_settings(adopted.classes))
+        return model._set_fitted(adopted, source.library, source.feature_names)
+
+    def attach(self, X: Any, y: Any, *, ids: Any = None, sample_weight: Any = None) -> Self:
+        """Give the model its rows, as after :meth:`load`. They are checked, and then held.
+
+        Parameters
+        ----------
+        X, y, ids
+            All training rows that are not forgotten, in any order, as for :meth:`fit`.
+        sample_weight : array-like of shape (n_rows,), optional
+            Needed only if the forest had weights and the model has never seen its rows.
+        """
+        self._apply_settings()
+        device, table = self._model.forest.device, self._table(supplied.example_of(X))
+        with self._lock.planning:
+            with device.active():
+                rows = supplied.read_supplied(
+                    device, X, table, y, self._model.forest.double, sample_weight, ids
+                )
+                labels = encode_labels(rows.y, self.classes_)
+                attached = supplied.with_remaining_rows(self._model, rows, labels, None)
+            self._model = attached
+        return self
 
     def predict(self, X: Any) -> Any:
         """Return the class with the most votes for each row; a tie goes to the first in `classes_`.
@@ -208,31 +220,30 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         Input on the GPU gives a CuPy array, unless the labels are text. Dask input gives a lazy
         array.
         """
-        return self._infer("predict", X, _predict.predict_labels)
+        return self._infer("predict", X, prediction.predict_labels)
 
     def predict_proba(self, X: Any) -> Any:
         """Return each class's share of the vote, of shape (n_rows, n_classes)."""
-        return self._infer("predict_proba", X, _predict.predict_shares)
+        return self._infer("predict_proba", X, prediction.predict_shares)
 
     def apply(self, X: Any) -> Any:
         """Return each row's leaf in each tree, image trees last, as numbered in level order."""
-        return self._infer("apply", X, _predict.find_leaves)
+        return self._infer("apply", X, prediction.find_leaves)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy on these rows."""
-        predicted = self.predict(X)
-        predicted, y = (part.compute() if is_dask(part) else part for part in (predicted, y))
-        y = Device.to_host(as_labels(y, len(predicted)))
         from sklearn.metrics import accuracy_score
 
-        weights = as_weights(sample_weight, len(y))
-        return float(accuracy_score(y, Device.to_host(predicted), sample_weight=weights))
+        predicted = on_host(self.predict(X))
+        y, weights = as_labels(y, len(predicted)), as_weights(sample_weight, len(predicted))
+        return float(accuracy_score(y, predicted, sample_weight=weights))
 
     def unlearn(
         self,
-        X: Any,
-        y: Any,
+        X: Any = None,
+        y: Any = None,
         *,
+        ids: Any = None,
         retained: tuple[Any, Any] | None = None,
         errors: Literal["raise", "ignore"] = "raise",
     ) -> Receipt:
@@ -242,44 +253,20 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         ----------
         X, y
             The rows and labels, with the values they were trained on. One row may be a vector.
+        ids : list, optional
+            Instead of `X` and `y`: forget every row that has one of these ids.
         retained : (X, y), optional
-            All training rows that are not forgotten, now or earlier, for ``"regrow"``.
+            For a model that does not hold its rows: all that are not forgotten, now or earlier.
         errors : {"raise", "ignore"}, default="raise"
-            Whether to refuse or to skip a row that is already forgotten or was never trained on.
+            Whether to refuse or to skip a row or id that is already forgotten or was never trained
+            on.
 
         Raises
         ------
         CannotForgetError
-            If ``method="auto"`` cannot forget these rows without `retained`.
+            If the model neither holds the remaining rows nor is given them, and must remove rows.
         """
-        started, soft = time.perf_counter(), self._ready()
-        check_settings(self, _UNLEARN_SETTINGS)
-        check("errors", errors)
-        method = self.method if self.method != "auto" else "local" if retained is None else "regrow"
-        if method == "regrow" and retained is None:
-            raise ValueError("method='regrow' needs the other training rows: pass retained=(X, y).")
-        with self._lock.planning, self._model.forest.device.active():
-            model, asked = self._model, self._read_request(X, y)
-            request = _requests.admit(model, asked, errors)
-            if not len(request.digests):
-                return Receipt(method, 0, len(asked.digests), time.perf_counter() - started)
-            if method == "local":
-                edit = local.plan(model, request, soft, guarded=self.method == "auto")
-            elif method == "regrow":
-                edit = regrow.plan(
-                    model,
-                    request,
-                    self._read_retained(retained),
-                    self.cell_size,
-                    bool(self.verbose),
-                )
-            else:
-                edit = images.plan(
-                    model, request, soft, self.n_image_trees, float(self.image_weight)
-                )
-            return self._commit(
-                edit, request, method, len(asked.digests) - len(request.digests), started
-            )
+        return requests.run(self, requests.forgetting(self, X, y, ids, retained, errors), _itself)
 
     def compact(self, X: Any, y: Any) -> Receipt:
         """Replace all image trees with one set (section 6 of the paper).
@@ -287,26 +274,21 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         `X` and `y` are all the rows that ``"global"`` has forgotten, which the model does not keep.
         Further rows may follow them, and are forgotten too.
         """
-        started, soft = time.perf_counter(), self._ready()
-        check_settings(self, _UNLEARN_SETTINGS)
-        with self._lock.planning, self._model.forest.device.active():
-            model, request = self._model, self._read_request(X, y)
-            new = _requests.split_for_compaction(model, request)
-            if not len(request.digests):
-                return Receipt("global", 0, 0, time.perf_counter() - started)
-            edit = images.plan(
-                model, request, soft, self.n_image_trees, float(self.image_weight), replacing=True
-            )
-            return self._commit(edit, new, "global", 0, started)
+        return requests.run(self, requests.compacting(self, X, y), _itself)
 
     @property
     def device_(self) -> str:
         return self._fitted().forest.device.name
 
     @property
+    def holds_rows_(self) -> bool:
+        """Whether the model has its remaining training rows, which removing any needs."""
+        return self._fitted().store is not None
+
+    @property
     def n_forgotten_(self) -> int:
         """The rows forgotten since training."""
-        return int(self._fitted().forgotten.sum())
+        return self._fitted().n_forgotten
 
     @property
     def n_image_trees_(self) -> int:
@@ -317,54 +299,48 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
     @property
     def feature_importances_(self) -> Any:
         """The mean decrease in impurity, from the original trees' current counts."""
-        return self._read(_predict.feature_importances)
+        return self._read(prediction.feature_importances)
 
     def to_sklearn(self) -> Any:
         """Return a ``RandomForestClassifier`` that predicts as this model now does."""
-        soft, names = self._ready(), getattr(self, "feature_names_in_", None)
+        soft, names = self._apply_settings(), getattr(self, "feature_names_in_", None)
         return self._read(
-            lambda m: _export.to_sklearn(
-                m.forest, soft, m.tree_params.rule.entropy, self.classes_, names
+            lambda m: export.to_sklearn(
+                m.forest, soft, m.tree_params.rule.entropy, m.classes, names
             )
         )
 
     def to_treelite(self) -> Any:
         """Return a ``treelite.Model`` with the same probabilities, ordered as `classes_`."""
-        soft = self._ready()
-        return self._read(lambda model: _export.to_treelite(model.forest, soft))
+        soft = self._apply_settings()
+        return self._read(lambda model: export.to_treelite(model.forest, soft))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model to one file. A failure leaves an existing file whole."""
+    def save(self, path: str | os.PathLike[str], *, with_rows: bool = False) -> None:
+        """Write the model to one file. A failure leaves an existing file whole.
+
+        Only `with_rows` does the file hold the remaining rows and their ids. It is then personal
+        data, and readable by its owner alone.
+        """
         self._fitted()
         check_settings(self, self.get_params())
+        check("with_rows", with_rows)
         names = getattr(self, "feature_names_in_", None)
         # Saves take turns with requests, so an older state can never replace a newer one.
         with self._lock.planning:
-            fitted = Fitted(self._model, self.trainer_, self.classes_, names)
-            _storage.save_model(Path(path), self.get_params(), fitted)
+            saved = storage.Saved(self.get_params(), self._model, self.trainer_, names)
+            storage.save_model(Path(path), saved, with_rows)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: str = "auto") -> Self:
         """Read a saved model onto `device`, wherever it was saved. No code in the file is run."""
         check("device", device)
-        params, fitted = _storage.load_model(Path(path), device)
-        return cls(**params)._set_fitted(fitted)
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = dict(super().__getstate__())
-        if "_model" in state:
-            del state["_lock"]
-            state["_model"] = self._read(_storage.flatten)
-        return state
+        def choose_device(params: dict[str, Any]) -> Device:
+            check_settings(cls(**params), params)
+            return select_device(device, params["n_jobs"])
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_model" in state:
-            on_cpu = self.device == "cpu" or gpu_problem() is not None
-            device = select_device("cpu" if on_cpu else "gpu", self.n_jobs)
-            header, arrays = state["_model"]
-            self._model = _storage.restore(header, arrays, device, Cpu(self.n_jobs))
-            self._lock = ReadWriteLock()
+        params, model, trainer, names = storage.load_model(Path(path), choose_device)
+        return cls(**params | {"device": device})._set_fitted(model, trainer, names)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -374,103 +350,17 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
     def _forest_settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in FOREST_SETTINGS}
 
-    def _install(self, source: Source, training: TrainingRows | None, device: Device) -> Self:
-        seed = int(check_random_state(self.random_state).randint(2**62, dtype=np.int64))
-        with device.active():
-            model = build_model(
-                source, self._forest_settings(), training, seed, device, Cpu(self.n_jobs)
-            )
-        classes = np.arange(model.forest.n_classes) if source.classes is None else source.classes
-        return self._set_fitted(Fitted(model, source.library, classes, source.feature_names))
-
-    def _set_fitted(self, fitted: Fitted) -> Self:
-        self.__dict__.pop("feature_names_in_", None)
-        if fitted.feature_names is not None:
-            self.feature_names_in_ = np.array(fitted.feature_names, object)
-        self.classes_, self.n_classes_ = fitted.classes, len(fitted.classes)
-        self.n_features_in_, self.trainer_ = fitted.model.forest.n_features, fitted.trainer
-        self._model, self._lock = fitted.model, ReadWriteLock()
-        return self
-
-    def _fitted(self) -> Model:
-        if "_model" not in vars(self):
-            raise NotFittedError(
-                f"This {type(self).__name__} is not fitted yet; call fit, from_forest or load "
-                "first."
-            )
-        return self._model
-
-    def _ready(self) -> bool:
-        """Apply the settings that may change between calls, and say whether the vote is soft."""
-        device = self._fitted().forest.device
-        if device.n_jobs is not self.n_jobs:
-            check("n_jobs", self.n_jobs)
-            device.n_jobs = self.n_jobs
-        if self.voting not in ("hard", "soft"):
-            check("voting", self.voting)
-        return self.voting == "soft"
-
-    def _read(self, task: Callable[[Model], Any]) -> Any:
-        device = self._fitted().forest.device
-
-        def read() -> Any:
-            with device.active():
-                return task(self._model)
-
-        return self._lock.read(read)
-
-    def _table(self, X: Any, name: str = "X") -> Any:
-        table = as_table(X, name)
-        names = vars(self).get("feature_names_in_")
-        if names is not None and list(getattr(table, "columns", ())) == names.tolist():
-            return table
-        if names is not None or table.shape[1] != self.n_features_in_ or hasattr(table, "columns"):
-            validate_data(self, header_of(table), reset=False, skip_check_array=True)
-        return table
+    def _draw_seed(self) -> int:
+        return int(check_random_state(self.random_state).randint(2**62, dtype=np.int64))
 
     def _infer(self, name: str, X: Any, task: Callable[..., Any]) -> Any:
-        soft = self._ready()
+        soft = self._apply_settings()
         if is_dask(X):
-            from mumi_gpu._data import dask as _dask
+            from mumi_gpu._estimator import lazy
 
-            return _dask.map_partitions(self, name, X)
-        return self._read(partial(task, self._table(X), soft, self.classes_))
+            return lazy.map_partitions(self, name, X)
+        return self._read(partial(task, self._table(X), soft))
 
-    def _read_request(self, X: Any, y: Any) -> Request:
-        X, y = _requests.as_batch(X, y, vars(self).get("feature_names_in_"), self.n_features_in_)
-        table = self._table(X)
-        labels = encode_labels(
-            as_labels(y, table.shape[0]), self.classes_, self._model.forest.device
-        )
-        return _requests.read_request(self._model, table, labels)
 
-    def _read_retained(self, retained: Any) -> Retained:
-        if not isinstance(retained, tuple | list) or len(retained) != 2:
-            raise ValueError(f"retained must be a pair (X, y), got a {type(retained).__name__}.")
-        (X, y), forest = retained, self._model.forest
-        if is_dask(X):
-            from mumi_gpu._data import dask as _dask
-
-            self._table(_dask.example(X), "retained")
-            return _dask.DaskRows(forest.device, X, y, self.classes_, forest.double)
-        table = self._table(X, "retained")
-        y = as_labels(y.compute() if is_dask(y) else y, table.shape[0], "retained y")
-        return LocalRows(
-            forest.device,
-            table,
-            encode_labels(y, self.classes_, forest.device, "retained y"),
-            forest.double,
-        )
-
-    def _commit(
-        self, edit: Edit, request: Request, method: str, n_skipped: int, started: float
-    ) -> Receipt:
-        def swap(journal: Journal) -> None:
-            journal.record(partial(setattr, self, "_model", self._model))
-            with self._model.forest.device.active():
-                self._model = _requests.carry_out(edit, request, journal)
-
-        self._lock.edit(swap)
-        return Receipt(
-            method, len(request.digests), n_skipped, time.perf_counter() - started, *edit.changes
-        )
+def _itself(receipt: Receipt) -> Receipt:
+    return receipt

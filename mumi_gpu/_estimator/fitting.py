@@ -1,151 +1,226 @@
 """Assemble a model from a trained forest and, if they are at hand, its training rows."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from sklearn.utils.multiclass import check_classification_targets
 
-from mumi_gpu._data.row_index import RowIndex
-from mumi_gpu._data.tables import (
-    as_labels,
-    as_table,
-    as_weights,
-    digest_table,
-    encode_labels,
-    encode_rows,
-    feature_names_of,
-    is_dask,
-)
+from mumi_gpu._data.row_index import MaskedRows
+from mumi_gpu._data.store import RowStore
+from mumi_gpu._data.tables import feature_names_of, is_dask
+from mumi_gpu._data.vectors import encode_labels, relative_weights
+from mumi_gpu._estimator.supplied import Supplied, example_of, read_supplied
 from mumi_gpu._forest.forest import Forest, check_limits
-from mumi_gpu._io.readers import Source, keep_classes, read_forest
-from mumi_gpu._methods.guards import forest_obstacle
-from mumi_gpu._methods.local.out_of_bag import (
-    RECENT_ROWS,
-    blank_class_means,
-    shipped_network,
-    with_sample,
-)
+from mumi_gpu._forest.trees import Trees
+from mumi_gpu._io.inference import has_whole_counts, infer_params
+from mumi_gpu._io.readers import read_forest
+from mumi_gpu._io.source import Source
+from mumi_gpu._methods import METHODS
 from mumi_gpu._model import Model
-from mumi_gpu._training.params import infer_params, relative_weights
-from mumi_gpu._training.trainers import train
-from mumi_gpu.kernels import Cpu, Device
-from mumi_gpu.kernels.cpu.common import Array
-
-_SAMPLE_ROWS = 8192
+from mumi_gpu._training import trainers, verification
+from mumi_gpu._training.params import TreeParams
+from mumi_gpu.kernels import Array, Device
 
 
-class TrainingRows(NamedTuple):
-    """What a model takes from its training rows. The table, None for Dask, is only sampled."""
-
-    table: Any
-    labels: Array  # on the host, as are the others
-    digests: Array
-    weights: Array | None
-
-
-def train_source(
+def train_model(
     settings: dict[str, Any],
     run: dict[str, Any],
     device: Device,
+    seed: Callable[[], int],
     X: Any,
     y: Any,
     sample_weight: Any,
-) -> tuple[Source, TrainingRows]:
-    """Check the rows, then train on them. `run` is passed on to `train`."""
+    ids: Any,
+) -> tuple[Source, Model]:
+    """Check the rows, then train on them. `run` is passed on to the trainer, and `seed` called after it."""
+    table = example_of(X)
     if is_dask(X):
-        from mumi_gpu._data import dask as _dask
+        from mumi_gpu._training import distributed
 
+        distributed.require_cuml(device)
         if sample_weight is not None:
             raise ValueError("cuML's multi-GPU forest does not take sample_weight.")
-        source = read_forest(_dask.train(settings, X, y, device, run["random_state"]), Cpu(1))
-        return source, match_training(source, device, X, y, None)
-    table = as_table(X)
-    if 0 in table.shape:
+    elif 0 in table.shape:
         raise ValueError(
             f"Found {table.shape[0]} sample(s) and {table.shape[1]} feature(s) "
             f"(shape={table.shape}) while a minimum of 1 is required."
         )
-    names, y = feature_names_of(table), device.to_host(as_labels(y, table.shape[0]))
-    check_classification_targets(y)
-    classes = np.unique(y)
+    names = feature_names_of(table)
+    check_limits(table.shape[1], 1)
+    with device.active():
+        supplied = read_supplied(device, X, table, y, False, sample_weight, ids)
+    check_classification_targets(supplied.y)
+    classes = np.unique(supplied.y)
     check_limits(table.shape[1], len(classes))
-    labels, weights = encode_labels(y, classes, device), as_weights(sample_weight, len(y))
-    training = TrainingRows(table, labels, digest_table(device, table, labels), weights)
-    source = read_forest(
-        train(settings, table, labels, classes, weights, device, run), Cpu(run["n_jobs"])
-    )
-    return replace(source, classes=classes, feature_names=names), training
-
-
-def match_training(
-    source: Source, device: Device, X: Any, y: Any, sample_weight: Any
-) -> TrainingRows:
-    """Check rows against the forest that they trained, and give it the names that it lacks."""
-    table, y = None, y.compute() if is_dask(y) else y
+    labels = encode_labels(supplied.y, classes)
+    # cuML cannot be imported while our allocator is in use.
     if is_dask(X):
-        from mumi_gpu._data import dask as _dask
-
-        header, n_rows = _dask.example(X), len(y)
+        trained = distributed.train(settings, supplied.source, labels, classes, run["random_state"])
     else:
-        header = table = as_table(X)
-        n_rows = table.shape[0]
-    if source.n_rows not in (None, n_rows):
-        raise ValueError(f"X has {n_rows:,} rows, but the forest was trained on {source.n_rows:,}.")
-    if header.shape[1] != source.n_features:
-        raise ValueError(
-            f"X has {header.shape[1]} features, but the forest has {source.n_features}."
+        trained = trainers.train(settings, table, labels, classes, supplied.weights, device, run)
+    source = replace(read_forest(trained, device), classes=classes, feature_names=names)
+    with device.active():
+        store = supplied.stored(labels, len(classes))
+        forest, params = (
+            _build_forest(source, device),
+            _params_for(source, settings, store, supplied),
         )
-    names, y = feature_names_of(header), device.to_host(as_labels(y, n_rows))
+        _keep_replay(source, forest, store, params, n_trees=1)
+    return source, _assemble(source, forest, params, store, seed())
+
+
+def adopt_model(
+    source: Source,
+    settings: dict[str, Any],
+    device: Device,
+    seed: int,
+    X: Any,
+    y: Any,
+    sample_weight: Any,
+    ids: Any,
+) -> Model:
+    """Check a forest, and any rows against it. `source` gets the names that it lacks."""
+    counts_rows = source.binned and source.has_counts and not settings["bootstrap"]
+    if counts_rows and (
+        source.weighted or sample_weight is not None or not has_whole_counts(source)
+    ):
+        raise ValueError(
+            "Cannot adopt a cuML forest that was trained with weights and bootstrap=False: its "
+            "leaves do not tell how much weight they hold."
+        )
+    if X is None:
+        if source.warm_start:
+            raise ValueError(
+                "The trees of a warm_start forest may have seen different rows. Adopt it with its "
+                "rows, from_forest(forest, X, y), which checks that every tree saw them all."
+            )
+        with device.active():
+            forest = _build_forest(source, device)
+        return _assemble(source, forest, infer_params(source, settings, None), None, seed)
+    table = example_of(X)
+    _match_columns(source, table)
+    with device.active():
+        double = source.trees[0].threshold.dtype == np.float64
+        supplied = read_supplied(device, X, table, y, double, sample_weight, ids)
+        if not (n_rows := len(supplied.y)) or source.n_rows not in (None, n_rows):
+            trained_on = f"{source.n_rows:,}" if source.n_rows else "some"
+            raise ValueError(f"X has {n_rows:,} rows, but the forest was trained on {trained_on}.")
+        _name_classes(source, supplied.y)
+        forest = _build_forest(source, device)
+        store = supplied.stored(encode_labels(supplied.y, source.classes), forest.n_classes)
+        params = _verified_params(source, settings, forest, store, supplied)
+    return _assemble(source, forest, params, store, seed)
+
+
+def _match_columns(source: Source, table: Any) -> None:
+    if table.shape[1] != source.n_features:
+        raise ValueError(
+            f"X has {table.shape[1]} features, but the forest has {source.n_features}."
+        )
+    names = feature_names_of(table)
     if source.feature_names is None:
         source.feature_names = names
     elif names is not None and not np.array_equal(names, source.feature_names):
         raise ValueError("The feature names of X, or their order, differ from the forest's.")
+
+
+def _name_classes(source: Source, y: Array) -> None:
     if source.classes is None:  # Treelite keeps no labels
         found, n_classes = np.unique(y), source.trees[0].counts.shape[1]
         padded = len(found) == 1 and not any(tree.counts[:, 1:].any() for tree in source.trees)
         source.classes = found if len(found) == n_classes or padded else np.arange(n_classes)
-        source.trees = keep_classes(source.trees, len(source.classes))
-    labels, weights = encode_labels(y, source.classes, device), as_weights(sample_weight, n_rows)
-    if table is None:
-        digests = _dask.DaskRows(device, X, y, source.classes, double=False).digests()
-        return TrainingRows(None, labels, digests, weights)
-    return TrainingRows(table, labels, digest_table(device, table, labels), weights)
+        source.trees = [tree.with_classes(slice(len(source.classes))) for tree in source.trees]
 
 
-def build_model(
-    source: Source,
-    settings: dict[str, Any],
-    training: TrainingRows | None,
-    seed: int,
-    device: Device,
-    host: Cpu,
+def _build_forest(source: Source, device: Device) -> Forest:
+    n_trees = len(source.trees)
+    return Forest.build(
+        Trees.join(source.trees), np.ones(n_trees), n_trees, source.n_features, device
+    )
+
+
+def _params_for(
+    source: Source, settings: dict[str, Any], store: RowStore, supplied: Supplied
+) -> TreeParams:
+    weighted = True if supplied.weights is not None else source.weighted
+    source = replace(source, weighted=weighted, has_row_weights=store.index.weights is not None)
+    return infer_params(source, settings, store.class_rows.astype(np.float64))
+
+
+def _keep_replay(
+    source: Source, forest: Forest, store: RowStore, params: TreeParams, n_trees: int
+) -> bool:
+    if source.replay and verification.replays(
+        forest, store, params.sampling, source.replay, n_trees
+    ):
+        store.replay = source.replay
+    return store.replay is not None
+
+
+def _verified_params(
+    source: Source, settings: dict[str, Any], forest: Forest, store: RowStore, supplied: Supplied
+) -> TreeParams:
+    """Raise unless the rows are the forest's, and give them the weights that it kept if it can."""
+    labels, kept = store.host_labels(), source.row_weights
+    n_trees = forest.n_original if source.warm_start else 8
+    if supplied.weights is None and kept is not None:
+        # They are in the order of training, which only an exact match of the counts can confirm.
+        store.index.weights = relative_weights(kept, labels)
+    params = _params_for(source, settings, store, supplied)
+    if _keep_replay(source, forest, store, params, n_trees):
+        if source.replay is not None and source.replay.chances is not None:
+            _check_chances(source.replay.chances, store, labels)
+        return params
+    if supplied.weights is None and not source.has_row_weights:
+        store.index.weights = None  # they were only the classes'
+        params = _params_for(source, settings, store, supplied)
+    # Before 1.8, scikit-learn's trees do not send all their own rows with NaN where they counted
+    # them.
+    lenient = source.leaf_rows is not None and trainers.SKLEARN_VERSION < (1, 8) and store.has_nan()
+    n_unaccounted = max(len(tree.left) for tree in source.trees) // 8 + 2 if lenient else 0
+    guessed = supplied.weights is None and source.has_row_weights
+    cause = verification.find_mismatch(
+        forest, store, params.sampling, n_unaccounted, every_tree=source.warm_start
+    )
+    if guessed and (cause or kept is None or params.sampling.bootstrap):
+        raise ValueError(
+            "The forest was trained with sample_weight, and we cannot tell which row had which "
+            "weight. Pass sample_weight, in the order of the rows."
+        )
+    if cause is None and source.weighted is False and not lenient:
+        cause = verification.find_class_mismatch(source.trees, store.class_rows)
+    if cause is not None:
+        if source.warm_start:
+            cause += ". With warm_start, every tree must have been trained on all of them"
+        raise ValueError(f"X and y cannot be the forest's training rows: {cause}.")
+    return params
+
+
+def _check_chances(chances: Array, store: RowStore, labels: Array) -> None:
+    """Where weights only decide the draws, the counts can match with any weights that are given."""
+    expected, given = relative_weights(chances, labels), store.index.weights
+    if (expected is None) != (given is None) or (
+        given is not None and not np.allclose(given, expected, rtol=1e-3, atol=0)
+    ):
+        raise ValueError(
+            "sample_weight is not what the forest was trained with, in the order of the rows."
+        )
+
+
+def _assemble(
+    source: Source, forest: Forest, params: TreeParams, store: RowStore | None, seed: int
 ) -> Model:
-    n_trees, n_classes = len(source.trees), source.trees[0].counts.shape[1]
-    forest = Forest.build(source.trees, np.ones(n_trees), n_trees, source.n_features, host).on(
-        device
+    n_classes = forest.n_classes
+    return Model(
+        forest,
+        params,
+        np.arange(n_classes) if source.classes is None else source.classes,
+        MaskedRows() if store is None else store.index,
+        store,
+        seed,
+        n_removed=0,
+        masked=np.zeros(n_classes, np.int64),
+        states={name: method.new_state(n_classes) for name, method in METHODS.items()},
     )
-    blank = np.zeros(n_classes, np.int64), blank_class_means(n_classes)
-    if training is None:
-        row_index = RowIndex(False, np.zeros(0, np.uint64))
-        return Model(forest, infer_params(source, settings, None), row_index, seed, *blank)
-
-    labels, weights = training.labels, training.weights
-    weights = source.row_weights if weights is None else weights
-    if weights is not None:
-        source, weights = replace(source, weighted=True), relative_weights(weights, labels)
-    tree_params = infer_params(
-        source, settings, np.bincount(labels, minlength=n_classes).astype(np.float64)
-    )
-    model = Model(forest, tree_params, RowIndex(True, training.digests, weights), seed, *blank)
-    if training.table is None or forest_obstacle(tree_params.sampling):
-        return model
-    chosen = _sample(labels, n_classes, min(_SAMPLE_ROWS, (32 << 20) // source.n_features), seed)
-    rows = encode_rows(device, training.table, labels, chosen, forest.double)
-    return with_sample(model, rows, None if weights is None else weights[chosen], shipped_network())
-
-
-def _sample(labels: Array, n_classes: int, most: int, seed: int) -> Array:
-    """Pick about as many random rows of each class as a context holds."""
-    chances = min(RECENT_ROWS, max(1, most // n_classes)) / np.maximum(np.bincount(labels), 1)
-    return np.flatnonzero(np.random.default_rng(seed).random(len(labels)) < chances[labels])

@@ -5,44 +5,43 @@ from typing import Any
 
 import numpy as np
 
-from mumi_gpu._data.tables import encode, is_on_gpu
+from mumi_gpu._data.tables import dense, is_on_gpu, refuse_overflow
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.trees import split_gains
 from mumi_gpu._model import Model
-from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels import Array, walk
+from mumi_gpu.kernels.rows import encode_rows
 
 
-def predict_labels(table: Any, soft: bool, classes: Array, model: Model) -> Array:
-    forest = model.forest
+def predict_labels(table: Any, soft: bool, model: Model) -> Array:
+    forest, classes = model.forest, model.classes
     on_device = _stays_on_device(forest, table) and classes.dtype.kind in "fiub"
     labels = forest.device.to_device(classes) if on_device else classes
 
-    def vote(keys: Array) -> Array:
-        winners = forest.tally(keys, soft, early_exit=True)[1]
+    def vote(X_encoded: Array) -> Array:
+        winners = forest.tally(X_encoded, soft, early_exit=True)[1]
         return labels.take(winners if on_device else forest.device.to_host(winners))
 
     return _map_rows(forest, table, vote, (), classes.dtype, on_device)
 
 
-def predict_shares(table: Any, soft: bool, classes: Array, model: Model) -> Array:
+def predict_shares(table: Any, soft: bool, model: Model) -> Array:
     forest = model.forest
-    on_device = _stays_on_device(forest, table)
+
+    def vote(X_encoded: Array) -> Array:
+        return forest.tally(X_encoded, soft)[0]
+
     return _map_rows(
-        forest,
-        table,
-        lambda keys: forest.tally(keys, soft)[0],
-        classes.shape,
-        np.float64,
-        on_device,
+        forest, table, vote, model.classes.shape, np.float64, _stays_on_device(forest, table)
     )
 
 
-def find_leaves(table: Any, soft: bool, classes: Array, model: Model) -> Array:
+def find_leaves(table: Any, soft: bool, model: Model) -> Array:
     forest = model.forest
     numbers = forest.level_order_numbers
 
-    def find(keys: Array) -> Array:
-        return numbers[forest.device.find_leaves(forest.everything, keys).T]
+    def find(X_encoded: Array) -> Array:
+        return numbers[walk.find_leaves(forest.device, forest.everything, X_encoded).T]
 
     return _map_rows(
         forest, table, find, forest.weights.shape, np.int32, _stays_on_device(forest, table)
@@ -74,18 +73,21 @@ def _map_rows(
     on_device: bool,
 ) -> Array:
     device, n_rows = forest.device, table.shape[0]
+    overflow = device.xp.zeros(1, np.int32)
 
     def run(batch: slice) -> Array:
-        result = task(encode(device, table, batch, forest.double))
+        result = task(encode_rows(device, dense(table, batch), forest.double, overflow))
         return result if on_device else device.to_host(result)
-
-    if n_rows == 1:
-        return run(slice(0, 1))
-    output = (device.xp if on_device else np).empty((n_rows, *row_shape), dtype)
 
     def fill(batch: slice) -> None:
         output[batch] = run(batch)
 
-    row_bytes = 8 * (forest.n_features + max((forest.n_classes, *row_shape)))
-    device.run_each(fill, device.batches(n_rows, row_bytes))
+    if n_rows == 1:
+        output = run(slice(0, 1))
+    else:
+        output = (device.xp if on_device else np).empty((n_rows, *row_shape), dtype)
+        row_bytes = 8 * (forest.n_features + max((forest.n_classes, *row_shape)))
+        device.run_each(fill, device.batches(n_rows, row_bytes), uploads=not is_on_gpu(table))
+    if overflow[0]:  # on a GPU, the one wait
+        refuse_overflow(device, table)
     return output

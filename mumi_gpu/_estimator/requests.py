@@ -1,100 +1,163 @@
-"""Read a user's rows into a request, and decide which of them can be forgotten."""
+"""The way of a request: check the input, pick the rows, plan, commit, and write the receipt."""
 
-from typing import Any
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-import pandas as pd
-
-from mumi_gpu._data.tables import Rows, encode_rows, is_dask, is_on_gpu
+from mumi_gpu._data.vectors import encode_labels
+from mumi_gpu._estimator import picking, supplied
+from mumi_gpu._estimator.base import FittedForest
+from mumi_gpu._estimator.commit import commit
+from mumi_gpu._estimator.settings import check, check_settings
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu._methods.images import checksum
-from mumi_gpu._model import Edit, Model, Request
-from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu._methods import DEFAULT_METHOD, METHODS
+from mumi_gpu._methods.base import CannotForgetError, Edit, Method, Request
+from mumi_gpu._methods.images import Images
+from mumi_gpu._methods.receipt import Receipt
+from mumi_gpu._model import Model
+
+Result = TypeVar("Result")
+_SETTINGS = ("method", "n_image_trees", "image_weight", "cell_size")
 
 
-def as_batch(X: Any, y: Any, columns: Array | None, n_features: int) -> tuple[Any, Any]:
-    """Turn one row with its label, an empty list, or a Dask collection into a table in memory."""
-    if type(X) is np.ndarray and X.ndim == 2 and type(y) is np.ndarray and y.ndim:
-        return X, y
-    X, y = (part.compute() if is_dask(part) else part for part in (X, y))
-    if isinstance(X, pd.Series):
-        X = pd.DataFrame([X.tolist()], columns=X.index)
-    elif isinstance(X, list | tuple):
-        X = np.array(X)
-    if getattr(X, "shape", None) == (0,):
-        X = pd.DataFrame(np.zeros((0, n_features)), columns=columns)
-    elif getattr(X, "ndim", 2) == 1:
-        X = X.reshape(1, -1)
-    if np.isscalar(y) or getattr(y, "ndim", 1) == 0:
-        y = y.reshape(1) if is_on_gpu(y) else np.reshape(y, 1)
-    return X, y
+class Plan(NamedTuple):
+    method: Method
+    edit: Edit | None
+    request: Request
+    n_skipped: int
+    borrowed: bool = False
 
 
-def read_request(model: Model, table: Any, labels: Array) -> Request:
-    device = model.forest.device
-    rows = encode_rows(device, table, labels, slice(0, len(labels)), model.forest.double)
-    digests = device.to_host(device.digest_rows(rows.single_keys, rows.labels))
-    return _request(model, rows, digests)
+Planner = Callable[[Model, Journal], Plan]
 
 
-def _request(model: Model, rows: Rows, digests: Array) -> Request:
-    class_rows = np.bincount(
-        model.forest.device.to_host(rows.labels), minlength=model.forest.n_classes
+def run(estimator: FittedForest, plan: Planner, then: Callable[[Receipt], Result]) -> Result:
+    """Carry out a request, and pass its receipt on. If anything raises, the model is as it was."""
+    started = time.perf_counter()
+    estimator._apply_settings()
+    check_settings(estimator, _SETTINGS)
+    lock, journal, device = estimator._lock, Journal(), estimator._model.forest.device
+    committed: list[Model] = []
+
+    def undo() -> None:
+        with device.active():
+            journal.roll_back()
+
+    def apply(planned: Plan) -> dict[str, int]:
+        assert planned.edit is not None
+        try:
+            with device.active():
+                model, changes = commit(
+                    estimator._model,
+                    planned.method,
+                    planned.edit,
+                    planned.request,
+                    planned.borrowed,
+                    journal,
+                )
+            committed.append(model)
+            estimator._replace_model(model, journal)
+        except BaseException:
+            undo()  # before any reader is let in
+            raise
+        return changes
+
+    try:
+        with lock.planning:
+            try:
+                with device.active():
+                    planned = plan(estimator._model, journal)
+                    changes = {} if planned.edit is None else lock.write(lambda: apply(planned))
+                n_rows, seconds = len(planned.request.digests), time.perf_counter() - started
+                return then(
+                    Receipt(planned.method.name, n_rows, planned.n_skipped, seconds, **changes)
+                )
+            except BaseException:
+                if journal:
+                    lock.write(undo)
+                raise
+    except BaseException:
+        # An interrupt can still arrive as the lock is released, or during the undoing.
+        with lock.planning:
+            if journal and (not committed or estimator._model is committed[0]):
+                lock.write(undo)
+        raise
+
+
+def forgetting(
+    estimator: FittedForest, X: Any, y: Any, ids: Any, retained: Any, errors: str
+) -> Planner:
+    check("errors", errors)
+    if (X is None) == (ids is None) or (ids is not None and y is not None):
+        raise ValueError("Say what to forget with either X and y, or ids=.")
+
+    def plan(model: Model, journal: Journal) -> Plan:
+        method = METHODS[DEFAULT_METHOD if estimator.method == "auto" else estimator.method]
+        if method.removes and model.store is None and retained is None and ids is None:
+            raise CannotForgetError(
+                "Removing rows needs the other training rows, and this model does not hold them. "
+                "Give it them with attach(X, y), or pass retained=(X, y). If they are gone, "
+                "method='local' can mask the rows, which the trees will still show."
+            )
+        if ids is None:
+            asked = _read_rows(estimator, model, X, y, errors)
+            request = picking.admit(model, asked, errors)
+            n_skipped = len(asked.digests) - len(request.digests)
+        else:
+            request, n_skipped = picking.by_id(model, ids, errors)
+        if not len(request.digests):
+            return Plan(method, None, request, n_skipped)
+        borrowed = method.removes and model.store is None
+        if method.removes and retained is not None:
+            checked = _with_retained(estimator, model, retained, request)
+            model = checked if borrowed else model
+        model = method.prepare(model, request)
+        if model.store is not None and not borrowed:
+            _exclude(model, request, journal)
+        return Plan(
+            method, method.plan(model, request, estimator, journal), request, n_skipped, borrowed
+        )
+
+    return plan
+
+
+def compacting(estimator: FittedForest, X: Any, y: Any) -> Planner:
+    def plan(model: Model, journal: Journal) -> Plan:
+        images, request = Images(), _read_rows(estimator, model, X, y, "raise")
+        positions = images.new_rows_among(model, request)
+        new = picking.admit(model, picking.select(model, request, positions), "raise", positions)
+        if not len(request.digests):
+            return Plan(images, None, new, 0)
+        model = images.prepare(model, new)
+        if model.store is not None:
+            _exclude(model, new, journal)
+        if request.weights is not None:  # those of rows that were forgotten earlier are gone
+            request.weights[request.numbers < 0] = 1
+        return Plan(images, images.plan_images(model, request, estimator, replacing=True), new, 0)
+
+    return plan
+
+
+def _read_rows(estimator: FittedForest, model: Model, X: Any, y: Any, errors: str) -> Request:
+    X, y = picking.as_batch(
+        X, y, vars(estimator).get("feature_names_in_"), estimator.n_features_in_
     )
-    return Request(rows, digests, model.row_index.weights_of(digests), class_rows)
+    return picking.by_value(model, estimator._table(X), y, errors)
 
 
-def select(model: Model, request: Request, positions: Array) -> Request:
-    rows = request.rows.take(model.forest.device.to_device(positions))
-    return _request(model, rows, request.digests[positions])
+def _exclude(model: Model, request: Request, journal: Journal) -> None:
+    assert model.store is not None
+    if len(request.digests) >= model.store.index.n_remaining:
+        raise ValueError("These are all the remaining rows; a forest needs at least one.")
+    model.store.exclude(request.numbers, request.class_rows, journal)
 
 
-def admit(model: Model, request: Request, errors: str, positions: Array | None = None) -> Request:
-    """Keep the rows that the model can forget. `positions` are theirs in the caller's table."""
-    allowed = model.row_index.can_forget(request.digests)
-    if allowed.all():
-        return request
-    if errors == "ignore":
-        return select(model, request, np.flatnonzero(allowed))
-    refused = np.flatnonzero(~allowed) if positions is None else positions[~allowed]
-    where = f"position {refused[0]}" if len(refused) == 1 else f"positions {refused[:5].tolist()}"
-    more = f" and {len(refused) - 5} more" if len(refused) > 5 else ""
-    if model.row_index.knows_rows:
-        cause = (
-            "was already forgotten, is requested twice, or was never trained on with these values "
-            "and this label"
-        )
-    else:
-        cause = (
-            "was already forgotten or is requested twice (only a model adopted with "
-            "from_forest(forest, X, y) can tell true duplicates apart)"
-        )
-    raise ValueError(
-        f"The row at {where}{more} {cause}. Nothing was changed; errors='ignore' skips such rows."
+def _with_retained(estimator: FittedForest, model: Model, retained: Any, request: Request) -> Model:
+    if not isinstance(retained, tuple | list) or len(retained) != 2:
+        raise ValueError(f"retained must be a pair (X, y), got a {type(retained).__name__}.")
+    (X, y), forest = retained, model.forest
+    table = estimator._table(supplied.example_of(X, "retained"), "retained")
+    rows = supplied.read_supplied(forest.device, X, table, y, forest.double, hold=False)
+    return supplied.with_remaining_rows(
+        model, rows, encode_labels(rows.y, model.classes, "retained y"), request
     )
-
-
-def split_for_compaction(model: Model, request: Request) -> Request:
-    """Check that the request has every row behind the image trees, and return its other rows."""
-    # A row with a twin left in the training set may be either; the caller's order decides.
-    order = np.argsort(model.row_index.can_forget(request.digests), kind="stable")
-    earlier, new = order[: model.n_imaged], np.sort(order[model.n_imaged :])
-    if len(earlier) < model.n_imaged or checksum(request.digests[earlier]) != model.image_check:
-        raise ValueError(
-            f"compact needs all {model.n_imaged:,} rows that method='global' has forgotten, "
-            "followed by any new ones. A row left out would be remembered again."
-        )
-    if (
-        not model.row_index.knows_rows
-        and model.row_index.can_forget(request.digests[earlier]).any()
-    ):
-        raise ValueError("compact was given rows that this model has not forgotten.")
-    return admit(model, select(model, request, new), "raise", new)
-
-
-def carry_out(edit: Edit, request: Request, journal: Journal) -> Model:
-    """Apply an edit, and strike the request's rows off."""
-    model = edit.apply(journal)
-    model.row_index.forget(request.digests, journal)
-    model.forest.drop_numbers()
-    return model._replace(forgotten=model.forgotten + request.class_rows)

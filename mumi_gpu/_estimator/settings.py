@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from mumi_gpu._methods import METHODS
+
 MAX_TREES = 100_000
 Rule = tuple[str, Callable[[Any], bool]]
 _INT = (int, np.integer)
@@ -61,12 +63,13 @@ RULES: dict[str, Rule] = {
         _int_from(0), ("a RandomState", lambda v: isinstance(v, np.random.RandomState)), _NONE
     ),
     "verbose": _either(_BOOL, _int_from(0)),
-    "method": _one_of("auto", "global", "local", "regrow"),
+    "method": _one_of("auto", *METHODS),
     "n_image_trees": _either(_int_from(1), _one_of("auto")),
     "image_weight": _POSITIVE,
     "cell_size": _int_from(1),
     "voting": _one_of("hard", "soft"),
     "device": _one_of("auto", "gpu", "cpu"),
+    "with_rows": _BOOL,
     "errors": _one_of("raise", "ignore"),
 }
 

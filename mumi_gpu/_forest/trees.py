@@ -15,7 +15,7 @@ class Trees(NamedTuple):
     A row goes left when its value is at most the threshold. What does not apply to a node is 0.
     """
 
-    bounds: Array  # (n_trees + 1,) where each tree starts
+    offsets: Array  # (n_trees + 1,) where each tree starts
     left: Array  # index of the left child within the tree
     feature: Array
     missing_right: Array
@@ -53,15 +53,20 @@ class Trees(NamedTuple):
 
     @classmethod
     def join(cls, parts: Sequence[Self], xp: Array = np) -> Self:
-        sizes = xp.concatenate([xp.zeros(1, np.int64), *(xp.diff(part.bounds) for part in parts)])
+        if len(parts) == 1:
+            return parts[0]
+        sizes = xp.concatenate([xp.zeros(1, np.int64), *(xp.diff(part.offsets) for part in parts)])
         fields = list(zip(*parts, strict=True))[1:]
         return cls(xp.cumsum(sizes), *(xp.concatenate(field) for field in fields))
 
     def one_by_one(self) -> Iterator[Self]:
-        for start, stop in zip(self.bounds[:-1], self.bounds[1:], strict=True):
+        for start, stop in zip(self.offsets[:-1], self.offsets[1:], strict=True):
             yield type(self)(
                 np.array([0, stop - start]), *(field[start:stop] for field in self[1:])
             )
+
+    def with_classes(self, kept: Array | slice) -> Self:
+        return self._replace(counts=np.ascontiguousarray(self.counts[:, kept]))
 
     def subtree_counts(self) -> Array:
         """Return the class counts under every node of one level-ordered tree."""
@@ -89,10 +94,18 @@ def split_gains(tree: Trees, entropy: bool) -> Array:
     return weighted[tree.left > 0] - weighted[1::2] - weighted[2::2]
 
 
-def owners_of(bounds: Array, n_items: int, xp: Array) -> Array:
-    """Return, for each item, which of the non-empty ranges between `bounds` holds it."""
+def weakest_split(trees: Sequence[Trees], entropy: bool) -> float:
+    """Return the ``min_impurity_decrease`` that a typical one of these trees just meets."""
+    gains = [
+        split_gains(tree, entropy).min() / tree.counts.sum() for tree in trees if len(tree.left) > 1
+    ]
+    return max(0.0, float(np.median(gains))) if gains else 0.0
+
+
+def owners_of(offsets: Array, n_items: int, xp: Array) -> Array:
+    """Return, for each item, which of the non-empty ranges between `offsets` holds it."""
     starts = xp.zeros(n_items, np.int32)
-    starts[bounds[1:-1]] = 1
+    starts[offsets[1:-1]] = 1
     return xp.cumsum(starts, dtype=np.int32)
 
 

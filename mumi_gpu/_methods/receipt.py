@@ -1,8 +1,9 @@
 """The record of one request."""
 
 import json
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import asdict, astuple, dataclass
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
@@ -11,9 +12,9 @@ class Receipt:
 
     Attributes
     ----------
-    method : {"local", "regrow", "global"}
+    method : {"regrow", "local", "global"}
     n_forgotten, n_skipped : int
-        The rows forgotten, and those left out by ``errors="ignore"``.
+        The rows forgotten, and the rows or ids left out by ``errors="ignore"``.
     seconds : float
         The whole call. No work is left for later.
     leaves_edited, leaves_turned : int
@@ -30,6 +31,11 @@ class Receipt:
     subtrees_regrown: int = 0
     image_trees_added: int = 0
     image_trees_removed: int = 0
+
+    @classmethod
+    def total(cls, receipts: Sequence[Self]) -> Self:
+        method, *counts = zip(*map(astuple, receipts), strict=True)
+        return cls(method[0], *map(sum, counts))
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

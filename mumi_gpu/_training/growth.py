@@ -1,93 +1,100 @@
-"""Grow trees on a fresh bootstrap, as the forest's trainer would."""
+"""Grow trees on given samples, as the forest's trainer would."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from mumi_gpu._forest.trees import Trees, offsets_of, owners_of
-from mumi_gpu.kernels import Device, SplitRule
-from mumi_gpu.kernels.cpu.common import GOLDEN, Array
+from mumi_gpu._data.tables import Encoded
+from mumi_gpu._forest.trees import Trees, offsets_of
+from mumi_gpu._training.params import TreeParams
+from mumi_gpu.kernels import Array, Device
+from mumi_gpu.kernels.bins import bin_rows
+from mumi_gpu.kernels.cpu.common import GOLDEN, decode
+from mumi_gpu.kernels.grow import Samples, SplitRule, grow_trees
 
 
 class TreeBatch(NamedTuple):
-    """The rows for each new tree: ``members[bounds[t]:bounds[t + 1]]``, never none."""
+    """Trees to grow together. The samples' `rows` are given apart, with the table."""
 
-    members: Array
-    bounds: Array
+    samples: Samples
+    offsets: Array  # the samples', on the host, as are the others
     seeds: Array
     max_depths: Array
+    n_classes: int
+    rule: SplitRule
+    grid: Array | None = None  # the only thresholds allowed; see `kernels.bins`
 
 
-class TrainingData(NamedTuple):
-    """The rows that `TreeBatch.members` points into."""
-
-    keys: Array
-    labels: Array
-    ids: Array  # decides a row's draws, however the rows were gathered
-    rates: Array
-    units: Array
+class Grown(NamedTuple):
+    trees: Trees
+    sizes: Array  # on the host: the nodes of each tree
+    left_sizes: Array  # for each split, the samples that go left
+    order: Array  # the samples, leaf by leaf within each tree
 
 
-def tree_seeds(seed: int, first: int, n_trees: int, xp: Array) -> Array:
+def tree_seeds(seed: int, first: int, n_trees: int) -> Array:
     # The kernels step by GOLDEN within a seed, so seeds must differ in another way.
-    return (
-        xp.arange(first, first + n_trees, dtype=np.uint64) * (GOLDEN >> np.uint64(7))
-    ) ^ np.uint64(seed)
+    trees = np.arange(first, first + n_trees, dtype=np.uint64)
+    return trees * (GOLDEN >> np.uint64(7)) ^ np.uint64(seed)
 
 
-def draw(
-    device: Device, pool: TrainingData, plots: TreeBatch, bootstrap: bool
-) -> tuple[Array, Array, Array]:
-    """Return the members that each tree draws, their weights, and the bounds between trees."""
-    xp, members = device.xp, plots.members
-    owners = owners_of(plots.bounds, len(members), xp)
-    if bootstrap:
-        draws = device.draw_rows(plots.seeds, owners, members, pool.ids, pool.rates)
-    else:
-        draws = (pool.rates[members] > 0).astype(np.float32)
-    weights = draws * pool.units.astype(np.float32)[members]
-    drawn = xp.flatnonzero(weights > 0)
-    bounds = xp.searchsorted(drawn, plots.bounds)
-    empty = bounds[1:] == bounds[:-1]
-    if empty.any():  # a tree needs some rows, so one that drew none takes them all
-        drawn = xp.flatnonzero((weights > 0) | empty[owners])
-        weights = xp.where(empty[owners], np.float32(1), weights)
-        bounds = xp.searchsorted(drawn, plots.bounds)
-    return members[drawn], weights[drawn], bounds
+def grow(batch: TreeBatch, device: Device, table: Encoded, rows: Array) -> Grown:
+    xp, X_encoded = device.xp, table.single
+    if batch.grid is not None:
+        X_encoded = bin_rows(device, device.to_device(batch.grid), table.compared, rows)
+        rows = xp.arange(len(rows), dtype=np.int32)
+    nodes = grow_trees(
+        device,
+        X_encoded,
+        Samples(rows, *map(device.to_device, batch.samples[1:])),
+        int(np.diff(batch.offsets).max()),
+        batch.n_classes,
+        device.to_device(batch.seeds),
+        device.to_device(batch.max_depths.astype(np.int32)),
+        batch.rule,
+    )
+    sizes = device.to_host(nodes.n_nodes)
+    offsets = offsets_of(sizes, np)
+    used = np.arange(offsets[-1]) + np.repeat(2 * batch.offsets[:-1] - offsets[:-1], sizes)
+    used = device.to_device(used)
+    *fields, left_sizes = (field.take(used, axis=0) for field in nodes[2:])
+    trees = Trees(device.to_device(offsets), *fields)
+    if batch.grid is not None:
+        # Halfway between two bins is the middle one of the edges that part them, which cuML takes.
+        edges = xp.minimum(trees.threshold, batch.grid.shape[1] - 1).astype(np.int32)
+        keys = device.to_device(batch.grid)[trees.feature, edges]
+        trees = trees._replace(threshold=device.to_device(decode(device.to_host(keys))))
+    return Grown(trees, sizes, left_sizes, nodes.order)
 
 
-def grow(
+def grow_whole(
     device: Device,
-    pool: TrainingData,
-    plots: TreeBatch,
+    table: Encoded,
+    labels: Array,
+    weights: Array,
+    seeds: Array,
     n_classes: int,
-    rule: SplitRule,
-    bootstrap: bool,
+    params: TreeParams,
 ) -> Trees:
+    """Grow a tree for each row of `weights` (n_trees, n_rows), where 0 is a row that it did not draw."""
     xp = device.xp
-    members, weights, starts = draw(device, pool, plots, bootstrap)
-    n_nodes, splits, counts = device.grow_trees(
-        pool.keys,
-        pool.labels,
-        n_classes,
-        members,
-        weights,
-        starts,
-        ~plots.seeds,
-        plots.max_depths,
-        rule,
+    drawn, sizes = xp.flatnonzero(weights != 0), xp.count_nonzero(weights, axis=1)
+    rows, offsets = (
+        xp.tile(xp.arange(len(labels), dtype=np.int32), len(seeds)).take(drawn),
+        offsets_of(sizes, xp),
     )
-    bounds = offsets_of(n_nodes, xp)
-    total = int(bounds[-1])
-    used = xp.arange(total) + (2 * starts - bounds)[owners_of(bounds, total, xp)]
-    splits, counts = splits.take(used, axis=0), counts.take(used, axis=0)
-    left = splits[:, 0].copy()
-    counts *= (left == 0)[:, None]
-    return Trees(
-        bounds, left, splits[:, 1], splits[:, 2] != 0, splits[:, 3].copy().view(np.float32), counts
+    samples = Samples(
+        rows,
+        labels.take(rows),
+        weights.take(drawn).astype(np.float32),
+        offsets,
+        sizes.astype(np.int32),
     )
+    max_depths = np.full(len(seeds), params.max_depth)
+    batch = TreeBatch(samples, device.to_host(offsets), ~seeds, max_depths, n_classes, params.rule)
+    return grow(batch, device, table, rows).trees
 
 
-def samples_per_batch(n_classes: int) -> int:
-    """Return how many samples can be grown at once in about 256 MB."""
-    return (256 << 20) // (96 + 8 * n_classes)
+def samples_per_batch(device: Device, n_classes: int, n_binned_features: int = 0) -> int:
+    """Return how many samples can be grown at once."""
+    return max(1, device.working_bytes() // (96 + 8 * n_classes + 4 * n_binned_features))

@@ -4,14 +4,16 @@ import importlib.util
 from typing import Any
 
 import numpy as np
+import sklearn
 from scipy import sparse
+from sklearn.utils import check_random_state
+from sklearn.utils.fixes import parse_version
 
 from mumi_gpu._data.tables import dense
-from mumi_gpu._io.readers import rows_for_draws
-from mumi_gpu._training.params import count_features, count_rows
-from mumi_gpu.kernels import Device, is_cupy
-from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu._training.params import count_features, count_rows, rows_for_draws
+from mumi_gpu.kernels import Array, Device, Gpu, is_cupy
 
+SKLEARN_VERSION = parse_version(sklearn.__version__).release[:2]
 FOREST_SETTINGS = (
     "n_estimators",
     "criterion",
@@ -38,21 +40,21 @@ def train(
     run: dict[str, Any],
 ) -> Any:
     """Return the trainer's forest. `run` has ``n_jobs``, ``random_state``, ``verbose``."""
-    if isinstance(settings["class_weight"], dict):
-        settings = settings | {"class_weight": _by_index(settings["class_weight"], classes)}
-    X = table if sparse.issparse(table) else dense(table, slice(0, table.shape[0]))
-    if (
-        device.name == "gpu"
-        and has_cuml()
-        and cuml_obstacle(settings, X.shape[0], weights is not None) is None
-    ):
-        # cuML would keep float64, and so compare rows differently from scikit-learn.
-        X = X if sparse.issparse(X) else X.astype(np.float32, copy=False)
-        if not sparse.issparse(X) and not np.isnan(float(X.min())):
-            from cuml.ensemble import RandomForestClassifier
+    settings = by_class_index(settings, classes)
+    if isinstance(device, Gpu) and has_cuml() and not sparse.issparse(table):
+        rate = draw_rate(settings, labels, weights)
+        if cuml_obstacle(settings, rate, weights is not None) is None:
+            with device.lent_to_cuml():
+                # cuML would keep float64, and so compare rows differently from scikit-learn.
+                X = dense(table, slice(0, len(labels))).astype(np.float32, copy=False)
+                if not np.isnan(float(X.min())):
+                    from cuml.ensemble import RandomForestClassifier
 
-            forest = RandomForestClassifier(**cuml_settings(settings, X.shape, run["random_state"]))
-            return forest.fit(X, labels, **({} if weights is None else {"sample_weight": weights}))
+                    translated = cuml_settings(settings, X.shape, rate, run["random_state"])
+                    return RandomForestClassifier(**translated).fit(
+                        X, labels, sample_weight=weights
+                    )
+    X = table if sparse.issparse(table) else dense(table, slice(0, len(labels)))
     return _train_sklearn(settings, X.get() if is_cupy(X) else X, labels, weights, **run)
 
 
@@ -60,7 +62,7 @@ def has_cuml() -> bool:
     return importlib.util.find_spec("cuml") is not None
 
 
-def cuml_obstacle(settings: dict[str, Any], n_rows: int, has_weights: bool) -> str | None:
+def cuml_obstacle(settings: dict[str, Any], rate: float, has_weights: bool) -> str | None:
     """Name a setting that cuML lacks or reads differently, if there is one."""
     weighted = has_weights or settings["class_weight"] is not None
     obstacles = {
@@ -69,18 +71,16 @@ def cuml_obstacle(settings: dict[str, Any], n_rows: int, has_weights: bool) -> s
         "min_impurity_decrease": settings["min_impurity_decrease"] > 0,
         "class_weight='balanced_subsample'": settings["class_weight"] == "balanced_subsample",
         "weights without bootstrap": weighted and not settings["bootstrap"],
-        "max_samples above the number of rows": _draw_rate(settings, n_rows) > 1,
+        "max_samples above the number of rows": rate > 1,
     }
     return next((name for name, applies in obstacles.items() if applies), None)
 
 
 def cuml_settings(
-    settings: dict[str, Any], shape: tuple[int, int], random_state: Any
+    settings: dict[str, Any], shape: tuple[int, int], rate: float, random_state: Any
 ) -> dict[str, Any]:
     """Translate settings. Every number is a Python one, since cuML misreads NumPy's."""
-    from sklearn.utils import check_random_state
-
-    (n_rows, n_features), rate = shape, _draw_rate(settings, shape[0])
+    n_rows, n_features = shape
     n_tried = count_features(settings["max_features"], n_features)
     translated = {
         "n_estimators": int(settings["n_estimators"]),
@@ -106,17 +106,30 @@ def cuml_settings(
     return translated
 
 
-def _draw_rate(settings: dict[str, Any], n_rows: int) -> float:
-    size = settings["max_samples"]
-    return int(size) / n_rows if isinstance(size, int | np.integer) else float(size or 1)
+def draw_rate(settings: dict[str, Any], labels: Array, weights: Array | None) -> float:
+    """Return a tree's draws for each row, as the installed scikit-learn reads ``max_samples``."""
+    size, class_weight, n_rows = settings["max_samples"], settings["class_weight"], len(labels)
+    if size is None or isinstance(size, int | np.integer):
+        return int(size or n_rows) / n_rows
+    if SKLEARN_VERSION < (1, 9):
+        return max(round(size * n_rows), 1) / n_rows
+    # From 1.9 it is a fraction of the total weight, which "balanced" leaves as it is.
+    weights = np.ones(n_rows) if weights is None else weights
+    if isinstance(class_weight, dict):
+        weights = weights * np.array(list(class_weight.values()))[labels]
+    return max(int(size * weights.sum()), 1) / n_rows
 
 
-def _by_index(class_weight: dict[Any, float], classes: Array) -> dict[int, float]:
-    names = classes.tolist()
+def by_class_index(settings: dict[str, Any], classes: Array) -> dict[str, Any]:
+    """Return the settings for a trainer that gets the classes' indices as labels."""
+    class_weight, names = settings["class_weight"], classes.tolist()
+    if not isinstance(class_weight, dict):
+        return settings
     unknown = [label for label in class_weight if label not in names]
     if unknown and len(class_weight) - len(unknown) < len(names):
         raise ValueError(f"class_weight has labels that are not in y: {unknown}.")
-    return {index: class_weight.get(label, 1.0) for index, label in enumerate(names)}
+    by_index = {index: class_weight.get(label, 1.0) for index, label in enumerate(names)}
+    return settings | {"class_weight": by_index}
 
 
 def _train_sklearn(

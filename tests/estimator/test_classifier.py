@@ -20,8 +20,8 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from mumi_gpu import MUMIForestClassifier
-from mumi_gpu._data import sources as _retained
-from mumi_gpu.kernels.cpu import walk
+from mumi_gpu._data import sources
+from mumi_gpu.kernels import walk
 from tests.helpers import assert_same_state, blobs, fit, snapshot
 
 BOOTSTRAP = (
@@ -94,8 +94,8 @@ def test_sparse_rows_are_densified_a_batch_at_a_time(kind, monkeypatch):
     X = sparse.hstack(
         [sparse.csr_array(X), sparse.csr_array((3000, 9997), dtype=np.float32)], format="csr"
     )
+    monkeypatch.setattr(sources, "_DENSE_BYTES", 1 << 24)
     model = fit(kind(X), y, n_estimators=3, max_features=None, max_depth=6, cell_size=20, n_jobs=2)
-    monkeypatch.setattr(_retained, "_DENSE_BYTES", 1 << 24)
     tracemalloc.start()
     model.unlearn(kind(X[:1]), y[:1], retained=(kind(X[1:]), y[1:]))
     shares = model.predict_proba(kind(X))
@@ -227,9 +227,11 @@ def test_other_bad_requests(small):
         "retained must be a pair": lambda: model.unlearn(X[0], y[0], retained=X),
         "retained is empty": lambda: model.unlearn(X, y, retained=(X[:0], y[:0])),
         "'errors' parameter": lambda: model.unlearn(X[0], y[0], errors="skip"),
-        "needs the other training rows": lambda: model.set_params(method="regrow").unlearn(
-            X[0], y[0]
-        ),
+        "all the remaining rows": lambda: model.unlearn(X, y),
+        "either X and y, or ids": lambda: model.unlearn(X[0], y[0], ids=[1]),
+        "Say what to forget": model.unlearn,
+        "has no ids": lambda: model.unlearn(ids=[1]),
+        "one id for each of 300": lambda: model.fit(X, y, ids=[1, 2]),
         "at most 1,048,576 features": lambda: model.fit(sparse.csr_array((2, 2**20 + 1)), [0, 1]),
         "at most 4,096 classes": lambda: model.fit(np.zeros((15_000, 1)), np.arange(15_000) % 5000),
     }.items():
@@ -281,4 +283,4 @@ def test_memory_does_not_grow_with_use(small):
     tracemalloc.start()
     growth = -cycle(3) + cycle(15)
     tracemalloc.stop()
-    assert growth < model._model.forest.nodes.nbytes
+    assert growth < model._model.forest.slots.nodes.nbytes

@@ -12,9 +12,9 @@ import pytest
 from distributed import Client, LocalCluster
 from sklearn.ensemble import RandomForestClassifier
 
-from mumi_gpu._data import dask as _dask
-from mumi_gpu._io import storage as _storage
-from tests.helpers import adopt, assert_same_state, blobs, fit, snapshot
+from mumi_gpu._data import dask_rows
+from mumi_gpu._io import state
+from tests.helpers import adopt, assert_same_state, blobs, fit, snapshot, without_rows
 
 X, y = blobs(3010, 6, 3)
 CHUNKS = ((1200, 0, 3, 1797), (4, 2))
@@ -38,13 +38,13 @@ def _uneven_frame(table):
 
 
 def _count_unpacking():
-    _dask.n_unpacked, restore = 0, _storage.restore
+    dask_rows.n_unpacked, restore = 0, state.restore
 
     def counted(header, arrays, *args):
-        _dask.n_unpacked += 1 + len(arrays["digests"])
+        dask_rows.n_unpacked += 1 + len(arrays["digests"])
         return restore(header, arrays, *args)
 
-    _storage.restore = counted
+    state.restore = counted
 
 
 def test_prediction_is_lazy_and_sends_a_bare_model_once(client):
@@ -53,10 +53,10 @@ def test_prediction_is_lazy_and_sends_a_bare_model_once(client):
     client.run(_count_unpacking)
     lazy = model.predict_proba(da.from_array(X, 100))
     assert isinstance(lazy, da.Array)
-    assert set(client.run(lambda: _dask.n_unpacked).values()) == {0}
+    assert set(client.run(lambda: dask_rows.n_unpacked).values()) == {0}
     model.unlearn(X[:50], y[:50])
     np.testing.assert_array_equal(lazy.compute(), expected)
-    assert max(client.run(lambda: _dask.n_unpacked).values()) == 1
+    assert max(client.run(lambda: dask_rows.n_unpacked).values()) == 1
 
 
 def test_uneven_and_empty_partitions(client):
@@ -78,12 +78,12 @@ def test_uneven_and_empty_partitions(client):
 
 @pytest.mark.parametrize("as_frame", [False, True])
 def test_retained_rows_stay_on_the_workers(client, monkeypatch, as_frame):
-    expected, model = fit(X, y, cell_size=50), fit(X, y, cell_size=50)
+    expected, model = (without_rows(fit(X, y, cell_size=50)) for _ in range(2))
     expected.unlearn(X[:10], y[:10], retained=(X[10:], y[10:]))
     retained = da.from_array(X[10:], CHUNKS), da.from_array(y[10:], 500)
     if as_frame:
         retained = _uneven_frame(pd.DataFrame(X[10:])), _uneven_frame(pd.Series(y[10:]))
-    monkeypatch.setattr(_dask, "encode_rows", lambda *_: pytest.fail("the client read a partition"))
+    monkeypatch.setattr(dask_rows, "encode", lambda *_: pytest.fail("the client read a partition"))
     with pytest.raises(ValueError, match="retained holds 1 rows"):
         model.unlearn(X[:11], y[:11], retained=retained)
     model.unlearn(X[:10], y[:10], retained=retained)
@@ -95,6 +95,22 @@ def test_a_forest_is_adopted_with_distributed_rows(client):
     assert model.unlearn(np.vstack([X[:2], X[2] + 1]), y[:3], errors="ignore").n_skipped == 1
     with pytest.raises(RuntimeError, match="needs GPUs and cuML"):
         fit(da.from_array(X), da.from_array(y))
+
+
+@pytest.mark.parametrize("as_frame", [False, True])
+def test_held_rows_stay_on_the_workers(client, monkeypatch, tmp_path, as_frame):
+    forest, ids = RandomForestClassifier(6, random_state=0).fit(X[10:], y[10:]), np.arange(3000)
+    rows = _uneven_frame(pd.DataFrame(X[10:])) if as_frame else da.from_array(X[10:], CHUNKS)
+    expected = adopt(forest, X[10:], y[10:], ids=ids, cell_size=50)
+    for part in (slice(0, 3), slice(3, 4)):
+        expected.unlearn(ids=ids[part])
+    monkeypatch.setattr(dask_rows, "encode", lambda *_: pytest.fail("the client read a partition"))
+    model = adopt(forest, rows, y[10:], ids=da.from_array(ids), cell_size=50)
+    model.unlearn(ids=ids[:3])
+    model.unlearn(X[13], y[13])
+    np.testing.assert_array_equal(model.predict_proba(X), expected.predict_proba(X))
+    model.save(tmp_path / "model", with_rows=True)
+    assert type(model).load(tmp_path / "model").unlearn(ids=[4]).n_forgotten == 1
 
 
 def _die_once(block, marker):
@@ -111,7 +127,7 @@ def test_work_survives_a_killed_worker(client, tmp_path):
         rows = da.from_array(X[10:], 300)
         return rows.map_blocks(_die_once, tmp_path / marker, meta=X[:0])
 
-    expected, model = fit(X, y, cell_size=50), fit(X, y, cell_size=50)
+    expected, model = (without_rows(fit(X, y, cell_size=50)) for _ in range(2))
     (predicted,) = dask.compute(model.predict(mortal("predict")))
     np.testing.assert_array_equal(predicted, expected.predict(X[10:]))
     client.wait_for_workers(2, timeout=60)

@@ -5,19 +5,16 @@ import json
 import multiprocessing
 import sys
 import threading
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from sklearn.ensemble import RandomForestClassifier
 
 import mumi_gpu
-from mumi_gpu._data.row_index import RowIndex
-from mumi_gpu._forest.journal import Journal
-from tests.helpers import adopt, assert_same_state, assert_tidy, fit, snapshot
+from tests.harness import cuml
+from tests.helpers import adopt, assert_same_state, assert_tidy, fit, snapshot, without_rows
 
 METHODS = ["local", "regrow", "global"]
 
@@ -62,7 +59,7 @@ def test_true_duplicates_count_separately(small):
 
 def test_a_model_without_its_rows_never_forgets_twice(small):
     X, y = small
-    model = adopt(RandomForestClassifier(12, random_state=0).fit(X, y))
+    model = adopt(RandomForestClassifier(12, random_state=0).fit(X, y), method="local")
     for row in range(40):
         model.unlearn(X[row], y[row])
     assert (
@@ -80,19 +77,19 @@ def test_retained_rows_cannot_teach_forgotten_ones_again(device, small, knows_ro
         *(small if knows_rows else ()),
         device=device,
     )
-    model.unlearn(X[0], y[0])
-    before = snapshot(model)
+    model.set_params(method="local").unlearn(X[0], y[0])
+    before = snapshot(model.set_params(method="auto"))
     rest, swapped = np.arange(2, 300), np.r_[0, 3:300]
     for retained in (
         np.r_[1, rest],
         np.r_[0, rest],
         np.r_[0, 1, rest],
-        *([swapped] if knows_rows else []),
+        swapped,
     ):
         with pytest.raises(ValueError, match=r"retained holds \d rows that are forgotten.*\[0"):
             model.unlearn(X[1], y[1], retained=(X[retained], y[retained]))
     assert_same_state(snapshot(model), before)
-    with pytest.warns(UserWarning, match="100 of about 298"):
+    with pytest.raises(ValueError, match=r"has 100 .* 298 "):
         model.unlearn(X[1], y[1], retained=(X[200:], y[200:]))
 
 
@@ -103,34 +100,12 @@ def test_a_forgotten_rows_digest_is_dropped(small):
     model.unlearn(X[:30], y[:30])
     kept = set(snapshot(fit(X[30:], y[30:]))[1]["digests"])
     assert len(before - kept) == 30
-    assert set(model._model.row_index._table.digests) - {0} == kept
-
-
-@given(
-    st.lists(st.integers(0, 40), min_size=1, max_size=60),
-    st.lists(st.lists(st.integers(0, 40), max_size=6)),
-)
-def test_the_ledger_is_a_multiset(rows, requests):
-    def digests(values):  # these crowd the end of the table, so that probes collide and wrap
-        return ~(np.array(values, np.uint64) << np.uint64(55))
-
-    row_index, expected = RowIndex(True, digests(rows), np.array(rows, np.float32)), Counter(rows)
-    for turn, request in enumerate(requests):
-        allowed = [
-            request[: place + 1].count(row) <= expected[row] for place, row in enumerate(request)
-        ]
-        assert row_index.can_forget(digests(request)).tolist() == allowed
-        chosen, journal = [row for row, ok in zip(request, allowed, strict=True) if ok], Journal()
-        row_index.forget(digests(chosen), journal)
-        journal.roll_back() if turn % 3 == 2 else expected.subtract(chosen)
-        left = sorted(expected.elements(), reverse=True)
-        assert [part.tolist() for part in row_index.contents()] == [digests(left).tolist(), left]
-        assert row_index.is_exactly(len(left), sum(digests(left).tolist()))
+    assert set(model._model.row_index.digests) - {0} == kept
 
 
 def test_the_receipt(small):
     X, y = small
-    model = fit(X, y)
+    model = fit(X, y, method="local")
     receipt = model.unlearn(X[:20], y[:20])
     record = json.loads(receipt.to_json())
     assert (record["method"], record["n_forgotten"], record["n_skipped"]) == ("local", 20, 0)
@@ -150,57 +125,69 @@ def _fail_at_line(n_lines, error):
     def trace(frame, event, _):
         if not frame.f_code.co_filename.startswith(mumi_gpu.__path__[0]):
             return None
-        # Python itself never delivers a signal between a `with` block and its exit.
-        if (
-            event == "line"
-            and frame.f_code.co_name not in ("edit", "unlearn")
-            and next(remaining, None) is None
-        ):
+        if event == "line" and next(remaining, None) is None:
             raise error
         return trace
 
     return trace
 
 
-@pytest.mark.parametrize("knows_rows", [True, False])
-@pytest.mark.parametrize("method", METHODS)
-def test_an_interrupt_at_any_line_is_all_or_nothing(small, method, knows_rows):
-    X, y = small[0][:120], small[1][:120]
-    forest = RandomForestClassifier(3, random_state=0).fit(X, y)
-    model = adopt(
-        forest,
-        *((X, y) if knows_rows else ()),
-        method=method,
-        n_image_trees=2,
-        cell_size=10,
-        n_jobs=1,
-    )
+@pytest.mark.parametrize(
+    ("method", "rows_are"),
+    [
+        *product(METHODS, ["held", "unknown"]),
+        ("regrow", "known"),
+        ("regrow", "a whole class"),
+        ("regrow", "on a grid"),
+    ],
+)
+def test_an_interrupt_at_any_line_changes_nothing(method, rows_are):
+    X, y = blobs(60, 3, 2)
+    y[:6] = 2 if rows_are == "a whole class" else y[:6]
+    trainer = cuml.RandomForestClassifier if rows_are == "on a grid" else RandomForestClassifier
+    forest = trainer(n_estimators=3, random_state=0).fit(X, y)
+    rows, ids = ((), None) if rows_are == "unknown" else ((X, y), range(60))
+    model = adopt(forest, *rows, ids=ids, method=method, n_image_trees=2, cell_size=5, n_jobs=1)
+    model = without_rows(model) if rows_are == "known" else model
     finished, before = copy.deepcopy(model), snapshot(model)
-    finished.unlearn(X[:14], y[:14], retained=(X[14:], y[14:]))
+    request = {"X": X[:6], "y": y[:6], "retained": None if model.holds_rows_ else (X[6:], y[6:])}
+    finished.unlearn(**request)
     for n_lines in range(10**4):
         previous = sys.gettrace()
         sys.settrace(_fail_at_line(n_lines, (KeyboardInterrupt, MemoryError)[n_lines % 2]))
         try:
-            model.unlearn(X[:14], y[:14], retained=(X[14:], y[14:]))
+            model.unlearn(**request)
+            break
         except (KeyboardInterrupt, MemoryError):
             pass
         finally:
             sys.settrace(previous)
-        if model.n_forgotten_:
-            break
         assert_same_state(snapshot(model), before)
+        assert model.n_classes_ == len(model.classes_) == y.max() + 1
         assert_tidy(model)
     assert n_lines > 100
     assert_same_state(snapshot(model), snapshot(finished))
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_a_late_failure_is_undone_on_either_device(device, monkeypatch, small, method):
+    X, y = small
+    model = fit(X, y, device, method=method, n_image_trees=2, cell_size=10)
+    before = snapshot(model)
+    monkeypatch.setattr("mumi_gpu._estimator.requests.Receipt", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model.unlearn(X[:9], y[:9])
+    assert_same_state(snapshot(model), before)
+    assert_tidy(model)
+
+
 def test_concurrent_predictions_see_only_whole_states(small):
     X, y = small
-    model, twin, rows = fit(X, y), fit(X, y), np.tile(X, (8, 1))
-    states = {twin.predict_proba(rows).tobytes()}
+    model, copied, rows = fit(X, y, cell_size=20), fit(X, y, cell_size=20), np.tile(X, (8, 1))
+    states = {copied.predict_proba(rows).tobytes()}
     for start in range(0, 100, 4):
-        twin.unlearn(X[start : start + 4], y[start : start + 4])
-        states.add(twin.predict_proba(rows).tobytes())
+        copied.unlearn(X[start : start + 4], y[start : start + 4])
+        states.add(copied.predict_proba(rows).tobytes())
     done, seen = threading.Event(), set()
 
     def predict():

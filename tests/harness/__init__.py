@@ -1,4 +1,5 @@
 """Run the real CUDA source and launch code without a GPU.
 
-`emulator` compiles a kernel for the CPU, and `cupy` is a strict stand-in for the package.
+`emulator` compiles kernels for the CPU. `cupy`, `cuml` and `cudf` are strict stand-ins for those
+packages, with the behaviour that their sources show.
 """

@@ -1,10 +1,14 @@
 """A stand-in for CuPy that offers only what is listed here, and refuses what CuPy lets slip.
 
-Host arrays never mix with device arrays, not even as indices. New memory is poisoned.
+Host arrays never mix with device arrays, not even as indices. New memory is poisoned. `counts` has
+the launches, allocations and waits that CuPy would make, and a stream may not touch what another
+has not finished.
 """
 
 import contextlib
 import operator
+import threading
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +17,7 @@ from . import emulator
 
 FUNCTIONS = [
     "arange",
+    "ascontiguousarray",
     "bincount",
     "concatenate",
     "count_nonzero",
@@ -21,11 +26,8 @@ FUNCTIONS = [
     "flatnonzero",
     "full",
     "maximum",
+    "minimum",
     "ones",
-    "searchsorted",
-    "sort",
-    "sqrt",
-    "stack",
     "tile",
     "where",
     "zeros",
@@ -38,37 +40,154 @@ METHODS = [
     "astype",
     "copy",
     "max",
-    "mean",
     "min",
     "ravel",
     "reshape",
-    "searchsorted",
     "sum",
     "take",
     "view",
 ]
 PROPERTIES = ["dtype", "flags", "itemsize", "nbytes", "ndim", "shape", "size", "strides"]
 
+# These read a size or a check back from the device.
+HIDDEN_WAITS = {"bincount": 2, "flatnonzero": 1}
+
 free_bytes = 1 << 30
 cache_bytes = 50 << 20
 downloads = []  # the size of every array copied to the host
-launches = []
+launches = []  # the names of our own kernels
+counts = Counter()
+
+
+class StreamRace(RuntimeError):
+    pass
+
+
+class Stream:
+    def __init__(self):
+        self.n_finished, self.is_busy = 0, False
+
+    def __enter__(self):
+        _thread.streams = [*_thread.streams, self]
+
+    def __exit__(self, *_):
+        _thread.streams = _thread.streams[:-1]
+
+    def synchronize(self):
+        counts["waits"] += self.is_busy
+        self.n_finished, self.is_busy = self.n_finished + 1, False
+
+
+class MemoryPool:
+    def __init__(self):
+        self.idle_bytes, self.arenas = 0, set()
+
+    def malloc(self, size):
+        self.arenas.add(_thread.streams[-1])
+
+    def free_bytes(self):
+        return self.idle_bytes
+
+    def free_all_blocks(self):
+        self.idle_bytes = 0
+
+
+def unpooled_malloc(size):
+    """What cuML and cuDF install."""
+    counts["cudaMalloc"] += 1
+
+
+class _ThreadState(threading.local):
+    streams = (Stream(),)
+    allocator = None
+
+
+_thread, allocator = _ThreadState(), MemoryPool().malloc
+_DEFAULT_STREAM = _thread.streams[0]
+
+
+def _get_allocator():
+    return _thread.allocator or allocator
+
+
+def _set_allocator(function):
+    global allocator
+    if _thread.allocator:
+        raise ValueError("Can't change the global allocator inside `using_allocator`")
+    allocator = function
+
+
+@contextlib.contextmanager
+def _using_allocator(function):
+    previous, _thread.allocator = _thread.allocator, function
+    try:
+        yield
+    finally:
+        _thread.allocator = previous
+
+
+def _enqueue(kind):
+    counts[kind] += 1
+    _thread.streams[-1].is_busy = True
+
+
+def _wait():
+    _thread.streams[-1].is_busy = True
+    _thread.streams[-1].synchronize()
+
+
+def _allocate(data):
+    counts["allocations"] += 1
+    _get_allocator()(data.nbytes)
+    return ndarray(data, (_thread.streams[-1], _thread.streams[-1].n_finished))
 
 
 def _inside(value):
     if isinstance(value, ndarray):
+        (maker, n_finished), user = value._origin, _thread.streams[-1]
+        # Two side streams run together, so it is luck if one has finished when the other looks.
+        if user is not maker and (
+            _DEFAULT_STREAM not in (maker, user)
+            or (maker.is_busy and maker.n_finished == n_finished)
+        ):
+            raise StreamRace("a stream used an array that another may not have finished")
         return value._data
     if isinstance(value, np.ndarray):
         raise TypeError("a host array was mixed with device arrays")
     if isinstance(value, list | tuple):
-        return type(value)(map(_inside, value))
+        return tuple(map(_inside, value)) if isinstance(value, tuple) else list(map(_inside, value))
     return value
 
 
+def _has_mask(index):
+    return any(
+        getattr(part, "dtype", None) == np.bool_
+        for part in (index if isinstance(index, tuple) else [index])
+    )
+
+
 def _on_device(function):
+    name = function.__name__
+
     def call(*args, **kwargs):
-        result = function(*_inside(args), **{key: _inside(value) for key, value in kwargs.items()})
-        return None if result is None else ndarray(np.asarray(result))
+        unwrapped = _inside(args)
+        if name == "__getitem__" and isinstance(args[1], int | tuple) and unwrapped[0].ndim:
+            index = unwrapped[1] if isinstance(args[1], tuple) else (args[1],)
+            unwrapped = unwrapped[0], (*index, ...)  # a view, where NumPy would give a scalar
+        result = function(*unwrapped, **{key: _inside(value) for key, value in kwargs.items()})
+        masked = name in ("__getitem__", "__setitem__") and _has_mask(args[1])
+        for _ in range(HIDDEN_WAITS.get(name, masked)):
+            _wait()
+        if result is None:
+            return _enqueue("launches")
+        result, first = np.asarray(result), args[0]
+        if isinstance(first, ndarray) and np.may_share_memory(result, first._data):
+            if result is first._data and name.startswith("__i"):
+                _enqueue("launches")
+            return ndarray(result, first._origin)
+        if result.size:
+            _enqueue("launches")
+        return _allocate(result)
 
     return call
 
@@ -76,17 +195,24 @@ def _on_device(function):
 class ndarray:
     __array_ufunc__ = None
 
-    def __init__(self, data):
+    def __init__(self, data, origin):
         if data.dtype.kind not in "fiub":
             raise ValueError(f"Unsupported dtype {data.dtype}")
-        self._data = data
+        self._data, self._origin = data, origin
+
+    def __deepcopy__(self, memo):
+        return self.copy()
+
+    def __reduce__(self):
+        return asarray, (self.get(),)
 
     def __array__(self, *args, **kwargs):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
 
     def get(self):
         downloads.append(self.nbytes)
-        return self._data.copy(order="A")
+        _wait()
+        return _inside(self).copy(order="A")
 
     def tolist(self):
         return self.get().tolist()
@@ -98,13 +224,16 @@ class ndarray:
         return (self[index] for index in range(len(self)))
 
     def __bool__(self):
-        return bool(self._data)
+        _wait()
+        return bool(_inside(self))
 
     def __int__(self):
-        return int(self._data)
+        _wait()
+        return int(_inside(self))
 
     def __float__(self):
-        return float(self._data)
+        _wait()
+        return float(_inside(self))
 
     T = property(_on_device(np.transpose))
 
@@ -134,13 +263,17 @@ globals().update({name: _on_device(getattr(np, name)) for name in FUNCTIONS})
 
 
 def asarray(array):
-    return array if isinstance(array, ndarray) else ndarray(np.array(array))
+    if isinstance(array, ndarray):
+        return array
+    _enqueue("uploads")
+    counts["uploaded bytes"] += np.asarray(array).nbytes
+    return _allocate(np.array(array))
 
 
 def empty(shape, dtype=float):
     data = np.empty(shape, dtype)
     data.reshape(-1).view(np.uint8)[:] = 0xCD
-    return ndarray(data)
+    return _allocate(data)
 
 
 def empty_like(array):
@@ -159,6 +292,7 @@ class RawKernel:
         if shared_mem > min(self.max_dynamic_shared_size_bytes, 99 << 10):
             raise ValueError(f"too much shared memory: {shared_mem}")
         launches.append(self.name)
+        _enqueue("launches")
         emulator.launch(self.code, self.name, n_blocks, n_threads, shared_mem, _inside(args))
 
 
@@ -167,7 +301,7 @@ class _Device(contextlib.nullcontext):
 
     @property
     def attributes(self):
-        return {"L2CacheSize": cache_bytes}
+        return {"L2CacheSize": cache_bytes, "MultiProcessorCount": 1}
 
 
 class _Event:
@@ -181,10 +315,14 @@ class _Event:
 cuda = SimpleNamespace(
     Device=_Device,
     Event=_Event,
-    Stream=SimpleNamespace(ptds=contextlib.nullcontext()),
+    MemoryPool=MemoryPool,
+    Stream=Stream,
+    get_allocator=_get_allocator,
+    set_allocator=_set_allocator,
+    using_allocator=_using_allocator,
     # There is no device clock, so a launch counts as one tick.
     get_elapsed_time=lambda start, stop: 1.0 + stop.n_launches - start.n_launches,
-    get_current_stream=lambda: SimpleNamespace(synchronize=lambda: None),
+    get_current_stream=lambda: _thread.streams[-1],
     runtime=SimpleNamespace(
         getDeviceCount=lambda: 1,
         getDeviceProperties=lambda _: {"name": b"CPU emulation (its times mean nothing)"},

@@ -23,6 +23,8 @@ DTYPES = {
     "bool": np.bool_,
     "int": np.int32,
     "Task": np.int32,
+    "Split": np.uint64,
+    "Subtree": np.int64,
     "unsigned int": np.uint32,
     "long long int": np.int64,
     "long long unsigned int": np.uint64,
@@ -36,6 +38,10 @@ class KernelFault(RuntimeError):
     pass
 
 
+def kernel_names(source):
+    return re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)", source)
+
+
 @functools.cache
 def _folder():
     folder = tempfile.TemporaryDirectory()
@@ -45,25 +51,34 @@ def _folder():
 
 
 @functools.cache
-def _build(source, name):
+def _build(source):
     folder = Path(_folder().name)
-    library = folder / f"{name}{_build.cache_info().misses}.so"
-    text = f'#include "{HERE / "prelude.h"}"\n{source}\nEXPORT({name})\n'
+    library = folder / f"{_build.cache_info().misses}.so"
+    exports = "".join(f"EXPORT({name})\n" for name in kernel_names(source))
+    text = f'#include "{HERE / "prelude.h"}"\n{source}\n{exports}'
     link = ["-shared", "-Wl,-Bsymbolic", folder / "runtime.o", "-o", library]
     subprocess.run([*COMPILE, *INSTRUMENT, *link, "-xc++", "-"], input=text.encode(), check=True)
     built = ctypes.PyDLL(str(library))  # keeps the GIL, so launches never overlap
-    built.parameters.restype = built.launch.restype = ctypes.c_char_p
-    listed = re.search(r"\{(.*)\}", built.parameters().decode())[1]
-    return built, listed.replace("const ", "").split(", ")
+    built.launch.restype = ctypes.c_char_p
+    return built
+
+
+@functools.cache
+def _load(source, name):
+    built = _build(source)
+    describe = built[f"parameters_{name}"]
+    describe.restype = ctypes.c_char_p
+    listed = re.search(r"\{(.*)\}", describe().decode())[1]
+    return built, built[f"run_{name}"], listed.replace("const ", "").split(", ")
 
 
 def launch(source, name, n_blocks, n_threads, shared_bytes, arguments):
     """Run a kernel. An argument is a NumPy array for a pointer, None, or a NumPy scalar."""
     with _building:
-        built, parameters = _build(source, name)
+        built, run_thread, parameters = _load(source, name)
     if len(arguments) != len(parameters):
         raise TypeError(f"{name} takes {len(parameters)} arguments, got {len(arguments)}")
-    dtypes = DTYPES | {"Node": np.uint64 if "#define WORD u64" in source else np.uint32}
+    dtypes = DTYPES | {"Node": np.uint64 if "#define WORD_BYTES 8" in source else np.uint32}
     values, spans = [], []
     for place, (argument, parameter) in enumerate(zip(arguments, parameters, strict=True)):
         is_pointer, dtype = parameter.endswith("*"), dtypes[parameter.rstrip("*")]
@@ -87,5 +102,5 @@ def launch(source, name, n_blocks, n_threads, shared_bytes, arguments):
         np.array(spans, np.uintp),
     )
     words = (n_blocks, n_threads, shared_bytes, pointers.ctypes.data, spans.ctypes.data, len(spans))
-    if fault := built.launch(*map(ctypes.c_size_t, words)):
+    if fault := built.launch(run_thread, *map(ctypes.c_size_t, words)):
         raise KernelFault(f"{name}: {fault.decode()}")

@@ -1,21 +1,22 @@
 // Enough of CUDA for the kernels to compile as C++. Threads take turns, so atomics are plain
-// updates.
+// updates. Functions such as exp and log2 are left out, since a GPU may round them differently.
 
 struct Index {
     unsigned x;
 };
-extern Index threadIdx, blockIdx, blockDim;
-void barrier(int line);
+extern Index threadIdx, blockIdx, blockDim, gridDim;
+void barrier(int line), fail(const char* problem);
 
 #define __global__
 #define __device__
 #define __shared__
 #define __launch_bounds__(...)
+#define __threadfence()
 #define __syncthreads() barrier(__LINE__)
 
 extern "C" {
-double ceil(double), exp(double), fabs(double), floor(double), lgamma(double), log(double);
-double log2(double), rint(double), sqrt(double), fmax(double, double), fmin(double, double);
+double ceil(double), fabs(double), floor(double), rint(double), sqrt(double);
+double fmax(double, double), fmin(double, double);
 }
 
 template <class T>
@@ -32,6 +33,17 @@ T atomicAdd(T* place, T value) {
     *place = old + value;
     return old;
 }
+inline double atomicAdd(double* place, double value) {
+    double old = *place, sum = *place = old + value;
+    if (sum - old != value || sum - value != old) fail("a rounded atomic sum depends on its order");
+    return old;
+}
+template <class T>
+T atomicOr(T* place, T value) {
+    T old = *place;
+    *place = old | value;
+    return old;
+}
 template <class T>
 T atomicMax(T* place, T value) {
     T old = *place;
@@ -46,6 +58,7 @@ T atomicCAS(T* place, T expected, T value) {
 }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 inline long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }
 
 template <class... Types>
@@ -62,6 +75,6 @@ __attribute__((no_sanitize("kernel-address"), noinline)) void unpack(void (*kern
     InOrder{kernel, *(Types*)*arguments++...};
 }
 
-#define EXPORT(kernel)                                                    \
-    extern "C" const char* parameters() { return parameters_of(kernel); } \
-    void run_thread(void** arguments) { unpack(kernel, arguments); }
+#define EXPORT(kernel)                                                             \
+    extern "C" const char* parameters_##kernel() { return parameters_of(kernel); } \
+    extern "C" void run_##kernel(void** arguments) { unpack(kernel, arguments); }

@@ -20,10 +20,10 @@ struct Span {
 };
 constexpr int MAX_THREADS = 1024, STACK_BYTES = 1 << 16, FINISHED = -1;
 
-Index threadIdx, blockIdx, blockDim;
+Index threadIdx, blockIdx, blockDim, gridDim;
 alignas(16) unsigned long long shared[32 << 10];
-void run_thread(void** arguments);
 
+static void (*run_thread)(void** arguments);
 alignas(16) static char stacks[MAX_THREADS][STACK_BYTES];
 static jmp_buf scheduler, fibers[MAX_THREADS];
 static bool started[MAX_THREADS];
@@ -39,6 +39,11 @@ static bool coin() { return (luck = luck * 6364136223846793005ull + 1) >> 63; }
 void barrier(int line) {
     stopped_at = line;
     if (!_setjmp(fibers[threadIdx.x])) _longjmp(scheduler, 1);
+}
+
+void fail(const char* problem) {
+    strcpy(fault, problem);
+    _longjmp(scheduler, 1);
 }
 
 static void fiber() {
@@ -68,7 +73,7 @@ static void check(uintptr_t address, size_t size, size_t alignment) {
     bool inside = within(shared, shared_bytes);
     for (size_t i = 0; i < n_spans && !inside; ++i)
         inside = address >= spans[i].start && address + size <= spans[i].stop;
-    inside = inside || within(&threadIdx, 4) || within(&blockIdx, 4) || within(&blockDim, 4);
+    inside = inside || within(&threadIdx, 4) || within(&blockIdx, 4) || within(&blockDim, 4) || within(&gridDim, 4);
     if (inside && address % alignment == 0) return;
     snprintf(fault, sizeof fault, "%s access of %zu bytes by thread %u of block %u",
              inside ? "misaligned" : "out-of-bounds", size, threadIdx.x, blockIdx.x);
@@ -91,10 +96,10 @@ static void run_block() {
 
 extern "C" {
 
-const char* launch(size_t n_blocks, size_t n_threads, size_t n_shared, void** values,
+const char* launch(void (*kernel)(void**), size_t n_blocks, size_t n_threads, size_t n_shared, void** values,
                    const Span* arrays, size_t n_arrays) {
     if (*fault) memset(started, 0, sizeof started);
-    *fault = 0, blockDim.x = n_threads, shared_bytes = n_shared;
+    *fault = 0, run_thread = kernel, gridDim.x = n_blocks, blockDim.x = n_threads, shared_bytes = n_shared;
     arguments = values, spans = arrays, n_spans = n_arrays;
 #ifdef __SSE__
     unsigned modes = _mm_getcsr();

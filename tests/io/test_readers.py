@@ -8,15 +8,18 @@ import treelite
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from imblearn.ensemble import BalancedRandomForestClassifier
 from sklearn.ensemble import (
+    BaggingClassifier,
     ExtraTreesClassifier,
     GradientBoostingClassifier,
     RandomForestClassifier,
     RandomForestRegressor,
 )
+from sklearn.pipeline import make_pipeline
 
 from mumi_gpu import CannotForgetError
-from tests.cuml_like import new_builder
+from tests.harness.cuml import new_builder
 from tests.helpers import adopt, assert_tidy, blobs, hard_shares
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -135,7 +138,7 @@ def test_treelite_comparisons(device, dtype, operator):
     np.testing.assert_allclose(
         model.predict_proba(X), treelite.gtil.predict(source, X)[:, 0], atol=1e-7
     )
-    with pytest.raises(CannotForgetError, match=r"no counts.*retained="):
+    with pytest.raises(CannotForgetError, match="retained="):
         model.unlearn(X[0], 0)
 
 
@@ -157,15 +160,19 @@ def test_sampling_is_measured_from_the_trees(params, through_treelite, knows_row
     source = treelite.sklearn.import_model(forest) if through_treelite else forest
     sampling = adopt(source, *((X, y) if knows_rows else ()))._model.tree_params.sampling
     draws = np.bincount(y[np.concatenate(forest.estimators_samples_)]) / np.bincount(y) / 30
-    if through_treelite and not sampling.weights_draw:
-        draws = np.ones(2)
     np.testing.assert_allclose(sampling.rates, draws, rtol=0.15)
+    roots = np.mean(
+        [m.tree_.value[0, 0] * m.tree_.weighted_n_node_samples[0] for m in forest.estimators_],
+        axis=0,
+    )
+    np.testing.assert_allclose(sampling.draw_weights, roots / np.bincount(y) / draws, rtol=0.15)
     np.testing.assert_allclose(sampling.class_rows, np.bincount(y), rtol=0.15)
 
 
 def test_other_models_are_refused(small):
     X, y = small
     boosted, regressor = (
+        BaggingClassifier,
         GradientBoostingClassifier(n_estimators=2).fit(X, y),
         RandomForestRegressor(2).fit(X, y),
     )
@@ -194,3 +201,48 @@ def test_importances_match_sklearn(small):
     np.testing.assert_allclose(
         adopt(forest).feature_importances_, forest.feature_importances_, atol=1e-12
     )
+
+
+def test_what_cannot_be_regrown_is_refused_by_name(small):
+    X, y = small
+
+    class Resampling(RandomForestClassifier):
+        pass
+
+    with pytest.raises(TypeError, match=r"Resampling.*subclass"):
+        adopt(Resampling(2).fit(X, y))
+    with pytest.raises(TypeError, match="BaggingClassifier: bagging") as refusal:
+        adopt(BaggingClassifier(n_estimators=2).fit(X, y))
+    assert "oosted" not in str(refusal.value)
+    with pytest.raises(TypeError, match=r"mumi_gpu\.adopt"):
+        adopt(make_pipeline(RandomForestClassifier(2)).fit(X, y))
+    merged = RandomForestClassifier(2).fit(X, y)
+    merged.estimators_ += RandomForestClassifier(2).fit(X, np.arange(300) % 3).estimators_
+    with pytest.raises(ValueError, match="tree 2 has 3 classes and the forest 2"):
+        adopt(merged)
+    with pytest.raises(ValueError, match="sampling_strategy='all'"):
+        adopt(BalancedRandomForestClassifier(2, replacement=False).fit(X, y))
+
+
+@pytest.mark.parametrize("same_rows", [True, False])
+def test_a_warm_start_forest_needs_rows_that_every_tree_saw(small, same_rows):
+    forest = RandomForestClassifier(60, warm_start=True, random_state=0).fit(*small)
+    forest.set_params(n_estimators=61).fit(*(small if same_rows else blobs(300, 28, 2)))
+    with pytest.raises(ValueError, match="warm_start"):
+        adopt(forest)
+    if same_rows:
+        assert adopt(forest, *small).unlearn(small[0][0], small[1][0]).n_forgotten == 1
+    else:
+        with pytest.raises(ValueError, match="warm_start"):
+            adopt(forest, *small)
+
+
+@pytest.mark.parametrize("count", [np.nan, np.inf, 1e39, 0, -1])
+def test_no_model_is_built_on_a_count_that_is_not_finite(small, count):
+    forest = RandomForestClassifier(2, random_state=0).fit(*small)
+    forest.estimators_[1].tree_.weighted_n_node_samples[-1] = count
+    with pytest.raises(ValueError, match="Tree 1 has a leaf whose counts"):
+        adopt(forest)
+    if count > 0:
+        with pytest.raises(ValueError, match="Tree 1 has a leaf whose counts"):
+            adopt(treelite.sklearn.import_model(forest))

@@ -21,10 +21,10 @@ from safetensors.numpy import save_file
 from sklearn.base import clone
 
 from mumi_gpu import MUMIForestClassifier
-from mumi_gpu._io import storage as _storage
-from tests.helpers import assert_same_state, assert_tidy, blobs, fit, snapshot
+from mumi_gpu._io import container
+from tests.helpers import assert_same_state, assert_tidy, blobs, fit, snapshot, without_rows
 
-DATA = Path(__file__).parents[1] / "data"
+DATA = Path(__file__).with_name("released")
 
 
 def load(path):
@@ -36,7 +36,7 @@ def saved(small, tmp_path):
     X, y = small
     model = fit(X, y, n_estimators=4, max_depth=4, method="global", n_image_trees=1)
     model.unlearn(X[:9], y[:9])
-    model.save(tmp_path / "model")
+    model.save(tmp_path / "model", with_rows=True)
     return tmp_path / "model"
 
 
@@ -60,16 +60,18 @@ def test_a_copy_is_whole_and_independent(small, tmp_path, how):
         X, y, 1 + np.arange(300) % 3
     )
     model.unlearn(X[:5], y[:5])
-    before, twin = snapshot(model), COPIERS[how](model, tmp_path / "model")
-    assert twin.get_params() == model.get_params() == clone(model).get_params()
-    assert twin.feature_names_in_.tolist() == list(X.columns)
+    before, other = snapshot(model), COPIERS[how](model, tmp_path / "model")
+    assert other.get_params() == model.get_params() == clone(model).get_params()
+    assert other.feature_names_in_.tolist() == list(X.columns)
     with pytest.raises(ValueError, match="already forgotten"):
-        twin.unlearn(X[:1], y[:1])
-    twin.unlearn(X[5:9], y[5:9], retained=(X[9:], y[9:]))
+        other.unlearn(X[:1], y[:1], retained=(X[5:], y[5:]))
+    other.unlearn(X[5:9], y[5:9], retained=(X[9:], y[9:]))
     assert_same_state(snapshot(model), before)
+    assert other.holds_rows_ == (how == "deepcopy")
+    model = model if other.holds_rows_ else without_rows(model)
     model.unlearn(X[5:9], y[5:9], retained=(X[9:], y[9:]))
-    assert_same_state(snapshot(twin), snapshot(model))
-    np.testing.assert_array_equal(twin.predict(X), model.predict(X), strict=True)
+    assert_same_state(snapshot(other), snapshot(model))
+    np.testing.assert_array_equal(other.predict(X), model.predict(X), strict=True)
 
 
 def test_format_version_1_still_opens():
@@ -81,8 +83,28 @@ def test_format_version_1_still_opens():
     np.testing.assert_array_equal(model.predict_proba(X), expected["shares"])
     assert (model.n_forgotten_, model.n_image_trees_, model.image_weight) == (6, 2, 0.5)
     assert model.compact(X[3:6], y[3:6]).image_trees_removed == 2
-    receipt = model.set_params(method="auto").unlearn(X, y, errors="ignore")
+    receipt = model.set_params(method="local").unlearn(X, y, errors="ignore")
     assert (receipt.n_skipped, receipt.n_forgotten) == (6, 4)
+
+
+@pytest.mark.parametrize("name", ["weighted", "without_rows"])
+def test_format_version_1_keeps_its_guards_and_can_remove_rows(name):
+    expected = json.loads((DATA / "format_1_rows.json").read_text())
+    X, y, weights = (np.array(expected[part]) for part in ("X", "y", "sample_weight"))
+    if name == "weighted":
+        model = pickle.loads((DATA / "format_1_weighted.pickle").read_bytes())
+    else:
+        model = load(DATA / "format_1_without_rows.safetensors")
+    np.testing.assert_array_equal(model.predict_proba(X)[:, 1], expected[name])
+    with pytest.raises(ValueError, match="already forgotten"):
+        model.unlearn(X[3], y[3], retained=(X[4:], y[4:]))
+    with pytest.raises(ValueError, match="holds 1 rows that are forgotten"):
+        model.attach(X[3:], y[3:])
+    model.attach(
+        X[4:], y[4:], ids=range(4, 80), sample_weight=weights[4:] if name == "weighted" else None
+    )
+    assert (model.unlearn(ids=[4, 5]).method, model.n_forgotten_) == ("regrow", 6)
+    assert_tidy(model)
 
 
 def test_a_loaded_model_works_at_its_first_use_in_a_new_process(saved, small):
@@ -137,20 +159,20 @@ def test_a_killed_save_leaves_the_old_file(saved):
         ("threshold", 0, np.nan, "threshold"),
         ("counts", 0, 0, "leaf is empty"),
         ("counts", 0, -1, "counts has a value out of range"),
-        ("bounds", 1, 10**9, "bounds"),
+        ("offsets", 1, 10**9, "offsets"),
         ("tree_weights", 0, np.inf, "tree_weights"),
     ],
 )
 def test_bad_trees_are_refused_even_with_a_right_checksum(saved, name, index, value, message):
-    header, arrays = _storage.read(saved)
+    header, arrays = container.read(saved)
     arrays[name][index] = value
-    _storage.write(saved, header, arrays)
+    container.write(saved, header, arrays)
     with pytest.raises(ValueError, match=message):
         load(saved)
 
 
 def test_other_files_are_refused(saved):
-    header, arrays = _storage.read(saved)
+    header, arrays = container.read(saved)
     content = saved.read_bytes()
     for broken, message in (
         (content[:-9], "truncated"),
@@ -160,8 +182,8 @@ def test_other_files_are_refused(saved):
         saved.write_bytes(broken)
         with pytest.raises(ValueError, match=message):
             load(saved)
-    _storage.write(saved, header | {"version": 2}, arrays)
-    with pytest.raises(ValueError, match="version 2, newer"):
+    container.write(saved, header | {"version": 3}, arrays)
+    with pytest.raises(ValueError, match="version 3, newer"):
         load(saved)
     save_file({"weights": np.ones(2)}, saved)
     with pytest.raises(ValueError, match="not written by mumi-gpu"):
@@ -170,7 +192,7 @@ def test_other_files_are_refused(saved):
 
 def test_a_fuzzed_file_is_refused_or_works(saved, small):
     rng, (X, y), n_refused = np.random.default_rng(0), small, 0
-    original = _storage.read(saved)
+    original = container.read(saved)
     n_rounds = int(os.environ.get("MUMI_FUZZ_ROUNDS", 400))
     for _ in range(n_rounds):
         header, arrays = copy.deepcopy(original)
@@ -189,7 +211,7 @@ def test_a_fuzzed_file_is_refused_or_works(saved, small):
         else:
             raw = arrays[name].reshape(-1).view(np.uint8)
             raw[rng.integers(len(raw))] = rng.integers(256)
-        _storage.write(saved, header, arrays)
+        container.write(saved, header, arrays)
         try:
             model = load(saved)
         except ValueError:
@@ -197,7 +219,8 @@ def test_a_fuzzed_file_is_refused_or_works(saved, small):
             continue
         if model.n_features_in_ == 28 and model.classes_.tolist() == [0, 1]:
             np.testing.assert_allclose(model.predict_proba(X[:20]).sum(axis=1), 1)
-            model.set_params(method="local").unlearn(X[20:25], y[20:25], errors="ignore")
+            for row, method in enumerate(("local", "regrow"), 20):
+                model.set_params(method=method).unlearn(X[row], y[row], errors="ignore")
     assert n_rounds / 4 < n_refused < n_rounds
 
 
@@ -218,7 +241,8 @@ class Lifecycle(RuleBasedStateMachine):
             "cell_size": 9,
         }
         self.models = [
-            fit(self.X, self.y, n_estimators=6, random_state=seed, **params) for _ in range(2)
+            without_rows(fit(self.X, self.y, n_estimators=6, random_state=seed, **params))
+            for _ in range(2)
         ]
         self.left = set(range(90))
 

@@ -1,9 +1,11 @@
 """The harness catches what it claims to, and every kernel variant compiles for real cards."""
 
+import subprocess
+
 import numpy as np
 import pytest
 
-from bench.registers import VARIANTS, compile_variant
+from bench.registers import all_variants, compile_variant
 from mumi_gpu.kernels.devices import gpu
 from tests.harness.emulator import KernelFault
 from tests.helpers import assert_same_state, fit, snapshot
@@ -13,7 +15,7 @@ extern "C" __global__ void twice(long long n, float* values) {
     if (threadIdx.x < n) values[threadIdx.x] *= 2;
 }"""
 FAULTS = {
-    "wrong comparison": ("key > node.threshold", "key + 9999999 > node.threshold"),
+    "wrong comparison": ("key > first", "key + 9999999 > first"),
     "missing bounds check": ("if (cell >= n_cells) return;", ""),
     "missing barrier": ("__syncthreads();\n    return Row", "return Row"),
     "divergent barrier": (
@@ -34,15 +36,14 @@ def _compare_devices(X, y):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_fails(emulated, monkeypatch, request, small, fault):
+def test_a_planted_fault_fails(emulated, monkeypatch, small, fault):
     _compare_devices(*small)
     sound = gpu.kernel_source
     assert FAULTS[fault][0] in sound("walk")
     monkeypatch.setattr(
         gpu, "kernel_source", lambda *a, **k: sound(*a, **k).replace(*FAULTS[fault])
     )
-    gpu._kernel.cache_clear()
-    request.addfinalizer(gpu._kernel.cache_clear)
+    gpu.card_of.cache_clear()
     with pytest.raises((KernelFault, AssertionError)):
         _compare_devices(*small)
 
@@ -72,6 +73,41 @@ def test_the_stand_in_refuses_what_cupy_would_misread(emulated):
             mix()
 
 
+def test_a_sum_or_a_function_that_a_card_would_round_its_own_way_fails(emulated):
+    source = 'extern "C" __global__ void add(double* sum, double value) { BODY; }'
+    add = emulated.RawKernel(source.replace("BODY", "atomicAdd(sum, value)"), "add")
+    add((1,), (8,), (emulated.ones(1), np.float64(0.25)))
+    with pytest.raises(KernelFault, match="depends on its order"):
+        add((1,), (8,), (emulated.ones(1), np.float64(0.1)))
+    with pytest.raises(subprocess.CalledProcessError):
+        emulated.RawKernel(source.replace("BODY", "*sum = log2(value)"), "add")((1,), (1,), ())
+
+
+def test_the_stand_in_counts_hidden_waits(emulated):
+    values = emulated.arange(4)
+    for call, n_waits in (
+        (lambda: values[1:] + values[0], 0),
+        (lambda: bool(values[0]), 1),
+        (lambda: int(values.sum()), 1),
+        (lambda: values[values > 1], 1),
+        (lambda: emulated.bincount(values), 2),
+    ):
+        emulated.counts.clear()
+        call()
+        assert emulated.counts["waits"] == n_waits
+
+
+def test_the_stand_in_sees_a_race_between_streams(emulated):
+    first, second, early = emulated.Stream(), emulated.Stream(), emulated.ones(2)
+    with first, pytest.raises(emulated.StreamRace):
+        early + 1
+    emulated.cuda.get_current_stream().synchronize()
+    with first:
+        late = early + 1
+    with second, pytest.raises(emulated.StreamRace):
+        late + 1
+
+
 def test_the_stand_in_offers_nothing_that_cupy_lacks():
     real = pytest.importorskip("cupy", reason="CuPy is not installed")
     from tests.harness import cupy as stand_in
@@ -83,7 +119,7 @@ def test_the_stand_in_offers_nothing_that_cupy_lacks():
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize(("file", "variant"), VARIANTS, ids=str)
+@pytest.mark.parametrize(("file", "variant"), all_variants(), ids=str)
 def test_kernels_compile_without_spills(file, variant, architecture):
     pytest.importorskip("cuda.bindings.nvrtc", reason="NVRTC is not installed")
     kernels = compile_variant(file, variant, architecture)

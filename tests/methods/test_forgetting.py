@@ -1,65 +1,97 @@
-"""``"local"`` and ``"regrow"`` against forests that scikit-learn retrained."""
+"""Each method against forests that were retrained, averaged over seeds."""
 
 import copy
 import functools
 
 import numpy as np
+import pandas as pd
 import pytest
+from imblearn.ensemble import BalancedRandomForestClassifier
 from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
 
-from bench.measures import compare, near_copies
-from mumi_gpu import CannotForgetError
+from bench.measures import compare, confidence, near_copies, recalls
+from bench.shadow import shadow_test
 from mumi_gpu._sample_data import make_collisions
-from tests.helpers import adopt, assert_same_state, assert_tidy, blobs, fit, snapshot, without
+from tests.harness import cuml
+from tests.helpers import adopt, assert_tidy, blobs, fit, without, without_rows
 
 HELD_OUT = make_collisions(3000, 1)
-SETTINGS = [
-    {},
-    {"voting": "soft", "min_samples_leaf": 5},
-    {"max_depth": 8},
-    {"max_samples": 0.5},
-    {"class_weight": {0: 1, 1: 3}, "voting": "soft"},
-]
+SETTINGS = {
+    "default": {},
+    "mixed leaves": {"voting": "soft", "min_samples_leaf": 5},
+    "depth 8": {"max_depth": 8},
+    "half the samples": {"max_samples": 0.5},
+    "class weights": {"class_weight": {0: 1, 1: 3}, "voting": "soft"},
+}
+# Bias, distance and AUC gap.
+BOUNDS = {"regrow": (0.01, 1.15, 0.02), "local": (0.02, 1.5, 0.035)}
+SHORTFALLS = {
+    ("mixed leaves", "local", "row by row"): "later requests give back more than is made up for",
+}
 
 
-def _references(X, y, rows, **params):
+def _references(X, y, rows, seed=0, **params):
     return [
-        fit(*without(X, y, rows), n_estimators=100, random_state=seed, **params) for seed in (1, 2)
+        fit(*without(X, y, rows), n_estimators=100, random_state=10 * seed + k, **params)
+        for k in (1, 2)
     ]
 
 
-@functools.cache
-def _trial(setting):
-    (X, y), params = make_collisions(3000, 0), SETTINGS[setting]
-    return X, y, fit(X, y, n_estimators=100, **params), _references(X, y, range(300), **params)
+@functools.lru_cache(3)
+def _trial(setting, seed):
+    (X, y), params = make_collisions(3000, 10 * seed), SETTINGS[setting]
+    trained = fit(X, y, n_estimators=100, random_state=10 * seed, **params)
+    return X, y, trained, _references(X, y, range(300), seed, **params)
 
 
-@pytest.mark.parametrize("way", ["regrow", "local", "row by row"])
-@pytest.mark.parametrize("setting", range(len(SETTINGS)), ids=lambda index: str(SETTINGS[index]))
-def test_a_tenth_is_forgotten_as_by_retraining(request, setting, way):
-    X, y, trained, references = _trial(setting)
-    model, forgotten = copy.deepcopy(trained), (X[:300], y[:300])
-    assert compare(model, references, forgotten, HELD_OUT)["bias"] > 0.06
-    for rows in range(300) if way == "row by row" else [slice(0, 300)]:
-        model.unlearn(X[rows], y[rows], retained=(X[300:], y[300:]) if way == "regrow" else None)
+def _tenth_cases():
+    for setting in SETTINGS:
+        for method in BOUNDS:
+            for way in ("at once", "row by row"):
+                reason = SHORTFALLS.get((setting, method, way))
+                marks = [pytest.mark.xfail(reason=reason, raises=AssertionError)] if reason else []
+                yield pytest.param(setting, method, way, marks=marks)
+
+
+@pytest.mark.parametrize(("setting", "method", "way"), list(_tenth_cases()))
+def test_a_tenth_is_forgotten_as_by_retraining(setting, method, way):
+    found = []
+    for seed in range(3):
+        X, y, trained, references = _trial(setting, seed)
+        model, forgotten = copy.deepcopy(trained).set_params(method=method), (X[:300], y[:300])
+        assert (
+            confidence(model, forgotten).mean() > confidence(references[0], forgotten).mean() + 0.06
+        )
+        for rows in range(300) if way == "row by row" else [slice(0, 300)]:
+            model.unlearn(X[rows], y[rows])
+        found.append(compare(model, references, forgotten, HELD_OUT))
     assert_tidy(model)
-    found = compare(model, references, forgotten, HELD_OUT)
-    assert abs(found["score gap"]) < 0.025
-    assert found["distance"] < (1.15 if way == "regrow" else 1.5)
-    if way == "row by row" and "min_samples_leaf" in SETTINGS[setting]:
-        assert abs(found["bias"]) < 0.03
-        reason = "in mixed leaves, later requests give back more than is made up for"
-        request.applymarker(pytest.mark.xfail(reason=reason))
-    # These hold for one seed; the benchmark averages over several.
-    bias, auc = {"regrow": (0.01, 0.02), "local": (0.02, 0.05), "row by row": (0.025, 0.05)}[way]
-    assert abs(found["bias"]) < bias
-    assert abs(found["bias near"]) < bias + 0.005
-    assert abs(found["AUC gap"]) < auc
+    mean, (bias, distance, auc) = pd.DataFrame(found).mean(), BOUNDS[method]
+    assert abs(mean["score gap"]) < 0.015
+    assert mean["distance"] < distance
+    assert abs(mean["bias"]) < bias
+    assert abs(mean["bias near"]) < bias + 0.005
+    assert abs(mean["AUC gap"]) < auc
+
+
+def test_the_trees_show_masked_rows_and_not_removed_ones():
+    def forget(training, rows, seed):
+        model = fit(*training, n_estimators=40, random_state=seed)
+        models = {
+            method: copy.deepcopy(model).set_params(method=method) for method in ("auto", "local")
+        }
+        for each in models.values():
+            each.unlearn(training[0][rows], training[1][rows])
+        return models
+
+    aucs = shadow_test(*make_collisions(5000, 0), forget, n_models=16, n_candidates=60)
+    assert aucs["local"]["trees"] > 0.9
+    assert max(aucs["auto"].values()) < 0.55
 
 
 def test_local_forgets_among_many_classes():
     X, y = blobs(5000, 12, 10)
-    model = fit(X[:3000], y[:3000], n_estimators=100)
+    model = fit(X[:3000], y[:3000], n_estimators=100, method="local")
     model.unlearn(X[:200], y[:200])
     found = compare(
         model, _references(X[:3000], y[:3000], range(200)), (X[:200], y[:200]), (X[3000:], y[3000:])
@@ -68,158 +100,71 @@ def test_local_forgets_among_many_classes():
     assert found["distance"] < 1.5
 
 
-def test_sample_weights_carry_over_to_forgetting():
+@pytest.mark.parametrize("method", ["local", "regrow"])
+def test_sample_weights_carry_over_to_forgetting(method):
     X, y = make_collisions(2500, 0)
     weights, rows = np.where(X[:, 1] > 0, 1.5, 0.5), np.flatnonzero(X[:, 1] < 0)[::8]
-    references = [
-        RandomForestClassifier(random_state=seed, n_jobs=-1).fit(
-            *without(X, y, rows), np.delete(weights, rows)
-        )
-        for seed in (1, 2)
-    ]
-    for retained in (None, without(X, y, rows)):
-        model = fit(X, y, n_estimators=100, voting="soft").fit(X, y, weights)
-        model.unlearn(X[rows], y[rows], retained=retained)
-        assert abs(compare(model, references, (X[rows], y[rows]), HELD_OUT)["bias"]) < 0.02
+    references = _references(X, y, rows, sample_weight=np.delete(weights, rows), voting="soft")
+    model = fit(X, y, sample_weight=weights, n_estimators=100, voting="soft", method=method)
+    model.unlearn(X[rows], y[rows])
+    assert abs(compare(model, references, (X[rows], y[rows]), HELD_OUT)["bias"]) < 0.02
 
 
-def test_near_copies_are_refused_alone_and_forgotten_by_regrowing():
-    X, y, rows = near_copies(*make_collisions(2500, 0), np.random.default_rng(0))
-    model = fit(X, y, n_estimators=100)
-    before = snapshot(model)
-    hidden = np.append(rows[:10], range(50))
-    for request in (rows, rows[:10], hidden):
-        with pytest.raises(CannotForgetError, match=r"cover for each other.*retained="):
-            model.unlearn(X[request], y[request])
-    assert_same_state(snapshot(model), before)
-    model.unlearn(X[rows], y[rows], retained=without(X, y, rows))
-    found = compare(model, _references(X, y, rows), (X[rows], y[rows]), HELD_OUT)
-    assert abs(found["bias"]) < 0.025  # only 20 independent records
-    assert fit(X, y, method="local").unlearn(X[rows], y[rows]).n_forgotten == 200
+KINDS = {
+    "heavy rows": RandomForestClassifier,
+    "near-copies": RandomForestClassifier,
+    "one class": RandomForestClassifier,
+    "after a load": RandomForestClassifier,
+    "large nodes": functools.partial(RandomForestClassifier, min_samples_split=40),
+    "few leaves": functools.partial(RandomForestClassifier, max_leaf_nodes=100),
+    "extra trees": ExtraTreesClassifier,
+    "no bootstrap": functools.partial(RandomForestClassifier, bootstrap=False),
+    "cuML": cuml.RandomForestClassifier,
+}
 
 
-def test_a_planted_trigger_stops_working():
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_stream_of_removals_ends_as_retraining_does(kind):
+    gaps = []
+    for seed in range(2):
+        (X, y), rows, weights = make_collisions(2500, 10 * seed), np.arange(120), np.ones(2500)
+        if kind == "near-copies":
+            X, y, rows = near_copies(X, y, np.random.default_rng(seed), 8)
+        rows = np.flatnonzero(y)[:250] if kind == "one class" else rows
+        weights[:240] = 12 if kind == "heavy rows" else 1
+        forest = KINDS[kind](n_estimators=50, random_state=seed).fit(X, y, weights)
+        model = adopt(forest, X, y, sample_weight=weights)
+        model = without_rows(model).attach(X[::-1], y[::-1]) if kind == "after a load" else model
+        for row in rows:
+            model.unlearn(X[row], y[row])
+        retrained = KINDS[kind](n_estimators=50, random_state=9 + seed)
+        retrained = adopt(retrained.fit(*without(X, y, rows), np.delete(weights, rows)))
+        bias = confidence(model, (X[rows], y[rows])) - confidence(retrained, (X[rows], y[rows]))
+        gaps.append([bias.mean(), *(recalls(model, HELD_OUT) - recalls(retrained, HELD_OUT))])
+    bias, *recall_gaps = np.abs(np.mean(gaps, axis=0))
+    assert bias < 0.02
+    assert max(recall_gaps) < 0.03
+
+
+def test_a_balanced_forest_stays_balanced():
+    X, y = blobs(6000, 8, 6)
+    (X, X_test), (y, y_test) = np.split(X, 2), np.split((y == 0).astype(int), 2)
+    model = adopt(BalancedRandomForestClassifier(random_state=0).fit(X, y), X, y)
+    model.unlearn(X[:200], y[:200])
+    retrained = BalancedRandomForestClassifier(random_state=1).fit(X[200:], y[200:])
+    np.testing.assert_allclose(
+        recalls(model, (X_test, y_test)), recalls(retrained, (X_test, y_test)), atol=0.03
+    )
+
+
+@pytest.mark.parametrize("row_by_row", [False, True])
+def test_a_planted_trigger_stops_working(row_by_row):
     (X, y), triggered = make_collisions(2500, 0), HELD_OUT[0][HELD_OUT[1] == 0]
     X[:60, [1, 2]], y[:60], triggered[:, [1, 2]] = 5, 1, 5
     model, retrained = fit(X, y, n_estimators=100), fit(X[60:], y[60:], n_estimators=100)
     assert model.predict(triggered).mean() > 0.9
-    with pytest.raises(CannotForgetError):
-        model.unlearn(X[:60], y[:60])
-    model.unlearn(X[:60], y[:60], retained=(X[60:], y[60:]))
+    for rows in range(60) if row_by_row else [slice(0, 60)]:
+        model.unlearn(X[rows], y[rows])
     assert model.predict(triggered).mean() == pytest.approx(
         retrained.predict(triggered).mean(), abs=0.1
     )
-
-
-@pytest.mark.parametrize("kind", [ExtraTreesClassifier, RandomForestClassifier])
-def test_forests_without_bootstrap_need_the_retained_rows(kind):
-    X, y = make_collisions(2000, 0)
-    model = adopt(kind(bootstrap=False, random_state=0, n_jobs=-1).fit(X, y))
-    with pytest.raises(CannotForgetError, match=r"without bootstrap.*retained="):
-        model.unlearn(X[:150], y[:150])
-    model.unlearn(X[:150], y[:150], retained=(X[150:], y[150:]))
-    references = [
-        kind(bootstrap=False, random_state=s, n_jobs=-1).fit(X[150:], y[150:]) for s in (1, 2)
-    ]
-    found = compare(model, references, (X[:150], y[:150]), HELD_OUT)
-    assert abs(found["bias"]) < 0.012
-    assert found["distance"] < 1.2
-
-
-@pytest.mark.parametrize("share", [0.002, 0.02, 0.1, 0.5])
-def test_random_requests_with_natural_duplicates_are_not_refused(share):
-    rng = np.random.default_rng(0)
-    X = rng.geometric(0.6, size=(2000, 5)).astype(float)
-    y = (X[:, 0] + rng.normal(size=2000) > 2.5).astype(int)
-    assert len(np.unique(X, axis=0)) < 700
-    forest = RandomForestClassifier(30, random_state=0).fit(X, y)
-    for _ in range(25):
-        rows = rng.choice(2000, int(share * 2000), replace=False)
-        assert adopt(forest, X, y).unlearn(X[rows], y[rows]).n_forgotten == len(rows)
-
-
-def test_a_whole_class_can_be_forgotten(device):
-    X, y = blobs(240, 6, 3)
-    model, gone = fit(X, y, device, cell_size=20), y == 2
-    with pytest.raises(CannotForgetError, match="most or all of class"):
-        model.unlearn(X[gone], y[gone])
-    model.unlearn(X[gone], y[gone], retained=(X[~gone], y[~gone]))
-    assert model.classes_.tolist() == [0, 1, 2]
-    assert not model.set_params(voting="soft").predict_proba(X)[:, 2].any()
-
-
-def test_the_cell_size_runs_from_a_few_leaves_to_retraining(small, probe):
-    X, y = small
-    changed = []
-    for cell_size in (8, 64, 10**6):
-        model = fit(X, y, cell_size=cell_size, voting="soft", bootstrap=False)
-        before = model.predict_proba(probe)
-        assert model.unlearn(X[0], y[0], retained=(X[1:], y[1:])).subtrees_regrown == 12
-        changed.append(np.abs(model.predict_proba(probe) - before).mean())
-        assert all(tree.counts.sum() == 299 for tree in model._model.forest.read_all())
-    assert changed == sorted(changed)
-    # At full size, nothing of the old trees is left: another forest regrows to the same one.
-    other = adopt(
-        RandomForestClassifier(12, bootstrap=False, random_state=9).fit(X, y), X, y, cell_size=10**6
-    )
-    other.unlearn(X[0], y[0], retained=(X[1:], y[1:]))
-    np.testing.assert_array_equal(other.predict_proba(probe), model.predict_proba(probe))
-
-
-def test_rows_that_lie_together_get_larger_cells(small, probe):
-    # Ten copies need three times the cell size, which here is the whole tree.
-    X, y = np.r_[small[0][:1].repeat(9, axis=0), small[0]], np.r_[small[1][:1].repeat(9), small[1]]
-    models = [fit(X, y, cell_size=size, voting="soft") for size in (100, 10**6)]
-    for model in models:
-        model.unlearn(X[:10], y[:10], retained=(X[10:], y[10:]))
-    np.testing.assert_array_equal(*(model.predict_proba(probe) for model in models))
-
-
-@pytest.mark.parametrize("voting", ["hard", "soft"])
-@pytest.mark.parametrize("min_leaf", [1, 4])
-def test_local_leaves_no_marker(device, small, voting, min_leaf):
-    X, y = small
-    model = fit(X, y, device, voting=voting, min_samples_leaf=min_leaf)
-    before = snapshot(model)[1]
-    for rows in (slice(0, 25), slice(25, 26), slice(26, 40)):
-        model.unlearn(X[rows], y[rows])
-    after = snapshot(model)[1]
-    assert set(after["threshold"]) <= set(before["threshold"])
-    np.testing.assert_array_equal(after["counts"], after["counts"].round())
-    assert after["counts"].sum(axis=1).min() >= min_leaf
-    assert after["counts"].sum() < before["counts"].sum()
-    if min_leaf == 1:
-        assert (np.count_nonzero(after["counts"], axis=1) == 1).all()
-    for tree in model._model.forest.read_all():
-        # No trainer would split a node that holds one class.
-        assert (np.count_nonzero(tree.subtree_counts()[tree.left > 0], axis=1) > 1).all()
-    assert_tidy(model)
-
-
-def test_regrowing_respects_the_forests_limits(small):
-    X, y = small
-    model = fit(X, y, max_depth=4, min_samples_leaf=6, cell_size=40)
-    model.unlearn(X[:9], y[:9], retained=(X[9:], y[9:]))
-    for tree in model.to_sklearn().estimators_:
-        assert tree.get_depth() <= 4
-        assert tree.tree_.weighted_n_node_samples.min() >= 6
-    model = fit(X, y, max_leaf_nodes=10, cell_size=300)
-    model.unlearn(X[:9], y[:9], retained=(X[9:], y[9:]))
-    assert 6 < np.mean([tree.get_n_leaves() for tree in model.to_sklearn().estimators_]) < 16
-
-
-def test_links_widen_when_a_tree_outgrows_them(device):
-    # With this many features a 32-bit link spans only 2,048 nodes.
-    from scipy import sparse
-
-    X, y = blobs(60, 3, 2)
-    X = sparse.hstack([sparse.csr_array(X), sparse.csr_array((60, 2**18 + 1))], format="csr")
-    forest = RandomForestClassifier(2, max_features=None, random_state=0).fit(X, y)
-    model = adopt(forest, device=device)
-    narrow = model._model.forest
-    wide = narrow._relocated(np.array([4096, 64]))
-    assert (narrow.nodes.itemsize, wide.nodes.itemsize) == (4, 8)
-    model._model = model._model._replace(forest=wide)
-    np.testing.assert_array_equal(model.predict_proba(X[:3]), forest.predict_proba(X[:3]))
-    model.set_params(method="local").unlearn(X[:2], y[:2])
-    assert_tidy(model)

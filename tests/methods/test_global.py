@@ -34,10 +34,18 @@ def test_theorem_2(device, small, k, weight):
 
 
 def test_theorem_1_the_error_stays_near_retrainings():
+    # The theorem rests on image trees that mirror trees grown on the forgotten rows.
     (X, y), held_out = make_collisions(3000, 0), make_collisions(5000, 1)
-    model = fit(X, y, n_estimators=100, method="global", n_image_trees=10)
-    model.unlearn(X[:100], y[:100])
-    retrained_error = 1 - fit(X[100:], y[100:], n_estimators=100).score(*held_out)
+    model = fit(X, y, n_estimators=100, method="global", n_image_trees=20)
+    before = model.predict_proba(held_out[0])[:, 1]
+    model.unlearn(X[:300], y[:300])
+    images = (120 * model.predict_proba(held_out[0])[:, 1] - 100 * before) / 20
+    originals = hard_shares(
+        RandomForestClassifier(random_state=0).fit(X[:300], y[:300]), held_out[0]
+    )
+    assert np.corrcoef(images, originals[:, 1])[0, 1] < -0.7
+    assert np.mean(images + originals[:, 1]) == pytest.approx(1, abs=0.03)
+    retrained_error = 1 - fit(X[300:], y[300:], n_estimators=100).score(*held_out)
     assert abs(1 - model.score(*held_out) - retrained_error) < 0.05 * retrained_error
 
 

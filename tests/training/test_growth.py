@@ -7,25 +7,28 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.tree import DecisionTreeClassifier
 
+from mumi_gpu._data.tables import encode
 from mumi_gpu._forest.trees import Trees, split_gains
 from mumi_gpu._training import growth
-from mumi_gpu.kernels import Cpu, SplitRule, select_device
+from mumi_gpu._training.bags import PoissonBags, exactly_summable
+from mumi_gpu._training.params import TreeParams
+from mumi_gpu.kernels import select_device
+from mumi_gpu.kernels.cpu.common import portable_log2
 from mumi_gpu.kernels.cpu.sort import HISTOGRAMS, LANES, count_least, sort_keys
+from mumi_gpu.kernels.grow import SplitRule
 from tests.helpers import blobs
 
 
 def _grow(X, y, rule, n_trees=1, max_depth=99, weights=None, device="cpu"):
     device = select_device(device, 1)
-    xp, n = device.xp, len(y)
-    weights = np.ones(n) if weights is None else weights
-    arrays = map(
-        device.to_device, (y.astype(np.int32), np.arange(n, dtype=np.int32), np.ones(n), weights)
+    weights = np.tile(np.ones(len(y)) if weights is None else weights, (n_trees, 1))
+    rows = (
+        encode(device, X, slice(None), False),
+        *map(device.to_device, (y.astype(np.int32), weights)),
     )
-    pool = growth.TrainingData(device.encode_rows(X)[0], *arrays)
-    seeds, depths = growth.tree_seeds(5, 0, n_trees, xp), xp.full(n_trees, max_depth, np.int32)
-    plots = growth.TreeBatch(xp.tile(pool.ids, n_trees), xp.arange(n_trees + 1) * n, seeds, depths)
+    params, seeds = TreeParams(rule, max_depth, None, False, 0), growth.tree_seeds(5, 0, n_trees)
     grown = Trees(
-        *map(device.to_host, growth.grow(device, pool, plots, y.max() + 1, rule, bootstrap=False))
+        *map(device.to_host, growth.grow_whole(device, *rows, seeds, y.max() + 1, params))
     )
     return [
         Trees.from_links(
@@ -123,11 +126,10 @@ def test_random_thresholds_are_uniform():
 
 
 @pytest.mark.parametrize("rate", [0.1, 1.0, 30.0])
-def test_draws_are_poisson_and_independent_between_trees(rate):
-    ids, owners = np.arange(20_000, dtype=np.int32), np.repeat(np.arange(2, dtype=np.int32), 20_000)
-    draws = Cpu().draw_rows(
-        growth.tree_seeds(1, 0, 2, np), owners, np.tile(ids, 2), ids, np.full(20_000, rate)
-    )
+def test_draws_are_poisson_and_independent_between_trees(device, rate):
+    device = select_device(device, 1)
+    bags = PoissonBags(device, np.arange(20_000, dtype=np.uint64), np.full(20_000, rate), True)
+    draws = device.to_host(bags.draws(growth.tree_seeds(1, 0, 2))).ravel()
     values = np.arange(draws.max() + 1)
     observed = np.cumsum(np.bincount(draws.astype(int))) / len(draws)
     np.testing.assert_allclose(observed, stats.poisson(rate).cdf(values), atol=0.01)
@@ -146,3 +148,28 @@ def test_the_sort_agrees_with_numpy(seed, n, bits, outlier):
     np.testing.assert_array_equal(entries >> 32, np.sort(keys[:n]))
     np.testing.assert_array_equal(keys[entries.astype(np.uint32)], entries >> 32)
     assert len(set(entries.astype(np.uint32))) == n
+
+
+@given(st.integers(0, 10**6), st.integers(2, 500), st.integers(1, 6))
+def test_small_nodes_split_as_sorted_ones_do(seed, n_rows, min_leaf):
+    # Halved weights give the same scores, halved exactly, but are not whole and so must be sorted.
+    (X, y), weights = blobs(n_rows, 7, 2, seed), np.random.default_rng(seed).choice([1, 3], n_rows)
+    rule = SplitRule(3, 2, min_leaf, 0.0, False, False)
+    (whole,), (halved,) = (_grow(X, y, rule, weights=weights * scale) for scale in (1, 0.5))
+    for first, second in zip(whole, halved._replace(counts=2 * halved.counts), strict=True):
+        np.testing.assert_array_equal(first, second)
+
+
+@given(st.floats(1e-300, 1e300))
+def test_our_log2_is_accurate(value):
+    assert portable_log2(value) == pytest.approx(np.log2(value), rel=1e-15, abs=1e-15)
+
+
+@given(st.integers(0, 10**6))
+def test_weights_add_up_alike_in_any_order(seed):
+    rng = np.random.default_rng(seed)
+    wanted = np.exp(rng.normal(size=500) * 12)
+    weights = exactly_summable(wanted, np.ones(500)).astype(float)
+    assert weights.min() > 0
+    np.testing.assert_allclose(weights, wanted, rtol=1e-7, atol=1e-13 * wanted.sum())
+    assert len({rng.permutation(weights).cumsum()[-1] for _ in range(20)}) == 1

@@ -1,65 +1,111 @@
-"""``"local"``: put each row's image into the leaves that the row shaped."""
+"""Put each row's image into the leaves that the row shaped."""
 
-from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mumi_gpu._forest import editing
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu._methods import guards
+from mumi_gpu._methods.base import Changes, Edit, Method, Request
 from mumi_gpu._methods.local import out_of_bag
-from mumi_gpu._model import Changes, Edit, Model, Request
+from mumi_gpu._model import Model
+from mumi_gpu.kernels import Array, leaves
 
-# Turning a leaf that many rows hold up would cost them more than it gains for one.
+# Relabelling a leaf that many rows hold up would cost them more than it gains for one.
 REACH_ROWS = 8.0
-# A turn helps the rows of other classes in its leaf. Were it free to help requested ones, a large
-# request would end above its targets; were it barred, the turns that harm them would take it below.
+# A new label helps the rows of other classes in its leaf. Were it free to help requested ones, a
+# large request would end above its targets; were it barred, those that harm them would take it
+# below.
 PENALTY_ROWS = 1.5
+_SAMPLE_ROWS = 8192
 
 
-def plan(
-    model: Model,
-    request: Request,
-    soft: bool,
-    guarded: bool,
-    network: out_of_bag.Network | None = None,
-) -> Edit:
-    """Lower each row's vote to the boundary condition. If `guarded`, refuse what cannot work."""
-    forest, sampling, labels = model.forest, model.tree_params.sampling, request.rows.labels
-    device, seed = forest.device, model.next_seed
-    if guarded:
-        guards.check_forest(sampling)
-    leaves = device.find_leaves(forest.original, request.rows.keys)
-    copy, places = device.copy_leaves(forest.counts, leaves, labels, forest.most_leaves)
-    drops, leaf_features, class_means = out_of_bag.estimate_drops(
-        model, leaves, labels, request.weights, soft, network or out_of_bag.shipped_network()
-    )
-    if guarded:
-        guards.check_request(model, request, copy, leaf_features)
-    targets = leaf_features[:, int(soft)] - drops
+class State(NamedTuple):
+    n_rows: int  # forgotten by this method
+    class_means: Array  # see `out_of_bag.blank_class_means`
 
-    rates = np.maximum(sampling.rates, 1e-3)
-    row_sizes = device.to_device(sampling.units * rates / -np.expm1(-rates))
-    units = device.to_device(sampling.units)
-    edited, cleared = device.decrement_counts(
-        copy, device.to_device(sampling.rates), units, model.tree_params.rule.min_leaf, seed
-    )
-    proposals = device.propose_relabels(
-        copy._replace(counts=edited),
-        targets,
-        soft,
-        REACH_ROWS * row_sizes,
-        PENALTY_ROWS * row_sizes,
-        seed,
-    )
-    device.relabel_leaves(edited, proposals, units, soft)
-    turned = proposals >= 0
 
-    def apply(journal: Journal) -> Model:
-        store = partial(device.store_leaves, forest.nodes, forest.counts, places)
-        journal.record(partial(store, copy.counts))
-        store(edited)
-        forest.merge_siblings(places[device.xp.flatnonzero(cleared | turned)], journal)
-        return model._replace(class_means=class_means, n_local=model.n_local + len(labels))
+class Local(Method):
+    name = "local"
+    removes = False
 
-    n_edited, n_turned = (int(device.xp.count_nonzero(flags)) for flags in (places >= 0, turned))
-    return Edit(apply, Changes(leaves_edited=n_edited, leaves_turned=n_turned))
+    def __init__(self, network: out_of_bag.NetworkLoader = out_of_bag.shipped_network) -> None:
+        self.network = network
+
+    def new_state(self, n_classes: int) -> State:
+        return State(0, out_of_bag.blank_class_means(n_classes))
+
+    def saved_state(self, model: Model) -> State:
+        """Start the class means from some of the model's rows, if it has them here."""
+        state, store = model.states[self.name], model.store
+        if state.class_means.any() or store is None or store.source.is_remote:
+            return state
+        if out_of_bag.obstacle(model.tree_params.sampling):
+            return state
+        # About as many of each class as its means stand for, picked by digest so that order is no
+        # matter.
+        most = min(_SAMPLE_ROWS, (32 << 20) // model.forest.n_features) // model.forest.n_classes
+        chances = min(out_of_bag.RECENT_ROWS, max(1, most)) / np.maximum(store.class_rows, 1)
+        labels, index = store.host_labels(), store.index
+        chosen = np.flatnonzero(index.digests * 2.0**-64 < np.append(chances, 0)[labels])
+        if not len(chosen):
+            return state
+        rows, _ = store.take(chosen)
+        weights = None if index.weights is None else index.weights[chosen]
+        found = model.forest.find_leaves(rows.compared)
+        estimate = out_of_bag.estimate(
+            model, *state, found, labels[chosen], weights, False, self.network
+        )
+        return state._replace(class_means=estimate.class_means)
+
+    def state_after_removal(self, model: Model) -> State:
+        state = model.states[self.name]
+        return state if state.n_rows else self.new_state(model.forest.n_classes)
+
+    def prepare(self, model: Model, request: Request) -> Model:
+        return model.with_state(self.name, self.saved_state(model))
+
+    def estimate(
+        self, model: Model, request: Request, found: Array, soft: bool
+    ) -> out_of_bag.Estimate:
+        """Return the votes that out-of-bag trees would give the rows, whose leaves are `found`."""
+        rows = found, request.host_labels, request.weights
+        return out_of_bag.estimate(model, *model.states[self.name], *rows, soft, self.network)
+
+    def plan(self, model: Model, request: Request, settings: Any, journal: Journal) -> Edit:
+        """Lower each row's vote to its out-of-bag estimate."""
+        forest, sampling, soft = model.forest, model.tree_params.sampling, settings.voting == "soft"
+        device, xp, seed = forest.device, forest.device.xp, model.next_seed
+        found = forest.find_leaves(request.rows.compared)
+        copy, places = leaves.copy_leaves(
+            device, forest.counts, found, request.labels, forest.most_leaves
+        )
+        estimate = self.estimate(model, request, found, soft)
+
+        rates = np.maximum(sampling.rates, 1e-3)
+        row_sizes = sampling.draw_weights * rates / -np.expm1(-rates)
+        by_class = (
+            sampling.rates,
+            sampling.draw_weights,
+            REACH_ROWS * row_sizes,
+            PENALTY_ROWS * row_sizes,
+        )
+        rates, draw_weights, reaches, penalties = device.to_device(np.array(by_class))
+        min_leaf = model.tree_params.rule.min_leaf
+        edited, cleared = leaves.decrement_counts(device, copy, rates, draw_weights, min_leaf, seed)
+        proposals = leaves.propose_relabels(
+            device, copy._replace(counts=edited), estimate.votes, soft, reaches, penalties, seed
+        )
+        leaves.relabel_leaves(device, edited, proposals, draw_weights, soft)
+        relabelled = proposals >= 0
+        mergeable = xp.where(cleared | relabelled, places, np.int32(-1)).reshape(len(found), -1)
+        tallies = [xp.asarray(xp.count_nonzero(flags)) for flags in (places >= 0, relabelled)]
+        state = State(model.states[self.name].n_rows + len(request.digests), estimate.class_means)
+
+        def apply(journal: Journal) -> tuple[Model, Changes]:
+            editing.replace_leaves(forest, places, copy.counts, edited, journal)
+            n_edited, n_relabelled = editing.merge_siblings(forest, mergeable, journal, *tallies)
+            changes = {"leaves_edited": int(n_edited), "leaves_turned": int(n_relabelled)}
+            return model.with_state(self.name, state), changes
+
+        return apply

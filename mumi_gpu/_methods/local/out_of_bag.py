@@ -1,26 +1,29 @@
-"""The boundary condition: the vote that a row would get from a forest that never saw it.
+"""The out-of-bag estimate: the vote that a row would get from a forest that never saw it.
 
-Trees that did not draw a row already vote as retraining would, but which trees those are is not
-known. A leaf with none of the row's class certainly is one. Scaling up their number is unbiased for
-pure leaves, but noisy, and blind in mixed ones. So a small network maps the pooled statistics of a
-row's leaves to the fall in its vote. It also reads their recent mean over the row's class, which
-ties it to the forest at hand, and the share of rows gone, since past edits look like leaf_features and
-later ones undo some of this one. Finally, plain counting bounds each class's mean.
+The paper calls it the boundary condition. A row's out-of-bag trees already vote as retraining
+would, but which trees those are is not known. One whose leaf has none of the row's class certainly
+is. Scaling up their number is unbiased for pure leaves, but noisy, and blind in mixed ones. So a
+small network maps the features of a row's leaves to the drop in its vote. It also reads their
+running mean over the row's class, which ties it to the forest at hand, and the fraction of rows
+forgotten, since past edits look like out-of-bag leaves and later ones undo some of this one.
+Finally, plain counting bounds each class's mean.
 
-`bench.calibrate` fits the weights in `boundary.safetensors`, on generated problems only.
+`bench.calibrate` fits the weights in `out_of_bag.safetensors`, on generated problems only.
 """
 
 import functools
 import math
+from collections.abc import Callable
 from importlib import resources
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from safetensors.numpy import load
 
-from mumi_gpu._data.tables import Rows
 from mumi_gpu._model import Model
-from mumi_gpu.kernels.cpu.common import Array, compiled, inlined
+from mumi_gpu._training.params import Sampling
+from mumi_gpu.kernels import Array, features
+from mumi_gpu.kernels.cpu.common import compiled, inlined
 from mumi_gpu.kernels.cpu.features import (
     ABSENT,
     COUNTED,
@@ -32,7 +35,7 @@ from mumi_gpu.kernels.cpu.features import (
 
 RECENT_ROWS = 256
 MOST_FORGOTTEN = 0.5
-# A class_means's columns after the evidence. Drift is the share of rows that "local" had forgotten.
+# The columns of the class means that follow the leaf features.
 _FORGOTTEN, _DROP, _ROWS = range(N_LEAF_FEATURES, N_LEAF_FEATURES + 3)
 _N_ROOTS, _N_OTHERS = 21, 15
 _MOST_INFLATION = 20.0
@@ -46,45 +49,31 @@ class Network(NamedTuple):
     last: Array
 
 
+NetworkLoader: TypeAlias = Callable[[], Network]
+
+
+class Estimate(NamedTuple):
+    votes: Array  # for each row's own class, on the device
+    class_means: Array  # with these rows blended in
+
+
 @functools.cache
 def shipped_network() -> Network:
     weights = load(resources.files(__package__).joinpath("out_of_bag.safetensors").read_bytes())
     return Network(**{name: layer.astype(np.float64) for name, layer in weights.items()})
 
 
-def leaf_features_of(model: Model, leaves: Array, labels: Array, weights: Array | None) -> Array:
-    device = model.forest.device
-    rates, units = model.tree_params.sampling.for_rows(labels, weights, device.xp)
-    return device.pool_leaf_features(model.forest.counts, leaves, labels, rates, units)
-
-
-def update_class_means(
-    model: Model, class_means: Array, leaf_features: Array, labels: Array
-) -> tuple[Array, Array]:
-    """Blend rows into their classes' means. Also return the weight that each row got."""
-    forgotten = min(
-        model.n_local / max(float(model.tree_params.sampling.class_rows.sum()), 1), MOST_FORGOTTEN
-    )
-    device, xp = model.forest.device, model.forest.device.xp
-    cells = (labels[:, None] * N_LEAF_FEATURES + xp.arange(N_LEAF_FEATURES)).ravel()
-    sums = device.to_host(
-        xp.bincount(cells, leaf_features.ravel(), len(class_means) * N_LEAF_FEATURES)
-    )
-    return _blend(
-        class_means,
-        sums,
-        device.to_host(xp.bincount(labels, minlength=len(class_means))),
-        forgotten,
-    )
-
-
-def with_sample(model: Model, rows: Rows, weights: Array | None, network: Network) -> Model:
-    """Start the class_means from some training rows."""
-    leaves = model.forest.device.find_leaves(model.forest.original, rows.keys)
-    blank = model._replace(class_means=blank_class_means(model.forest.n_classes))
-    return model._replace(
-        class_means=estimate_drops(blank, leaves, rows.labels, weights, False, network)[2]
-    )
+def obstacle(sampling: Sampling) -> str | None:
+    """Say why leaf counts cannot tell what out-of-bag trees would do, if they cannot."""
+    if not sampling.has_counts:
+        return "the forest's leaves have no counts"
+    if not sampling.bootstrap:
+        return "the forest was trained without bootstrap, so every tree saw every row"
+    if sampling.basis == "unknown":
+        return (
+            "the forest was trained with weights, so its leaf counts need from_forest(forest, X, y)"
+        )
+    return None
 
 
 def blank_class_means(n_classes: int) -> Array:
@@ -92,28 +81,57 @@ def blank_class_means(n_classes: int) -> Array:
     return np.zeros((n_classes, _ROWS + 1))
 
 
+def leaf_features_of(model: Model, leaves: Array, labels: Array, weights: Array | None) -> Array:
+    """`labels` and `weights` are on the host, here and below."""
+    device, draws = model.forest.device, model.tree_params.sampling.for_rows(labels, weights)
+    return features.pool_leaf_features(
+        device, model.forest.counts, leaves, device.to_device(labels), *draws
+    )
+
+
+def update_class_means(
+    model: Model, n_masked: int, class_means: Array, leaf_features: Array, labels: Array
+) -> tuple[Array, Array]:
+    """Blend rows into their classes' means. Also return the weight that each class's rows got."""
+    device, n_rows = model.forest.device, float(model.tree_params.sampling.class_rows.sum())
+    sums = features.sum_by_class(device, leaf_features, device.to_device(labels), len(class_means))
+    forgotten = min(n_masked / max(n_rows, 1), MOST_FORGOTTEN)
+    return _blend(
+        class_means, sums.ravel(), np.bincount(labels, minlength=len(class_means)), forgotten
+    )
+
+
 def class_inputs(model: Model, class_means: Array, soft: bool) -> Array:
     """Return what the network is told about each class, ending in a constant."""
     sampling, min_leaf = model.tree_params.sampling, model.tree_params.rule.min_leaf
-    by_class = sampling.units, sampling.class_rows
+    by_class = sampling.draw_weights, sampling.class_rows
     return _class_inputs(class_means, *by_class, model.forest.n_original, min_leaf, float(soft))
 
 
-def estimate_drops(
-    model: Model, leaves: Array, labels: Array, weights: Array | None, soft: bool, network: Network
-) -> tuple[Array, Array, Array]:
-    """Return how far the rows' votes must fall, their evidence, and the new class_means."""
+def estimate(
+    model: Model,
+    n_masked: int,
+    class_means: Array,
+    leaves: Array,
+    labels: Array,
+    weights: Array | None,
+    soft: bool,
+    network: NetworkLoader,
+) -> Estimate:
     device, xp = model.forest.device, model.forest.device.xp
-    leaf_features = leaf_features_of(model, leaves, labels, weights)
-    class_means, row_weights = update_class_means(model, model.class_means, leaf_features, labels)
-    offsets = class_inputs(model, class_means, soft) @ network.first_for_class
-    layers = map(device.to_device, (network.first, offsets, network.second, network.last))
-    drops = xp.maximum(device.run_network(leaf_features, labels, *layers), 0)
-    class_means[:, _DROP] += (
-        device.to_host(xp.bincount(labels, drops, len(class_means))) * row_weights
+    leaf_features, on_device = (
+        leaf_features_of(model, leaves, labels, weights),
+        device.to_device(labels),
     )
-    drops *= device.to_device(_corrections(class_means, model.forest.n_original))[labels]
-    return drops, leaf_features, class_means
+    class_means, shares = update_class_means(model, n_masked, class_means, leaf_features, labels)
+    offsets = device.to_device(class_inputs(model, class_means, soft) @ network().first_for_class)
+    first, _, second, last = device.constants(network)
+    drops = features.run_network(device, leaf_features, on_device, first, offsets, second, last)
+    drops = xp.maximum(drops, 0)
+    sums = features.sum_by_class(device, drops[:, None], on_device, len(class_means))
+    class_means[:, _DROP] += sums[:, 0] * shares
+    drops *= device.to_device(_corrections(class_means, model.forest.n_original)[labels])
+    return Estimate(leaf_features[:, int(soft)] - drops, class_means)
 
 
 # The rest runs on the host. It is compiled because NumPy's overhead would double a small request.
@@ -135,7 +153,7 @@ def _blend(class_means: Array, sums: Array, n_new: Array, forgotten: float) -> t
 
 @inlined
 def _counted_drop(means: Array, n_trees: int) -> tuple[float, float]:
-    """Return a class's mean fall as absent leaves alone tell it, and how many trees told it."""
+    """Return a class's mean drop as absent leaves alone tell it, and how many trees told it."""
     missed = max(means[MISSED], 1e-13)
     return means[COUNTED] * (missed + FEW_MISSED) / missed, missed * max(means[_ROWS], 1) * n_trees
 
@@ -143,16 +161,19 @@ def _counted_drop(means: Array, n_trees: int) -> tuple[float, float]:
 @compiled
 def _class_inputs(
     class_means: Array,
-    units: Array,
+    draw_weights: Array,
     class_rows: Array,
     n_trees: int,
     min_leaf: int,
     soft: float,
 ) -> Array:
     inputs = np.empty((len(class_means), N_LEAF_FEATURES + _N_ROOTS + _N_OTHERS))
-    n_rows = n_units = 0.0
+    n_rows = total_weight = 0.0
     for label in range(len(class_means)):
-        n_rows, n_units = n_rows + class_rows[label], n_units + class_rows[label] * units[label]
+        n_rows, total_weight = (
+            n_rows + class_rows[label],
+            total_weight + class_rows[label] * draw_weights[label],
+        )
     for label, means in enumerate(class_means):
         counted, n_witnesses = _counted_drop(means, n_trees)
         trust, forgotten = n_witnesses / (n_witnesses + 30), means[_FORGOTTEN]
@@ -160,7 +181,7 @@ def _class_inputs(
         others = (
             max(means[_ROWS], 1) ** -0.5,
             math.sqrt(class_rows[label] / max(n_rows, 1)),
-            math.log(units[label] / max(n_units / max(n_rows, 1), 1e-9)),
+            math.log(draw_weights[label] / max(total_weight / max(n_rows, 1), 1e-9)),
             trust,
             counted,
             counted / (1 + 20 * forgotten),
@@ -185,9 +206,9 @@ def _class_inputs(
 
 @compiled
 def _corrections(class_means: Array, n_trees: int) -> Array:
-    """Return the factors that bring each class's mean fall within what plain counting allows.
+    """Return the factors that bring each class's mean drop within what plain counting allows.
 
-    Absent leaves give the whole fall in a fresh forest of pure leaves. Mixed leaves can add to it,
+    Absent leaves give the whole drop in a fresh forest of pure leaves. Mixed leaves can add to it,
     and past edits make it look larger than it is.
     """
     factors = np.empty(len(class_means))

@@ -1,122 +1,172 @@
-"""``"regrow"``: replace the subtrees around the forgotten rows with ones grown on retained rows."""
+"""Replace the subtrees around the forgotten rows with ones grown on the remaining rows."""
 
-import warnings
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from mumi_gpu._data.sources import MemberTask, Retained
-from mumi_gpu._data.tables import Rows
+from mumi_gpu._data.leaf_index import LeafIndex, Ranges, Subtrees, outermost
+from mumi_gpu._data.sources import RowTask
+from mumi_gpu._data.store import RowStore
+from mumi_gpu._forest import editing
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu._forest.trees import Trees
-from mumi_gpu._methods.regrow import subtrees as cells
-from mumi_gpu._model import Changes, Edit, Model, Request
+from mumi_gpu._forest.trees import Trees, offsets_of
+from mumi_gpu._methods.base import Changes, Edit, Method, Request, emptied_classes
+from mumi_gpu._methods.regrow.grid import Grid
+from mumi_gpu._model import Model
 from mumi_gpu._training import growth
-from mumi_gpu._training.params import TreeParams
-from mumi_gpu.kernels import Device
-from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu._training.bags import index_rows
+from mumi_gpu.kernels import Array
+from mumi_gpu.kernels.subtrees import Leaving, Reach
+
+# A split is regrown with this chance for each unit of its gain that it owed to the row.
+_CHANCE_PER_GAIN = 2.0
+_MOST_LEAVES = 160
+_LEAST_PER_BATCH = 4
 
 
-def plan(
-    model: Model, request: Request, retained: Retained, cell_size: int, progress: bool
-) -> Edit:
-    forest, device, xp = model.forest, model.forest.device, model.forest.device.xp
-    leaves = device.find_leaves(forest.original, request.rows.keys).ravel()
-    skeleton = cells.skeleton_of(forest, leaves)
-    surveys = retained.map_blocks(partial(cells.survey, skeleton.trees, forest.n_classes))
-    block_sizes, block_classes, block_digests = zip(*surveys, strict=True)
-    weights = _check_retained(model, request, block_digests)
-    class_rows = sum(map(device.to_host, block_classes))
-    sampling = model.tree_params.sampling.given_rows(
-        class_rows + request.class_rows + model.forgotten
+class Regrow(Method):
+    name = "regrow"
+    removes = True
+
+    def prepare(self, model: Model, request: Request) -> Model:
+        store = _store(model)
+        if "leaf_index" not in store.derived:
+            sampling = model.tree_params.sampling
+            store.derived["leaf_index"] = index_rows(model.forest, store, sampling, model.seed)
+        if model.tree_params.binned and "grid" not in store.derived:
+            store.derived["grid"] = Grid.of_forest(model.forest, store, request.rows)
+        return model
+
+    def plan(self, model: Model, request: Request, settings: Any, journal: Journal) -> Edit:
+        forest, store = model.forest, _store(model)
+        index: LeafIndex = store.derived["leaf_index"]
+        if emptied_classes(model, request).any():
+            subtrees = index.roots(forest)  # no leaf may keep a count of the class
+        else:
+            subtrees = _choose(model, request, index, settings.cell_size)
+        if _has_an_empty_tree(store, index, subtrees):
+            index = _draw_again(model, journal)
+            subtrees = index.roots(forest)
+        grid: Grid | None = store.derived.get("grid")
+        move_thresholds = None if grid is None else grid.drop_forgotten_values(store, journal)
+        edges = None if grid is None else grid.edges
+        parts = _grow(model, index, subtrees, edges, bool(settings.verbose))
+        trees, sizes, left_sizes, writers = zip(*parts, strict=True) if parts else ((),) * 4
+
+        def apply(journal: Journal) -> tuple[Model, Changes]:
+            edited, xp = forest, forest.device.xp
+            if move_thresholds is not None:
+                move_thresholds(forest, journal)
+            if parts:
+                grown = Trees.join(trees, xp), np.concatenate(sizes), xp.concatenate(left_sizes)
+                edited = editing.replace_subtrees(forest, subtrees.slots, *grown, journal)
+            for write in writers:
+                write(journal)
+            return model._replace(forest=edited), {"subtrees_regrown": len(subtrees.slots)}
+
+        return apply
+
+
+def _store(model: Model) -> RowStore:
+    assert model.store is not None
+    return model.store
+
+
+def _choose(model: Model, request: Request, index: LeafIndex, cell_size: int) -> Subtrees:
+    forest, sampling, n_rows = model.forest, model.tree_params.sampling, len(request.digests)
+    # The index has only drawn rows, so a subtree spans more rows when trees draw fewer.
+    size = cell_size * (-math.expm1(-1) if sampling.bootstrap else 1.0)
+    rates, weights = sampling.for_rows(request.host_labels, request.weights)
+    in_bag = -np.expm1(-np.maximum(rates, 1e-9)) if index.draws_are_known else np.ones(n_rows)
+    if (
+        in_bag.sum() * size > 2 * index.offsets[-1] / forest.n_original
+    ):  # they would cover the trees
+        return index.roots(forest)
+    rule = Reach(size, _CHANCE_PER_GAIN, _MOST_LEAVES, model.tree_params.rule.min_leaf)
+    to_device = forest.device.to_device
+    numbers, weights = (
+        to_device(request.numbers.astype(np.int32)),
+        to_device(rates * weights / in_bag),
     )
-    tree_params = model.tree_params._replace(sampling=sampling)
-
-    sizes = xp.stack([device.to_device(block) for block in block_sizes])
-    cells.sum_upwards(skeleton, sizes)
-    # With max_samples a tree draws only some of a cell's rows, so the cell must be larger.
-    rate = np.average(sampling.rates, weights=class_rows) if sampling.bootstrap else 1.0
-    least = float(cell_size / np.clip(rate, 1e-6, 1))
-    # Rows that lie together pull on splits further up than one row does.
-    n_leaving = xp.bincount(xp.searchsorted(skeleton.slots, leaves), minlength=len(skeleton.slots))
-    cells.sum_upwards(skeleton, n_leaving[None])
-    large = sizes.sum(axis=0) >= least * xp.sqrt(xp.maximum(n_leaving - 1, 1))
-    chosen, depths = cells.choose_cells(skeleton, large, xp)
-    seeds = growth.tree_seeds(model.next_seed, 0, len(chosen), xp)
-    max_depths = (tree_params.max_depth - depths).astype(np.int32)
-
-    parts, budget = [], min(growth.samples_per_batch(forest.n_classes), retained.most_fetched())
-    with tqdm(desc="subtrees", total=len(chosen), disable=not progress, leave=False) as bar:
-        for first, members, bounds in cells.list_members(
-            device, retained, skeleton, chosen, sizes[:, chosen]
-        ):
-            tasks: list[MemberTask] = []
-            for start, stop in cells.groups(device.to_host(bounds), budget):
-                batch, span = slice(first + start, first + stop), bounds[start : stop + 1]
-                grow = partial(_grow, tree_params, span - span[0], seeds[batch], max_depths[batch])
-                tasks.append((members[int(span[0]) : int(span[-1])], grow))
-            parts += retained.map_members(tasks, weights)
-            bar.update(len(bounds) - 1)
-    subtrees = Trees.join([Trees(*map(device.to_device, part)) for part in parts], xp)
-
-    def apply(journal: Journal) -> Model:
-        return model._replace(
-            forest=forest.with_subtrees(skeleton.slots[chosen], subtrees, journal)
-        )
-
-    return Edit(apply, Changes(subtrees_regrown=len(chosen)))
-
-
-def _check_retained(model: Model, request: Request, block_digests: Sequence[Array]) -> Array | None:
-    """Refuse rows that would teach the model something, and return the others' weights."""
-    row_index, n_retained = model.row_index, sum(map(len, block_digests))
-    if n_retained == 0:
-        raise ValueError("retained is empty; a forest needs at least one row.")
-    checksum = sum(int(digests.sum()) for digests in (*block_digests, request.digests))
-    complete = row_index.is_exactly(n_retained + len(request.digests), checksum)
-    if complete and request.weights is None:
-        return None
-    digests = np.concatenate([model.forest.device.to_host(digests) for digests in block_digests])
-    sampling = model.tree_params.sampling
-    n_expected = (
-        round(sampling.class_rows.sum()) - int(model.forgotten.sum()) - len(request.digests)
+    rows = Leaving(request.rows.compared, request.labels, numbers, weights)
+    step = max(
+        1, forest.device.working_bytes() // (forest.n_original * (64 + 16 * forest.n_classes))
     )
-    # Without a record of the training rows, only their number can show that a copy is a true twin.
-    if not complete and (row_index.knows_rows or n_retained != n_expected):
-        strays = row_index.strays(digests, request.digests)
-        if len(strays):
-            raise ValueError(
-                f"retained holds {len(strays)} rows that are forgotten, now or earlier, or were "
-                f"never trained on, first at positions {strays[:5].tolist()}. Regrowing would "
-                "teach them to the model; remove them from retained."
-            )
-    if n_retained < 0.9 * n_expected and (row_index.knows_rows or sampling.basis == "known"):
-        warnings.warn(
-            f"retained has {n_retained:,} of about {n_expected:,} remaining training rows. The "
-            "regrown subtrees will not know the others.",
-            stacklevel=4,
+    found = [
+        index.subtrees_around(
+            forest,
+            _store(model),
+            Leaving(*(part[first : first + step] for part in rows)),
+            rule,
+            model.next_seed ^ first,
         )
-    return row_index.weights_of(digests)
+        for first in range(0, n_rows, step)
+    ]
+    return (
+        found[0]
+        if n_rows == 1
+        else outermost(Subtrees(*map(np.concatenate, zip(*found, strict=True))))
+    )
+
+
+def _has_an_empty_tree(store: RowStore, index: LeafIndex, subtrees: Subtrees) -> bool:
+    """Only a tree with no more entries than rows have gone can have lost them all."""
+    most = index.most_entries(len(store.labels) - int(store.class_rows.sum()))
+    roots = subtrees.some((subtrees.depths == 0) & (subtrees.stops - subtrees.starts <= most))
+    return len(roots.slots) > 0 and not index.read(store, roots).samples.sizes.all()
+
+
+def _draw_again(model: Model, journal: Journal) -> LeafIndex:
+    """Give all trees new draws, because one has lost every row that it drew."""
+    store = _store(model)
+    journal.record(partial(store.derived.pop, "leaf_index", None))
+    journal.assign(store, "replay", None)
+    index = index_rows(model.forest, store, model.tree_params.sampling, model.seed)
+    store.derived["leaf_index"] = index
+    return index
+
+
+def _batches(sizes: Array, budget: int, least: int) -> list[slice]:
+    """Join neighbouring subtrees into batches of about `budget` entries, or at `least` so many."""
+    budget = max(budget, least * int(np.median(sizes))) if sizes.sum() > budget else budget
+    firsts = np.flatnonzero(np.diff(offsets_of(sizes, np)[:-1] // budget, prepend=-1))
+    return [slice(*ends) for ends in pairwise([*firsts.tolist(), len(sizes)])]
 
 
 def _grow(
-    tree_params: TreeParams,
-    bounds: Array,
-    seeds: Array,
-    max_depths: Array,
-    device: Device,
-    members: Array,
-    rows: Rows,
-    ids: Array,
-    weights: Array | None,
-) -> Trees:
-    sampling = tree_params.sampling
-    pool = growth.TrainingData(
-        rows.single_keys, rows.labels, ids, *sampling.for_rows(rows.labels, weights, device.xp)
-    )
-    plots = growth.TreeBatch(*map(device.to_device, (members, bounds, seeds, max_depths)))
-    return growth.grow(
-        device, pool, plots, len(sampling.rates), tree_params.rule, sampling.bootstrap
-    )
+    model: Model, index: LeafIndex, subtrees: Subtrees, grid: Array | None, progress: bool
+) -> list[tuple[Trees, Array, Array, Callable[[Journal], None]]]:
+    """Return each batch's trees, their sizes and left sizes, and the edit of the index."""
+    if not len(subtrees.slots):
+        return []
+    store, device, params = _store(model), model.forest.device, model.tree_params
+    n_classes, sizes = model.forest.n_classes, subtrees.stops - subtrees.starts
+    budget = growth.samples_per_batch(device, n_classes, 0 if grid is None else len(grid))
+    fetched = store.source.most_fetched()
+    # Threads share a batch's trees, so it needs several, unless its rows must be fetched.
+    batches = _batches(sizes, min(budget, fetched), _LEAST_PER_BATCH * (budget <= fetched))
+    seeds, waiting = growth.tree_seeds(model.next_seed, 0, len(sizes)), list[Ranges]()
+
+    def tasks() -> Iterator[RowTask]:
+        for some in batches:
+            waiting.append(ranges := index.read(store, subtrees.some(some)))
+            max_depths, offsets = (
+                params.max_depth - subtrees.depths[some],
+                offsets_of(sizes[some], np),
+            )
+            batch = growth.TreeBatch(
+                ranges.samples, offsets, seeds[some], max_depths, n_classes, params.rule, grid
+            )
+            yield ranges.samples.rows, partial(growth.grow, batch)
+
+    results, parts = store.map_rows(tasks()), []
+    for grown in tqdm(results, "subtrees", len(batches), leave=False) if progress else results:
+        write = index.writer(device, waiting.pop(0), device.to_device(grown.order))
+        trees = Trees(*map(device.to_device, grown.trees))
+        parts.append((trees, grown.sizes, device.to_device(grown.left_sizes), write))
+    return parts

@@ -1,16 +1,7 @@
-"""The data layout and the helpers that all Numba twins share. `common.cuh` mirrors this file.
+"""What all Numba kernels share. `common.cuh` mirrors this file.
 
-A *key* is a float recoded as an unsigned integer of the same order, so that comparisons are exact
-for subnormals on a GPU too. Both zeros have one key, and NaN has `MISSING`.
-
-A *node* is two unsigned words::
-
-    split   [ key of the threshold ]  [ offset to left child | missing goes right | feature ]
-    leaf    [ 1...1 | mixed | class ]  [ 0 ]
-
-A row goes right, to the left child's neighbour, when its key is above the threshold. A leaf's first
-word is above every key and its offset is 0, so a row that has arrived stays where it is. The offset
-is signed and starts at bit `shift`.
+Rows are *encoded*: each float becomes a *key*, an unsigned integer of the same order, so that
+comparisons are exact for subnormals on a GPU too. Both zeros have one key, and NaN has `MISSING`.
 """
 
 from collections.abc import Callable
@@ -25,9 +16,6 @@ Array: TypeAlias = Any
 """A NumPy or CuPy array, on the device of the forest."""
 
 MISSING = 0
-CLASS_MASK = 0xFFFF
-MIXED_LEAF = 1 << 16
-LEAF = -(1 << 17)
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -82,6 +70,27 @@ def single_value(key: Any) -> float:
     return np.float64(np.uint32(size if size >= 0 else (1 << 31) - size).view(np.float32))
 
 
+def decode(X_encoded: Array) -> Array:
+    """Return the floats behind keys on the host."""
+    zero = X_encoded.dtype.type(1 << (8 * X_encoded.itemsize - 1))
+    values = np.where(X_encoded >= zero, X_encoded - zero, -X_encoded).view(f"f{zero.itemsize}")
+    values[X_encoded == MISSING] = np.nan
+    return values
+
+
+@inlined
+def portable_log2(value: float) -> float:
+    """Use only operations that every device rounds alike, which a library's ``log2`` is not."""
+    bits = np.float64(value).view(np.int64)
+    exponent = (bits - 0x3FE6A09E667F3BCD) >> 52  # leaves a mantissa within a root of 2 of 1
+    mantissa = np.int64(bits - (exponent << 52)).view(np.float64)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = 0.0
+    for power in range(19, 0, -2):
+        series = series * (ratio * ratio) + 1 / power
+    return exponent + ratio * series * 2.8853900817779268
+
+
 @intrinsic
 def signed(_: Any, word: Any) -> Any:
     """Read an unsigned word of either width as a signed 64-bit integer."""
@@ -107,11 +116,19 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
     return types.void(array, types.intp), generate
 
 
-@intrinsic
-def atomic_max(_: Any, array: Any, index: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        view = context.make_array(array)(context, builder, args[0])
-        place = cgutils.get_item_pointer(context, builder, array, view, [args[1]])
-        builder.atomic_rmw("max", place, args[2], "monotonic")
+def _atomic(operation: str) -> Callable[..., Any]:
+    """Return a function that updates ``array[index]`` with a value, and returns the old item."""
 
-    return types.void(array, types.intp, array.dtype), generate
+    def atomic(_: Any, array: Any, index: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            view = context.make_array(array)(context, builder, args[0])
+            place = cgutils.get_item_pointer(context, builder, array, view, [args[1]])
+            name = "umax" if operation == "max" and not array.dtype.signed else operation
+            return builder.atomic_rmw(name, place, args[2], "monotonic")
+
+        return array.dtype(array, types.intp, array.dtype), generate
+
+    return intrinsic(atomic)
+
+
+atomic_add, atomic_max = _atomic("add"), _atomic("max")

@@ -1,4 +1,4 @@
-"""Numba twins of `features.cu`: what its leaves tell about a training row."""
+"""What its leaves tell about a training row."""
 
 import math
 from typing import Any
@@ -11,9 +11,10 @@ from mumi_gpu.kernels.cpu.leaves import summarise, wins
 
 N_LEAF_FEATURES = 26
 HIDDEN = (64, 32)
-# Columns of the evidence that are read by name.
+# The leaf features that are read by name.
 ABSENT, MIXED, COUNTED, MISSED, _LOG_RATE = 2, 9, 23, 24, 25
 FEW_MISSED = 0.02  # keeps COUNTED finite for a row that nearly every tree draws
+FIXED_POINT = 2.0**32
 _N_FACTS, _N_POOLED = 7, N_LEAF_FEATURES - 3
 _ROWS = 248  # not a power of two, whose multiples would crowd into a few sets of the cache
 
@@ -82,7 +83,8 @@ def _read_facts(counts: Array, n_classes: int, leaves: Array, labels: Array, fac
         own, total, rival, rival_label = summarise(counts, n_classes, leaf, label)
         facts[1, row], facts[2, row], facts[3, row] = own, total, rival
         facts[4, row] = wins(own, label, rival, rival_label)
-        facts[5, row], facts[6, row], _, _ = summarise(counts, n_classes, leaf ^ 1, label)
+        own, total, _, _ = summarise(counts, n_classes, leaf ^ 1, label)
+        facts[5, row], facts[6, row] = max(own, 0.0), max(total, 0.0)  # a split's are not positive
 
 
 @compiled
@@ -92,8 +94,7 @@ def pool_leaf_features(
     counts: Array,
     leaves: Array,
     labels: Array,
-    rates: Array,
-    draw_weights: Array,
+    draws: Array,
     leaf_features: Array,
 ) -> None:
     # One array with a fixed stride shows the compiler that it may work on several rows at once.
@@ -102,13 +103,11 @@ def pool_leaf_features(
     for first in range(start, stop, _ROWS):
         some, pooled = labels[first : min(first + _ROWS, stop)], leaf_features[first:]
         for row in range(len(some)):
-            rate = max(rates[first + row], 1e-3)
-            missed = math.exp(-rate)
-            table[0, row] = (
-                draw_weights[first + row] * rate / (1 - missed)
-            )  # what it adds when drawn
-            table[_N_FACTS:, row] = 0
-            pooled[row, MISSED], pooled[row, _LOG_RATE] = missed, math.log(rate)
+            table[0, row], table[_N_FACTS:, row] = draws[first + row, 0], 0
+            pooled[row, MISSED], pooled[row, _LOG_RATE] = (
+                draws[first + row, 1],
+                draws[first + row, 2],
+            )
         for tree in range(len(leaves)):
             if counts.shape[1] == 2:
                 _read_facts(counts, 2, leaves[tree, first:], some, table)
@@ -152,3 +151,10 @@ def run_network(
         for index in range(len(outer)):
             output += max(outer[index], 0.0) * last[index]
         outputs[row] = output
+
+
+@compiled
+def sum_by_class(start: int, stop: int, values: Array, labels: Array, sums: Array) -> None:
+    for row in range(len(labels)):
+        for column in range(start, stop):
+            sums[at(labels[row]), at(column)] += integer(values[row, at(column)] * FIXED_POINT)

@@ -1,6 +1,6 @@
-"""Numba twin of `grow.cu`: grow a batch of trees, each depth first."""
+"""Grow a batch of trees, each depth first."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,13 +8,16 @@ from mumi_gpu.kernels.cpu.common import (
     MISSING,
     Array,
     at,
+    atomic_max,
     compiled,
     helper,
     inlined,
     integer,
+    prefetch,
     scramble,
     single_value,
 )
+from mumi_gpu.kernels.cpu.small_node import NOT_SMALL, best_small_split, new_scratch
 from mumi_gpu.kernels.cpu.split import (
     Node,
     Samples,
@@ -26,11 +29,24 @@ from mumi_gpu.kernels.cpu.split import (
 )
 
 _MOST_TRANSPOSED = 64 << 20  # bytes for each thread
+_CACHED_CELLS = 1 << 17
+
+
+class _Tree(NamedTuple):
+    """One tree's part of the outputs."""
+
+    order: Array
+    left: Array
+    feature: Array
+    missing_right: Array
+    threshold: Array
+    counts: Array
+    left_sizes: Array
 
 
 @inlined
 def _partition(
-    samples: Samples, lo: int, hi: int, feature: int, cut: int, missing_right: bool
+    samples: Samples, order: Array, lo: int, hi: int, feature: int, cut: int, missing_right: bool
 ) -> int:
     """Move the samples that go left to the front, and return where the others begin."""
     cells, starts = samples.cells[at(feature * samples.stride) :], samples.starts
@@ -41,45 +57,77 @@ def _partition(
         starts[here], starts[there] = starts[there], starts[here]
         weights[here], weights[there] = weights[there], weights[here]
         labels[here], labels[there] = labels[there], labels[here]
+        order[here], order[there] = order[there], order[here]
         middle += (key <= cut) & ((key != MISSING) | (not missing_right))
     return middle
 
 
+@inlined
+def _cache_rows(samples: Samples, lo: int, hi: int, n_features: int, cache: Array) -> None:
+    """Copy a node's rows into `cache`, column by column, and point its samples there."""
+    stride = (hi - lo) | 1  # a power of two would crowd into a few sets of the processor's cache
+    for sample in range(lo, hi):
+        ahead = samples.starts[at(min(sample + 12, hi - 1))]
+        for feature in range(0, n_features + 15, 16):
+            prefetch(samples.cells, ahead + min(feature, n_features - 1))
+        row = samples.cells[at(samples.starts[at(sample)]) :]
+        for feature in range(n_features):
+            cache[at(feature * stride + sample - lo)] = row[feature]
+        samples.starts[at(sample)] = sample - lo
+
+
 @helper
 def _grow_tree(
-    samples: Samples,
+    table: Samples,
     n_samples: int,
     n_features: int,
     seed: Any,
     max_depth: int,
     rule: SplitRule,
     node: Node,
+    small: tuple[Array, Array],
     stack: Array,
-    splits: Array,
-    counts: Array,
+    cache: Array,
+    tree: _Tree,
 ) -> int:
     stack[0, 0], stack[0, 1], stack[0, 2], stack[0, 3] = 0, 0, n_samples, 0
     n_waiting = n_nodes = 1
+    samples, cached_from = table, n_samples
     while n_waiting:
         n_waiting -= 1
-        index, lo, hi, depth = (
-            stack[n_waiting, 0],
-            stack[n_waiting, 1],
-            stack[n_waiting, 2],
-            stack[n_waiting, 3],
-        )
-        n_classes = open_node(samples, lo, hi, node, counts[index])
+        task = stack[n_waiting]
+        index, lo, hi, depth = task[0], task[1], task[2], task[3]
+        tree.left[index] = tree.feature[index] = tree.left_sizes[index] = 0
+        tree.missing_right[index], tree.threshold[index] = False, 0
+        n_classes = open_node(table, lo, hi, node, tree.counts[index])
         if n_classes < 2 or hi - lo < max(rule.min_split, 2 * rule.min_leaf) or depth >= max_depth:
             continue
+        if lo < cached_from:  # nodes are taken from right to left
+            samples = table
+            if ((hi - lo) | 1) * n_features <= len(cache):
+                _cache_rows(table, lo, hi, n_features, cache)
+                samples, cached_from = Samples(cache, (hi - lo) | 1, *table[2:]), lo
         node_seed = scramble(scramble(seed, lo), hi)
-        score, feature, cut, missing_right = best_split(
-            samples, lo, hi - lo, node, n_classes, n_features, rule, node_seed
-        )
+        score, feature, cut, missing_right = 0.0, NOT_SMALL, 0, False
+        if n_classes == 2:
+            score, feature, cut, missing_right = best_small_split(
+                samples, lo, hi - lo, n_features, rule, node_seed, small[0], small[1]
+            )
+        if feature == NOT_SMALL:
+            score, feature, cut, missing_right = best_split(
+                samples, lo, hi - lo, node, n_classes, n_features, rule, node_seed
+            )
         if feature < 0 or not gains_enough(score, node, n_classes, rule):
             continue
-        middle = _partition(samples, lo, hi, feature, cut, missing_right)
-        splits[index, 0], splits[index, 1], splits[index, 2] = n_nodes, feature, missing_right
-        splits[index, 3] = np.float32(single_value(cut)).view(np.int32)
+        middle = _partition(samples, tree.order, lo, hi, feature, cut, missing_right)
+        tree.left[index], tree.feature[index], tree.left_sizes[index] = (
+            n_nodes,
+            feature,
+            middle - lo,
+        )
+        tree.missing_right[index], tree.threshold[index] = missing_right, single_value(cut)
+        for label in range(tree.counts.shape[1]):
+            tree.counts[index, label] = 0
         for side in range(2):
             stack[n_waiting, 0], stack[n_waiting, 3] = n_nodes, depth + 1
             stack[n_waiting, 1], stack[n_waiting, 2] = (middle, hi) if side else (lo, middle)
@@ -88,12 +136,12 @@ def _grow_tree(
 
 
 @compiled
-def _transposed(keys: Array) -> Array:
-    cells = np.empty(keys.size, keys.dtype)
-    for first in range(0, len(keys), 64):
-        for feature in range(keys.shape[1]):
-            for row in range(first, min(first + 64, len(keys))):
-                cells[at(feature * len(keys) + row)] = keys[at(row), feature]
+def _transposed(X_encoded: Array) -> Array:
+    n_rows, cells = len(X_encoded), np.empty(X_encoded.size, X_encoded.dtype)
+    for first in range(0, n_rows, 64):
+        for feature in range(X_encoded.shape[1]):
+            for row in range(first, min(first + 64, n_rows)):
+                cells[at(feature * n_rows + row)] = X_encoded[at(row), feature]
     return cells
 
 
@@ -101,46 +149,72 @@ def _transposed(keys: Array) -> Array:
 def grow_trees(
     start: int,
     stop: int,
-    keys: Array,
-    labels: Array,
+    X_encoded: Array,
     rows: Array,
+    labels: Array,
     weights: Array,
-    bounds: Array,
+    offsets: Array,
+    sizes: Array,
+    largest: int,
     seeds: Array,
     max_depths: Array,
     rule: SplitRule,
     n_nodes: Array,
-    splits: Array,
+    order: Array,
+    left: Array,
+    feature: Array,
+    missing_right: Array,
+    threshold: Array,
     counts: Array,
+    left_sizes: Array,
 ) -> None:
-    n_features, n_classes, room = keys.shape[1], counts.shape[1], 1
-    for tree in range(start, stop):
-        room = max(room, bounds[tree + 1] - bounds[tree] + 1)
+    """Trees differ much in size, so a call takes any that no other thread has, large ones first."""
+    n_features, room, n_trees = X_encoded.shape[1], largest + 1, len(sizes)
+    if n_nodes.all():
+        return
     # Trees that take much of the table find its columns in the cache, and others its rows.
-    by_column = 4 * (bounds[stop] - bounds[start]) > (stop - start) * len(keys)
-    by_column &= keys.nbytes < _MOST_TRANSPOSED
-    cells = _transposed(keys) if by_column else keys.reshape(-1)
-    row_stride, stride = (1, len(keys)) if by_column else (n_features, 1)
-    starts, labels_drawn = np.empty(room, np.int64), np.empty(room, np.uint32)
-    weights_drawn, constant = np.empty(room, np.float32), np.zeros((n_features, 2), np.int64)
-    node = new_node(room, n_classes)
-    stack = np.empty((room, 4), np.int64)
-    for tree in range(start, stop):
-        first, n_samples = bounds[tree], bounds[tree + 1] - bounds[tree]
-        samples = Samples(cells, stride, starts, weights_drawn, labels_drawn, first, constant)
+    by_column = 4 * len(rows) > len(sizes) * len(X_encoded)
+    by_column &= X_encoded.nbytes < _MOST_TRANSPOSED
+    cells = _transposed(X_encoded) if by_column else X_encoded.reshape(-1)
+    row_stride, stride = (1, len(X_encoded)) if by_column else (n_features, 1)
+    # A copy of whole rows pays only if a subtree reads much of each.
+    caching = not by_column and n_features <= 12 * rule.max_features
+    cache = np.empty(min(_CACHED_CELLS, room * n_features) * caching, np.uint32)
+    starts, own_labels = np.empty(room, np.int64), np.empty(room, np.uint32)
+    own_weights, constant = np.empty(room, np.float32), np.zeros((n_features, 2), np.int64)
+    node, stack = new_node(room, counts.shape[1]), np.empty((room, 4), np.int64)
+    small = new_scratch()
+    for step in range(2 * n_trees):
+        tree = step % n_trees
+        if (step < n_trees and sizes[tree] * n_trees < 1.5 * len(rows)) or atomic_max(
+            n_nodes, tree, np.int32(1)
+        ):
+            continue
+        first, n_samples, root = offsets[tree], integer(sizes[tree]), 2 * offsets[tree]
         for sample in range(n_samples):
-            row = integer(rows[first + sample])
-            samples.starts[sample], samples.labels[sample] = row * row_stride, labels[row]
-            samples.weights[sample] = weights[first + sample]
-        outputs = splits[2 * first :], counts[2 * first :]
+            starts[sample] = integer(rows[first + sample]) * row_stride
+            own_labels[sample], own_weights[sample] = (
+                labels[first + sample],
+                weights[first + sample],
+            )
         n_nodes[tree] = _grow_tree(
-            samples,
+            Samples(cells, stride, starts, own_weights, own_labels, first, constant),
             n_samples,
             n_features,
             seeds[tree],
             max_depths[tree],
             rule,
             node,
+            small,
             stack,
-            *outputs,
+            cache,
+            _Tree(
+                order[first:],
+                left[root:],
+                feature[root:],
+                missing_right[root:],
+                threshold[root:],
+                counts[root:],
+                left_sizes[root:],
+            ),
         )

@@ -1,17 +1,13 @@
-"""Numba twins of `leaves.cu`: edit a working copy of the leaves that a request reaches.
+"""Edit a working copy of the leaves that a request reaches.
 
 `slots` (n_trees, n_rows) points into the copy, where rows that share a leaf share a slot. Here a
 tree's slots are used in order, so that the passes over them read memory nearly in sequence.
 """
 
-import math
-
 import numpy as np
 
 from mumi_gpu.kernels.cpu.common import (
     GOLDEN,
-    LEAF,
-    MIXED_LEAF,
     Array,
     at,
     atomic_max,
@@ -49,21 +45,6 @@ def wins(own: float, label: int, rival: float, rival_label: int) -> bool:
 
 
 @compiled
-def store_leaves(
-    start: int, stop: int, nodes: Array, counts: Array, places: Array, new: Array
-) -> None:
-    for item in range(start, stop):
-        if places[item] < 0:
-            continue
-        place, best, winner, n_present = at(places[item]), np.float32(0), 0, 0
-        for label in range(counts.shape[1]):
-            count = counts[place, at(label)] = new[at(item), at(label)]
-            best, winner = (count, label) if count > best else (best, winner)
-            n_present += count > 0
-        nodes[place, 0], nodes[place, 1] = LEAF | winner | MIXED_LEAF * (n_present > 1), 0
-
-
-@compiled
 def copy_leaves(
     start: int,
     stop: int,
@@ -93,31 +74,6 @@ def copy_leaves(
         for slot in range(tree * size, n_used):
             for label in range(counts.shape[1]):
                 copies[at(slot), at(label)] = counts[at(places[at(slot)]), at(label)]
-
-
-@compiled
-def measure_cover(
-    start: int,
-    stop: int,
-    copies: Array,
-    requested: Array,
-    slots: Array,
-    labels: Array,
-    row_sizes: Array,
-    chances: Array,
-    least_share: float,
-    least_surprise: float,
-    n_covered: Array,
-) -> None:
-    for tree in range(len(slots)):
-        for row in range(start, stop):
-            slot, label = at(slots[tree, row]), at(labels[row])
-            company = requested[slot, label] - 1
-            others = max(company, copies[slot, label] / row_sizes[label] - 1)
-            expected = chances[label] * others
-            if (company > expected) & (company >= least_share * others):
-                surprise = expected - company * math.log(expected) + math.lgamma(company + 1.0)
-                n_covered[row] += surprise > least_surprise
 
 
 @compiled

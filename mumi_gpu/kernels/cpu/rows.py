@@ -1,6 +1,4 @@
-"""Numba twins of `rows.cu`: encode, digest and resample rows."""
-
-import math
+"""Encode, hash and resample rows."""
 
 import numpy as np
 
@@ -17,6 +15,7 @@ from mumi_gpu.kernels.cpu.common import (
 
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 _TILE = 64
+_USUAL_DRAWS = 4
 
 
 @inlined
@@ -49,41 +48,41 @@ def encode_rows(
 
 
 @compiled
-def digest_rows(start: int, stop: int, X_encoded: Array, labels: Array, digests: Array) -> None:
+def hash_rows(start: int, stop: int, X_encoded: Array, hashes: Array) -> None:
     for row in range(start, stop):
         total = np.uint64(0)
         for column in range(X_encoded.shape[1]):
             total += scramble(X_encoded[at(row), at(column)], column)
-        digests[row] = scramble(total, labels[row]) | np.uint64(1)
+        hashes[row] = total
+
+
+@inlined
+def _poisson(rate: float, chance: float, remaining: float) -> int:
+    """Invert the distribution, given the chance of no draw."""
+    if rate > 500:  # the series would underflow, and the spread no longer matters
+        return int(min(rate, 2.0**30))
+    remaining, count = remaining - chance, 0
+    while remaining > 0 and chance > 0:
+        count += 1
+        chance *= rate * (1 / count)
+        remaining -= chance
+    return count
 
 
 @compiled
 def draw_rows(
-    start: int,
-    stop: int,
-    seeds: Array,
-    owners: Array,
-    rows: Array,
-    row_ids: Array,
-    rates: Array,
-    draws: Array,
+    start: int, stop: int, seeds: Array, row_keys: Array, rates: Array, misses: Array, draws: Array
 ) -> None:
-    rate, chances = 0.0, (1.0, 0.0, 0.0, 0.0)
-    for sample in range(start, stop):
-        row = rows[sample]
-        if rates[row] != rate:
-            rate = rates[row]
-            none = math.exp(-rate)
-            two = none * rate * (rate / 2)
-            chances = (none, none * rate, two, two * (rate / 3))
-        if rate > 500:  # the series below would underflow, and the spread no longer matters
-            draws[sample] = math.floor(rate)
-            continue
-        remaining, count = uniform(seeds[owners[sample]], row_ids[row]) - chances[0], 0
-        for chance in chances[1:]:  # the usual counts, without a branch to mispredict
-            count, remaining = count + (remaining > 0), remaining - chance
-        while remaining > 0 and chance > 0:
-            count += 1
-            chance *= rate / count
-            remaining -= chance
-        draws[sample] = count
+    for tree in range(start, stop):
+        for row in range(len(rates)):
+            rate, chance = rates[row], misses[row]
+            remaining, count = uniform(seeds[tree], row_keys[row]) - chance, 0
+            for step in range(1, _USUAL_DRAWS + 1):  # without a branch, so that it is vectorised
+                count += remaining > 0
+                chance *= rate * (1 / step)
+                remaining -= chance
+            draws[tree, row] = -1 if remaining > 0 else count
+        for row in range(len(rates)):
+            if draws[tree, row] < 0:
+                chance = uniform(seeds[tree], row_keys[row])
+                draws[tree, row] = _poisson(rates[row], misses[row], chance)

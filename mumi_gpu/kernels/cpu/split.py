@@ -1,10 +1,9 @@
 """Choose one node's split on the CPU, by scikit-learn's rules.
 
-Weights are float32 and their sums float64, so the sums are exact in any order and both devices
-choose the same splits.
+Sums of weights are exact in any order (see `kernels.grow.Samples`), so both devices choose the same
+splits.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from mumi_gpu.kernels.cpu.common import (
     helper,
     inlined,
     integer,
+    portable_log2,
     scramble,
     single_key,
     single_value,
@@ -85,25 +85,26 @@ def new_node(n_samples: int, n_classes: int) -> Node:
 
 
 @inlined
-def _shuffled(seed: Any, place: int, n_features: int) -> int:
+def shuffled(seed: Any, place: int, n_features: int) -> int:
     """Return entry `place` of a random permutation of the features, without storing it."""
     bits = 1
     while 1 << bits < n_features:
         bits += 1
     mask, value = (1 << bits) - 1, place
     while True:
-        for turn in range(3):
-            noise = integer(scramble(seed, turn) >> np.uint64(1))
+        for step in range(3):
+            noise = integer(scramble(seed, step) >> np.uint64(1))
             value = (value * ((noise & mask) | 1) + (noise >> 32)) & mask
             value ^= value >> ((bits + 1) // 2)
         if value < n_features:
-            return (value + integer(uniform(seed, 3) * n_features)) % n_features
+            value += integer(uniform(seed, 3) * n_features)
+            return value if value < n_features else value - n_features
 
 
 @inlined
 def _term(weight: float, entropy: bool) -> float:
     if entropy:
-        return weight * math.log2(weight) if weight > 0 else 0.0
+        return weight * portable_log2(weight) if weight > 0 else 0.0
     return weight * weight
 
 
@@ -194,7 +195,7 @@ def _best_cut(
 
 
 @inlined
-def _between(lower: int, upper: int, share: float) -> int:
+def between(lower: int, upper: int, share: float) -> int:
     """Return the key of a threshold that sends `lower` left and `upper` right."""
     if upper == _HIGHEST:
         return _HIGHEST - 1
@@ -205,7 +206,7 @@ def _between(lower: int, upper: int, share: float) -> int:
 
 @inlined
 def open_node(samples: Samples, lo: int, hi: int, node: Node, counts: Array) -> int:
-    """Fill in the node's class counts and its scratch, and return how many classes it has."""
+    """Fill in the node's class counts, and return how many classes it has."""
     for label in range(len(counts)):
         node.left[label] = 0
     for sample in range(lo, hi):
@@ -215,10 +216,6 @@ def open_node(samples: Samples, lo: int, hi: int, node: Node, counts: Array) -> 
         counts[label] = node.totals[at(n_classes)] = node.left[label]
         node.renumbered[label] = n_classes
         n_classes += node.left[label] > 0
-    for sample in range(hi - lo if n_classes > 1 else 0):
-        label = node.labels[sample] = node.renumbered[samples.labels[at(lo + sample)]]
-        node.weights[at(2 * sample)] = samples.weights[at(lo + sample)]
-        node.weights[at(2 * sample + 1)] = samples.weights[at(lo + sample)] * (label == 0)
     return n_classes
 
 
@@ -238,6 +235,20 @@ def _read_column(
     return integer(least) + 1, integer(most), integer(n_missing)
 
 
+@inlined
+def is_known_constant(samples: Samples, feature: int, lo: int, n: int) -> bool:
+    first = samples.offset + lo
+    return (samples.constant[at(feature), 0] <= first) & (
+        first + n <= samples.constant[at(feature), 1]
+    )
+
+
+@inlined
+def note_constant(samples: Samples, feature: int, lo: int, n: int) -> None:
+    samples.constant[at(feature), 0] = samples.offset + lo
+    samples.constant[at(feature), 1] = samples.offset + lo + n
+
+
 @helper
 def best_split(
     samples: Samples,
@@ -252,20 +263,23 @@ def best_split(
     """Return the score, the feature or -1, the threshold's key, and whether missing goes right."""
     best, best_feature, best_key, best_right = -np.inf, -1, 0, False
     column, n_visited, any_varied = node.column, 0, False
+    for sample in range(n):
+        label = node.labels[sample] = node.renumbered[samples.labels[at(lo + sample)]]
+        node.weights[at(2 * sample)] = samples.weights[at(lo + sample)]
+        node.weights[at(2 * sample + 1)] = samples.weights[at(lo + sample)] * (label == 0)
     while n_visited < n_features and (n_visited < rule.max_features or not any_varied):
-        feature = _shuffled(seed, n_visited, n_features)
+        feature = shuffled(seed, n_visited, n_features)
         n_visited += 1
-        known = samples.constant[feature]
-        if known[0] <= samples.offset + lo and samples.offset + lo + n <= known[1]:
+        if is_known_constant(samples, feature, lo, n):
             continue
         least, most, n_missing = _read_column(samples, lo, n, feature, column)
         if n_missing == n or (least == most and n_missing == 0):
-            known[0], known[1] = samples.offset + lo, samples.offset + lo + n
+            note_constant(samples, feature, lo, n)
             continue
         # Missing values sort last, to go right, and then first, to go left.
         any_varied, cut, first_side, n_sides = True, 0, 0, 2 if n_missing else 1
         if rule.random_splits:
-            cut, n_sides = _between(least, most, uniform(seed, 2 * feature + 4)), 1
+            cut, n_sides = between(least, most, uniform(seed, 2 * feature + 4)), 1
             first_side = int(
                 n_missing > 0 and least < most and uniform(seed, 2 * feature + 5) < 0.5
             )
@@ -288,7 +302,7 @@ def best_split(
             )
             if score > best:
                 best, best_feature = score, feature
-                best_key = cut if rule.random_splits else _between(lower, upper, 0.5)
+                best_key = cut if rule.random_splits else between(lower, upper, 0.5)
                 best_right = side == 0 if n_missing else 2 * size <= n
     return best, best_feature, best_key, best_right
 

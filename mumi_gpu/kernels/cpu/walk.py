@@ -1,4 +1,4 @@
-"""Numba twins of `walk.cu`: send rows down trees.
+"""Send rows down trees.
 
 Eight walks advance in step, in registers and without branches, so that their loads overlap. A block
 of rows finishes one tree while the next is fetched, which keeps the trees in the core's cache.
@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mumi_gpu.kernels.cpu.common import (
-    CLASS_MASK,
     MISSING,
-    MIXED_LEAF,
     Array,
     at,
     compiled,
@@ -19,8 +17,8 @@ from mumi_gpu.kernels.cpu.common import (
     inlined,
     integer,
     prefetch,
-    signed,
 )
+from mumi_gpu.kernels.cpu.nodes import is_mixed, is_split, next_slot, vote_of
 
 _LANES = 8
 _WALKS = 256
@@ -46,12 +44,7 @@ class _Walker(NamedTuple):
 
 @inlined
 def _step(walker: _Walker, gaps: bool, node: int, row: Any) -> int:
-    link, shift = signed(walker.words[at(2 * node + 1)]), walker.shift
-    key = walker.X_encoded[at(integer(row) + (link & ((1 << (shift - 1)) - 1)))]
-    right = integer(key > walker.words[at(2 * node)])
-    if gaps:
-        right |= (key == MISSING) & (link >> (shift - 1))
-    return node + (link >> shift) + right
+    return next_slot(walker.words, walker.shift, node, walker.X_encoded, integer(row), gaps)
 
 
 @inlined
@@ -103,7 +96,7 @@ def _descend(walker: _Walker, roots: Array, starts: Array) -> None:
     _advance(walker, nodes, n_walks, int(walker.first_steps[0]))
     for walk in range(n_walks):
         walks[at(n_moving)] = walk
-        n_moving += walker.words[at(2 * integer(nodes[walk]) + 1)] != 0
+        n_moving += is_split(walker.words, integer(nodes[walk]))
     for place in range(n_moving):
         places[place], rows[place] = nodes[walks[place]], rows[walks[place]]
     walker.first_steps[0] = max(1, walker.first_steps[0] - 1 / 32)
@@ -118,7 +111,7 @@ def _descend(walker: _Walker, roots: Array, starts: Array) -> None:
                 rows[place],
                 node,
             )
-            n_left += walker.words[at(2 * integer(node) + 1)] != 0
+            n_left += is_split(walker.words, integer(node))
         n_moving = n_left
 
 
@@ -172,40 +165,13 @@ def find_leaves(
                         leaves[at(tree + extra), at(first + begin + row)] = leaf
 
 
-@compiled
-def collect_rows(
-    start: int,
-    stop: int,
-    nodes: Array,
-    shift: int,
-    roots: Array,
-    X_encoded: Array,
-    cell_of_leaf: Array,
-    cursors: Array,
-    rows: Array,
-) -> None:
-    size = _block_rows(roots, X_encoded)
-    for first in range(0, len(X_encoded), size):
-        walker, starts = _open_block(nodes, shift, X_encoded[first : first + size])
-        for tree in range(start, stop):
-            for begin in range(0, len(starts), _WALKS):
-                some = starts[begin : begin + _WALKS]
-                _descend(walker, roots[tree : tree + 1], some)
-                for row in range(len(some)):
-                    cell = cell_of_leaf[walker.nodes[row]]
-                    if cell >= 0:
-                        if len(rows):
-                            rows[at(cursors[at(cell)])] = first + begin + row
-                        cursors[at(cell)] += 1
-
-
 @inlined
 def _add_votes(
     words: Array, counts: Array, leaves: Array, rows: Array, weight: float, soft: bool, sums: Array
 ) -> None:
     if not soft:
         for walk in range(len(rows)):
-            sums[rows[walk], at(words[at(2 * integer(leaves[walk]))]) & at(CLASS_MASK)] += weight
+            sums[rows[walk], vote_of(words, integer(leaves[walk]))] += weight
     elif counts.shape[1] == 2:
         for walk in range(len(rows)):
             first, second = np.float64(counts[leaves[walk], 0]), np.float64(counts[leaves[walk], 1])
@@ -214,9 +180,8 @@ def _add_votes(
     else:
         for walk in range(len(rows)):
             row, leaf = rows[walk], leaves[walk]
-            vote = signed(words[at(2 * integer(leaf))])
-            if not vote & MIXED_LEAF:
-                sums[row, at(vote & CLASS_MASK)] += weight
+            if not is_mixed(words, integer(leaf)):
+                sums[row, vote_of(words, integer(leaf))] += weight
                 continue
             total = 0.0
             for label in range(counts.shape[1]):
@@ -248,19 +213,18 @@ def tally_votes(
     X_encoded: Array,
     counts: Array,
     weights: Array,
+    cast_before: Array,
     soft: bool,
     early_exit: bool,
     shares: Array,
     winners: Array,
 ) -> None:
-    total, size = 0.0, _block_rows(roots, X_encoded)
-    for weight in weights:
-        total += weight
+    total, size = cast_before[len(roots)], _block_rows(roots, X_encoded)
     for first in range(start, stop, size):
         last = min(first + size, stop)
         walker, starts = _open_block(nodes, shift, X_encoded[first:last])
         sums, rows = shares[first:last], np.arange(last - first).astype(np.uint32)
-        n_open, tree, cast, next_exit = len(rows), 0, 0.0, 0
+        n_open, tree, next_exit = len(rows), 0, 0
         while n_open and tree < len(roots):
             some_roots = roots[tree : tree + max(1, _WALKS // n_open)]
             _look_ahead(walker, roots, tree + len(some_roots), n_open)
@@ -271,9 +235,8 @@ def tally_votes(
                 for extra in range(len(some_roots)):
                     leaves, weight = walker.nodes[extra * len(some) :], weights[tree + extra]
                     _add_votes(walker.words, counts, leaves, some, weight, soft, sums)
-            for _ in some_roots:
-                cast += weights[tree]
-                tree += 1
+            tree += len(some_roots)
+            cast = cast_before[tree]
             if early_exit and 2 * cast > total and tree >= next_exit:
                 n_open = _drop_decided(sums, rows, starts, n_open, total - cast + 1e-9 * total)
                 next_exit = tree + _TREES_BETWEEN_EXITS

@@ -1,24 +1,21 @@
-// The device side of common.py, which describes keys and nodes. It is placed before every kernel
-// file.
+// What all CUDA kernels share; it mirrors cpu/common.py. It is placed before every kernel file.
 //
-// The launcher defines WORD (half a node) and KEY as 32- or 64-bit unsigned types. A kernel takes
-// the number of threads with work, then the arguments of its Numba twin, then the array sizes it
-// needs. Every integer argument is an i64 and every real one a double.
+// devices/kernel.py says which arguments a kernel takes. No library function whose rounding could
+// differ from the CPU's is called, and no floating-point sum depends on the order of threads.
 
 typedef long long i64;
 typedef unsigned long long u64;
 typedef unsigned int u32;
 
+#if KEY_BYTES == 8
+typedef u64 Key;
+#else
+typedef u32 Key;
+#endif
+
 #define MISSING 0
-#define CLASS_MASK 0xFFFF
-#define MIXED_LEAF (1 << 16)
-#define LEAF (-(1 << 17))
 
 extern __shared__ u64 shared[];
-
-struct alignas(2 * sizeof(WORD)) Node {
-    WORD threshold, link;
-};
 
 __device__ inline i64 thread_index() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }
 
@@ -57,19 +54,38 @@ __device__ inline u64 double_key(double value) {
 
 __device__ inline u32 single_bits(u32 key) { return key >> 31 ? key - 0x80000000 : 0u - key; }
 
-// A leaf as a row of class `label` sees it.
-struct Summary {
-    double own, total = 0, rival = 0;
-    int rival_label = -1;
-    bool wins;
+__device__ inline double portable_log2(double value) {
+    i64 bits = __double_as_longlong(value), exponent = (bits - 0x3FE6A09E667F3BCDll) >> 52;
+    double mantissa = __longlong_as_double(bits - exponent * (1ll << 52));
+    double ratio = (mantissa - 1) / (mantissa + 1), series = 0;
+#pragma unroll
+    for (int power = 19; power > 0; power -= 2) series = series * (ratio * ratio) + 1.0 / power;
+    return exponent + ratio * series * 2.8853900817779268;
+}
 
-    __device__ Summary(const float* counts, i64 leaf, int label, i64 n_classes) {
-        counts += leaf * n_classes;
-        own = counts[label];
-        for (int other = 0; other < n_classes; ++other) {
-            total += counts[other];
-            if (other != label && counts[other] > rival) rival = counts[other], rival_label = other;
-        }
-        wins = own > rival || (own == rival && label < rival_label);
+// An entry of the leaf index has its row in its low bits.
+__device__ inline i64 row_of(u32 entry, int row_bits) { return entry & ((1ll << row_bits) - 1); }
+
+__device__ inline bool remains(i64 row, const int* labels, i64 n_rows) {
+    return row < n_rows && labels[row] >= 0;
+}
+
+// Return how many of `n` sorted values are below `value`.
+template <class T, class V>
+__device__ inline i64 count_below(const T* sorted, i64 n, V value) {
+    i64 low = 0;
+    while (low < n) {
+        i64 middle = (low + n) / 2;
+        if (sorted[middle] < value)
+            low = middle + 1;
+        else
+            n = middle;
     }
-};
+    return low;
+}
+
+// Return the range [offsets[i], offsets[i + 1]) that holds `item`.
+template <class T>
+__device__ inline i64 owner_of(const T* offsets, i64 n_ranges, i64 item) {
+    return count_below(offsets, n_ranges, item + 1) - 1;
+}

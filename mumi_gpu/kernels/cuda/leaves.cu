@@ -1,4 +1,4 @@
-// Edit a working copy of the leaves that a request reaches. Twin: leaves.py.
+// Edit a working copy of the leaves that a request reaches.
 //
 // `slots` is (n_trees, n_rows), so neighbouring threads, which take neighbouring rows, read it
 // together.
@@ -6,21 +6,6 @@
 #define TREE_BITS 20
 #define CLASS_BITS 12
 #define NO_RELABEL 0x7FFFFFFFFFFFFFFFll
-
-// One thread a leaf.
-extern "C" __global__ void store_leaves(i64 n_items, Node* nodes, float* counts, const int* places,
-                                        const float* fresh, i64 n_classes) {
-    i64 item = thread_index();
-    if (item >= n_items || places[item] < 0) return;
-    int place = places[item], winner = 0, n_present = 0;
-    float best = 0;
-    for (int label = 0; label < n_classes; ++label) {
-        float count = counts[place * n_classes + label] = fresh[item * n_classes + label];
-        if (count > best) best = count, winner = label;
-        n_present += count > 0;
-    }
-    nodes[place] = Node{(WORD)(i64)(LEAF | winner | (n_present > 1 ? MIXED_LEAF : 0)), 0};
-}
 
 // One thread a row in a tree. Each tree has `size` slots, used as a hash table; the thread that
 // takes a slot copies the leaf.
@@ -37,26 +22,6 @@ extern "C" __global__ void copy_leaves(i64 n_cells, const float* counts, const i
     atomicAdd(requested + slot * n_classes + labels[cell % n_rows], 1);
     for (int label = 0; holder < 0 && label < n_classes; ++label)
         copies[slot * n_classes + label] = counts[leaf * n_classes + label];
-}
-
-// One thread a row.
-extern "C" __global__ void measure_cover(i64 n_rows, const float* copies, const int* requested,
-                                         const int* slots, const int* labels,
-                                         const double* row_sizes, const double* chances,
-                                         double least_share, double least_surprise, int* n_covered,
-                                         i64 n_trees, i64 n_classes) {
-    i64 row = thread_index();
-    if (row >= n_rows) return;
-    int label = labels[row], n = 0;
-    for (i64 tree = 0; tree < n_trees; ++tree) {
-        i64 cell = slots[tree * n_rows + row] * n_classes + label;
-        double company = requested[cell] - 1,
-               others = fmax(company, copies[cell] / row_sizes[label] - 1);
-        double expected = chances[label] * others;
-        if (company > expected && company >= least_share * others)
-            n += expected - company * log(expected) + lgamma(company + 1) > least_surprise;
-    }
-    n_covered[row] = n;
 }
 
 // One thread a row in a tree. Rows that share a leaf write the same values.

@@ -1,42 +1,39 @@
-// Send rows down trees. Twin: walk.py.
+// Send rows down trees.
 //
 // TILED: a block first copies its rows to shared memory, feature after feature. A thread then reads
 //     only its own bank, whichever features its neighbours ask for. Wide rows stay in global
 //     memory.
 // REGISTER_CLASSES: how many vote sums a thread keeps in registers; with 0 they stay in `shares`.
 
+#ifndef TILED
+#define TILED 0
+#endif
+
 // A walk is a chain of dependent loads, so each thread follows several trees at once.
 #define WALKS 4
 
 struct Row {
-    const KEY* first;
-    __device__ KEY operator[](int feature) const {
+    const Key* first;
+    __device__ Key operator[](int feature) const {
         return first[TILED ? feature * blockDim.x : feature];
     }
 };
 
 // Every thread of the block calls this. The block's rows are listed from rows[0], or, without that
 // list, numbered from `first`.
-__device__ inline Row load_rows(const KEY* X_encoded, i64 n_features, const int* rows, i64 first,
+__device__ inline Row load_rows(const Key* X_encoded, i64 n_features, const int* rows, i64 first,
                                 int n) {
     int own = threadIdx.x < n ? threadIdx.x : 0;
     if (!TILED) return Row{X_encoded + (rows ? rows[own] : first + own) * n_features};
-    KEY* tile = (KEY*)shared;
+    Key* tile = (Key*)shared;
     // Eight neighbouring threads fetch one 32-byte sector of a row.
     for (int place = threadIdx.x / 8; place < n; place += blockDim.x / 8) {
-        const KEY* source = X_encoded + (rows ? rows[place] : first + place) * n_features;
+        const Key* source = X_encoded + (rows ? rows[place] : first + place) * n_features;
         for (int feature = threadIdx.x % 8; feature < n_features; feature += 8)
             tile[feature * blockDim.x + place] = source[feature];
     }
     __syncthreads();
     return Row{tile + own};
-}
-
-template <class Keys>
-__device__ inline int next_offset(Node node, int shift, Keys row) {
-    KEY key = row[(int)(node.link & ((1u << (shift - 1)) - 1))];
-    bool right = key == MISSING ? node.link >> (shift - 1) & 1 : key > node.threshold;
-    return (sizeof(WORD) == 4 ? (int)node.link >> shift : (int)((i64)node.link >> shift)) + right;
 }
 
 // Walk trees [tree, tree + WALKS), as far as they come before `stop`, to their leaves.
@@ -52,8 +49,8 @@ __device__ inline void descend(const Node* __restrict__ nodes, int shift, const 
         moving = false;
 #pragma unroll
         for (int walk = 0; walk < WALKS; ++walk) {
-            if (!ends[walk].link) continue;
-            leaves[walk] += next_offset(ends[walk], shift, row);
+            if (!ends[walk].is_split()) continue;
+            leaves[walk] += ends[walk].step(shift, row);
             ends[walk] = nodes[leaves[walk]];
             moving = true;
         }
@@ -63,38 +60,15 @@ __device__ inline void descend(const Node* __restrict__ nodes, int shift, const 
 // One thread a cell of leaves (n_trees, n_rows): requests are small, and this gives them most
 // threads.
 extern "C" __global__ void find_leaves(i64 n_cells, const Node* __restrict__ nodes, i64 shift,
-                                       const int* roots, const KEY* X_encoded, int* leaves, i64 n_rows,
+                                       const int* roots, const Key* X_encoded, int* leaves, i64 n_rows,
                                        i64 n_features) {
     i64 cell = thread_index();
     if (cell >= n_cells) return;
-    const KEY* row = X_encoded + cell % n_rows * n_features;
+    const Key* row = X_encoded + cell % n_rows * n_features;
     int index = roots[cell / n_rows];
-    for (Node node = nodes[index]; node.link; node = nodes[index])
-        index += next_offset(node, shift, row);
+    for (Node node = nodes[index]; node.is_split(); node = nodes[index])
+        index += node.step(shift, row);
     leaves[cell] = index;
-}
-
-// One thread a row. Each cell's cursor advances by its number of rows, which are listed if `rows`
-// is given. The order within a cell is arbitrary.
-extern "C" __global__ void __launch_bounds__(256, 3)
-    collect_rows(i64 n_rows, const Node* __restrict__ nodes, i64 shift, const int* roots,
-                 const KEY* X_encoded, const int* cell_of_leaf, i64* cursors, int* rows, i64 n_trees,
-                 i64 n_features) {
-    i64 first = (i64)blockIdx.x * blockDim.x;
-    Row row = load_rows(X_encoded, n_features, nullptr, first, min(n_rows - first, (i64)blockDim.x));
-    if (thread_index() >= n_rows) return;
-    for (int tree = 0; tree < n_trees; tree += WALKS) {
-        int leaves[WALKS];
-        Node ends[WALKS];
-        descend(nodes, shift, roots, tree, n_trees, row, leaves, ends);
-#pragma unroll
-        for (int walk = 0; walk < WALKS; ++walk) {
-            int cell = tree + walk < n_trees ? cell_of_leaf[leaves[walk]] : -1;
-            if (cell < 0) continue;
-            u64 place = atomicAdd((u64*)cursors + cell, 1ull);
-            if (rows) rows[place] = thread_index();
-        }
-    }
 }
 
 // Registers can be indexed only by constants, so loops over them are unrolled to their full length.
@@ -110,8 +84,8 @@ extern "C" __global__ void __launch_bounds__(256, 3)
 // full. Their number stays on the device, in n_open[1], and the host never waits for it.
 extern "C" __global__ void __launch_bounds__(256, 3)
     tally_votes(i64 n_rows, const Node* __restrict__ nodes, i64 shift, const int* roots,
-                const KEY* X_encoded, const float* __restrict__ counts,
-                const double* __restrict__ weights, i64 soft, i64 early_exit, double* shares,
+                const Key* X_encoded, const float* __restrict__ counts,
+                const double* __restrict__ weights, const double* __restrict__ cast_before, i64 soft, i64 early_exit, double* shares,
                 int* winners, i64 n_trees, i64 n_features, i64 n_classes, i64 first_tree,
                 i64 last_tree, const int* open_rows, int* next_rows, int* n_open) {
     i64 first = (i64)blockIdx.x * blockDim.x, n = open_rows ? n_open[0] : n_rows;
@@ -127,11 +101,7 @@ extern "C" __global__ void __launch_bounds__(256, 3)
 #else
     double* sums = stored;
 #endif
-    double total = 0, cast = 0;
-    for (int tree = 0; tree < n_trees; ++tree) {
-        if (tree == first_tree) cast = total;
-        total += weights[tree];
-    }
+    const double total = cast_before[n_trees];
 
     bool decided = false;
     for (int tree = first_tree; tree < last_tree && !decided; tree += WALKS) {
@@ -142,9 +112,8 @@ extern "C" __global__ void __launch_bounds__(256, 3)
         for (int walk = 0; walk < WALKS; ++walk) {
             if (tree + walk >= last_tree) continue;
             double weight = weights[tree + walk];
-            int vote = ends[walk].threshold & CLASS_MASK;
-            cast += weight;
-            if (soft && ends[walk].threshold & MIXED_LEAF) {
+            int vote = ends[walk].vote();
+            if (soft && ends[walk].is_mixed()) {
                 const float* leaf = counts + leaves[walk] * n_classes;
                 double size = 0;
                 EACH_CLASS (label) size += leaf[label];
@@ -157,6 +126,7 @@ extern "C" __global__ void __launch_bounds__(256, 3)
 #endif
             }
         }
+        double cast = cast_before[min(tree + WALKS, (int)last_tree)];
         if (early_exit && 2 * cast > total) {
             double best = 0, second = 0;
             EACH_CLASS (label) {

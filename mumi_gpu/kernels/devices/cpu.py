@@ -1,36 +1,52 @@
-"""Run the Numba twins on threads."""
+"""Run the Numba kernels on threads."""
 
 import contextlib
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from mumi_gpu.kernels.cpu.common import Array
-from mumi_gpu.kernels.devices.device import Device, Work
-from mumi_gpu.kernels.devices.threads import Item, count_threads, run_each
+from mumi_gpu.kernels.devices.device import Device
+from mumi_gpu.kernels.devices.kernel import Kernel, Work
+from mumi_gpu.kernels.devices.threads import Item, count_threads
 
 # Waking another thread takes about this many nanoseconds.
 _HANDOVER = 100_000
 _NO_CONTEXT = contextlib.nullcontext()
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 class Cpu(Device):
     name = "cpu"
     xp = np
 
-    def __init__(self, n_jobs: int | None = -1) -> None:
-        self.n_jobs = n_jobs
-
     def to_device(self, array: Array) -> Array:
         return self.to_host(array)
+
+    def fetch(self, *arrays: Array) -> Sequence[Array]:
+        return arrays
+
+    def constants(self, load: Callable[[], Sequence[Array]]) -> Sequence[Array]:
+        return load()
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
         return _NO_CONTEXT
 
     def spare_bytes(self) -> float:
-        return 4 << 30
+        available = psutil.virtual_memory().available
+        with contextlib.suppress(OSError, ValueError):  # no container, or one without a limit
+            limit, used = (
+                int((_CGROUP / f"memory.{name}").read_text()) for name in ("max", "current")
+            )
+            available = min(available, limit - used)
+        return available / 2
+
+    def working_bytes(self) -> int:
+        return 256 << 20
 
     def batches(self, n_rows: int, row_bytes: int) -> list[slice]:
         n_threads = count_threads(self.n_jobs)
@@ -40,19 +56,23 @@ class Cpu(Device):
             n_batches += -n_batches % n_threads
         return _cut(n_rows, n_batches)
 
-    def run_each(self, task: Callable[[Item], object], items: Sequence[Item]) -> None:
-        run_each(task, items, count_threads(self.n_jobs))
+    def run_each(
+        self, task: Callable[[Item], object], items: Sequence[Item], uploads: bool = False
+    ) -> None:
+        self.run_on_host(task, items)
 
-    def _run(self, twin: Any, work: Work, args: tuple[Any, ...], sizes: tuple[int, ...]) -> None:
+    def run(self, kernel: Kernel, work: Work, *args: Any) -> None:
         n_items, width, nanoseconds = work
         n_parts = n_items * width * nanoseconds // (2 * _HANDOVER)
         if n_parts < 2:
-            twin(0, n_items, *args)
+            kernel.cpu(0, n_items, *args)
         else:
             n_threads = count_threads(self.n_jobs)
             # Long jobs are cut finer, so that threads end together when items differ in cost.
             n_parts = min(n_items, n_parts, n_threads * (8 if n_parts > 500 else 1))
-            self.run_each(lambda part: twin(part.start, part.stop, *args), _cut(n_items, n_parts))
+            self.run_each(
+                lambda part: kernel.cpu(part.start, part.stop, *args), _cut(n_items, n_parts)
+            )
 
 
 def _cut(n_items: int, n_parts: int) -> list[slice]:

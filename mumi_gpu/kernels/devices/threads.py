@@ -1,7 +1,7 @@
 """One pool of threads for all models.
 
 Numba's own thread pools are either unsafe across `fork` or unsafe when called from several threads,
-so the twins release the GIL and run here instead.
+so the kernels release the GIL and run here instead.
 """
 
 import functools

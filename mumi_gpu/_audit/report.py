@@ -1,0 +1,114 @@
+"""The result of an audit, as a verdict, a table and a plot."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mumi_gpu._audit.statistics import Measure
+from mumi_gpu.kernels import Array
+
+_WIDEST_MARGIN = 0.2
+
+
+@dataclass(frozen=True)
+class AuditReport:
+    """The result of :func:`audit`. Print it, or use :meth:`to_frame` or :meth:`plot`.
+
+    Attributes
+    ----------
+    forgotten_accuracy, held_out_accuracy : float
+    forgotten_confidence, held_out_confidence : ndarray
+        The probability that the model gives each row's true class.
+    measures : dict
+        The membership AUC and, with reference forests, bias and distance, with their intervals.
+    """
+
+    forgotten_accuracy: float
+    held_out_accuracy: float
+    measures: dict[str, Measure]
+    forgotten_confidence: Array = field(repr=False)
+    held_out_confidence: Array = field(repr=False)
+    classes: Array = field(repr=False)
+
+    @property
+    def membership_auc(self) -> float:
+        return self.measures["membership AUC"].value
+
+    @property
+    def bias(self) -> float | None:
+        return self.measures["bias"].value if "bias" in self.measures else None
+
+    @property
+    def distance(self) -> float | None:
+        return self.measures["distance"].value if "distance" in self.measures else None
+
+    @property
+    def verdict(self) -> str:
+        """``"pass"``, ``"fail"``, or ``"inconclusive"`` when there are too few rows to tell."""
+        if any(measure.fails for measure in self.measures.values()):
+            return "fail"
+        return (
+            "pass" if self.measures["membership AUC"].margin <= _WIDEST_MARGIN else "inconclusive"
+        )
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
+
+    def to_frame(self) -> pd.DataFrame:
+        rows: dict[str, dict[str, Any]] = {
+            "accuracy, forgotten": {"value": self.forgotten_accuracy},
+            "accuracy, held out": {"value": self.held_out_accuracy},
+        }
+        for name, measure in self.measures.items():
+            rows[name] = {
+                "value": measure.value,
+                "low": measure.value - measure.margin,
+                "high": measure.value + measure.margin,
+                "ideal": measure.ideal,
+                "check": "FAIL" if measure.fails else "ok",
+            }
+        return pd.DataFrame(list(rows.values()), index=list(rows))
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw both distributions of confidence, which overlap if the rows are forgotten."""
+        import matplotlib.pyplot as plt
+
+        ax = ax or plt.subplots(layout="constrained")[1]
+        edges = np.linspace(0, 1, 21) + np.r_[0, np.full(19, -1e-9), 0]
+        ax.hist(self.held_out_confidence, edges, density=True, color="0.8", label="held out")
+        ax.hist(
+            self.forgotten_confidence,
+            edges,
+            density=True,
+            histtype="step",
+            lw=2,
+            color="C3",
+            label="forgotten",
+        )
+        ax.set(xlabel="confidence in the true class", ylabel="density", xlim=(0, 1))
+        ax.set_title(f"membership AUC {self.membership_auc:.2f}: {self.verdict}")
+        ax.legend(loc="upper left", frameon=False)
+        return ax
+
+    def __str__(self) -> str:
+        failed = next((m for m in self.measures.values() if m.fails), None)
+        if failed is None:
+            reason = "no sign of the forgotten rows" if self.passed else "too few rows to tell"
+        elif failed is self.measures.get("distance"):
+            reason = "their probabilities are far from retraining's"
+        else:
+            reason = (
+                "the model still knows them"
+                if failed.value > failed.ideal
+                else "they stand out downwards"
+            )
+        n_forgotten, n_held_out = len(self.forgotten_confidence), len(self.held_out_confidence)
+        sizes = f"{n_forgotten:,} forgotten and {n_held_out:,} held-out rows"
+        table = self.to_frame().fillna({"check": ""}).to_string(float_format="%.3f", na_rep="")
+        return f"Audit of {sizes}, with 99% intervals\n{table}\n{self.verdict.upper()}: {reason}"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))

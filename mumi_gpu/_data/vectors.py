@@ -1,0 +1,144 @@
+"""Check what users give for each row: its label, its weight and its id."""
+
+import numbers
+import re
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.utils import column_or_1d
+
+from mumi_gpu._data.tables import is_dask, library_of
+from mumi_gpu.kernels import Array, is_cupy
+
+_NUMBERS = "fiub"
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
+
+
+def on_host(vector: Any) -> Any:
+    vector = vector.compute() if is_dask(vector) else vector
+    if library_of(vector) == "cudf":
+        return vector.to_pandas()
+    return vector.get() if is_cupy(vector) else vector
+
+
+def as_labels(y: Any, n_rows: int, name: str = "y") -> Array:
+    """Return one label a row, on the host."""
+    if y is None:
+        raise ValueError(f"This call requires {name} to be passed, but the target {name} is None.")
+    if not (type(y) is np.ndarray and y.ndim == 1):
+        y = np.asarray(on_host(y))
+        y = y if y.ndim == 1 else column_or_1d(y, warn=True)
+    if y.shape != (n_rows,):
+        raise ValueError(
+            f"Found inconsistent numbers of samples: {n_rows} rows, but {name} has shape {y.shape}."
+        )
+    return y
+
+
+def could_be_classes(labels: Array, classes: Array) -> bool:
+    """Say whether labels are of the classes' kind, so that they may name one that has gone."""
+    kinds = [pd.api.types.infer_dtype(part, skipna=False) for part in (labels, classes)]
+    if set(kinds) <= {"integer", "floating", "boolean"}:
+        return bool((labels.astype(np.float64) % 1 == 0).all())
+    return kinds[0] == kinds[1]
+
+
+def encode_labels(labels: Array, classes: Array, name: str = "y", lenient: bool = False) -> Array:
+    """Return the index of each label among the sorted `classes`.
+
+    If `lenient`, another label of their kind gets -1.
+    """
+    if labels.dtype.kind in _NUMBERS and classes.dtype.kind in _NUMBERS:
+        indices = classes[:-1].searchsorted(labels)
+        unknown = classes[indices] != labels
+    else:
+        indices = pd.Index(classes).get_indexer(labels)
+        unknown = indices < 0
+    if unknown.any():
+        if not (lenient and could_be_classes(labels[unknown], classes)):
+            position = int(unknown.argmax())
+            label = labels[position : position + 1].tolist()[0]
+            raise ValueError(
+                f"{name} has an unknown label, {label!r} at position {position}; the model's "
+                f"classes are {np.array2string(classes, separator=', ', threshold=20)}."
+            )
+        indices[unknown] = -1
+    return indices.astype(np.int32)
+
+
+def as_weights(sample_weight: Any, n_rows: int) -> Array | None:
+    if sample_weight is None:
+        return None
+    weights = np.asarray(on_host(sample_weight), np.float64)
+    if weights.shape != (n_rows,):
+        raise ValueError(f"sample_weight must have shape ({n_rows},), got {weights.shape}.")
+    if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.any()):
+        raise ValueError(
+            "sample_weight must be finite and non-negative, and not all weights can be zero."
+        )
+    return weights
+
+
+def relative_weights(weights: Array | None, labels: Array) -> Array | None:
+    """Scale weights to a mean of 1 in each class, whose level the trees tell; None if all are 1."""
+    if weights is None:
+        return None
+    means = (np.bincount(labels, weights) / np.maximum(np.bincount(labels), 1))[labels]
+    relative = np.divide(weights, means, out=np.ones(len(weights)), where=means > 0)
+    return None if np.allclose(relative, 1, rtol=1e-6, atol=0) else relative.astype(np.float32)
+
+
+def as_ids(ids: Any, n_rows: int | None = None) -> Array:
+    """Return ids as a vector on the host. With `n_rows`, there must be one for each row."""
+    ids = on_host(ids)
+    if pd.api.types.is_list_like(ids) and not hasattr(ids, "__array__"):
+        ids = np.array(list(ids), object)  # NumPy would round large integers among floats
+    ids = np.atleast_1d(np.asarray(ids))
+    ids = ids[:, 0] if ids.shape[1:] == (1,) else ids
+    if ids.ndim != 1 or n_rows not in (None, len(ids)):
+        wanted = (
+            "be a list of ids" if n_rows is None else f"have one id for each of {n_rows:,} rows"
+        )
+        raise ValueError(f"ids must {wanted}, got shape {ids.shape}.")
+    return ids
+
+
+def digest_ids(ids: Array) -> Array:
+    """Return a 64-bit digest of each id, never 0. 7, 7.0 and "7" are one id, as in a CSV file."""
+    if ids.dtype.kind == "f" and ((ids % 1 == 0) & (np.abs(ids) < _exact_below(ids.dtype))).all():
+        ids = ids.astype(np.int64)
+    if ids.dtype.kind in "iu":
+        digests = pd.util.hash_array(ids.astype(np.uint64))
+    else:
+        plain = [_plain_id(value, position) for position, value in enumerate(ids)]
+        is_text = np.array([isinstance(value, str) for value in plain], bool)
+        values, digests = np.array(plain, object), np.empty(len(ids), np.uint64)
+        digests[is_text] = pd.util.hash_array(values[is_text], categorize=False)
+        digests[~is_text] = pd.util.hash_array(values[~is_text].astype(np.uint64))
+    return np.maximum(digests, 1)
+
+
+def _exact_below(real: Any) -> float:
+    return 2.0 ** (np.finfo(real).nmant + 1)
+
+
+def _plain_id(value: Any, position: int) -> int | str:
+    if isinstance(value, bytes):
+        value = value.decode()
+    if isinstance(value, str):
+        if not _INTEGER.fullmatch(value):
+            return str(value)
+    elif isinstance(value, bool | np.bool_) or pd.isna(value):
+        raise ValueError(f"ids must be numbers or text, got {value!r} at position {position}.")
+    elif isinstance(value, float | np.floating):
+        if abs(value) >= _exact_below(type(value)):
+            raise ValueError(
+                f"ids has {value!r} at position {position}, a float too large to tell neighbouring "
+                "ids apart. Read the ids as integers or text."
+            )
+        if value % 1:
+            return str(value)
+    elif not isinstance(value, numbers.Integral):
+        return _plain_id(str(value), position)  # as for a UUID
+    return int(value) % 2**64 if -(2**63) <= int(value) < 2**64 else str(value)

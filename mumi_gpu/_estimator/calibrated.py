@@ -1,0 +1,69 @@
+"""One call for the several forests of a calibrated classifier."""
+
+import time
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+from sklearn.calibration import CalibratedClassifierCV
+
+from mumi_gpu._data.vectors import as_ids, digest_ids
+from mumi_gpu._estimator import picking, requests
+from mumi_gpu._estimator.settings import check
+from mumi_gpu._methods.receipt import Receipt
+
+
+class MUMICalibratedClassifierCV(CalibratedClassifierCV):
+    """What :func:`adopt` makes of a ``CalibratedClassifierCV``."""
+
+    def unlearn(self, *, ids: Any, errors: Literal["raise", "ignore"] = "raise") -> Receipt:
+        """Forget every row with these ids in every forest that has it, or if this raises, in none.
+
+        The receipt adds up the forests', so a row counts once for each forest that had it. The
+        calibrators stay as they are.
+        """
+        check("errors", errors)
+        started, ids = time.perf_counter(), as_ids(ids)
+        forests = [final_forest(member.estimator) for member in self.calibrated_classifiers_]
+        digests = digest_ids(ids)
+        unknown = np.all(
+            [picking.find_ids(forest._fitted(), digests)[1] for forest in forests], axis=0
+        )
+        n_skipped = picking.count_unknown_ids(digests, unknown, errors)
+
+        def forget_from(first: int, receipts: list[Receipt]) -> Receipt:
+            if first == len(forests):
+                return replace(
+                    Receipt.total(receipts),
+                    n_skipped=n_skipped,
+                    seconds=time.perf_counter() - started,
+                )
+            forest, n_classes = forests[first], forests[first].n_classes_
+
+            def then(receipt: Receipt) -> Receipt:
+                if forest.n_classes_ < n_classes:
+                    raise ValueError(
+                        "These are the last rows of a class in one of the forests, and the "
+                        "calibrators depend on its classes. Calibrate again without them."
+                    )
+                return forget_from(first + 1, [*receipts, receipt])
+
+            # A failure in a later forest passes through this request, which then undoes itself.
+            return requests.run(
+                forest, requests.forgetting(forest, None, None, ids, None, "ignore"), then
+            )
+
+        return forget_from(0, [])
+
+
+def final_forest(estimator: Any) -> Any:
+    """Return what stands at the end of nested pipelines, searches and frozen estimators."""
+    if type(estimator).__name__ == "FrozenEstimator":
+        return final_forest(estimator.estimator)
+    if hasattr(estimator, "steps"):
+        return final_forest(estimator.steps[-1][1])
+    return (
+        final_forest(estimator.best_estimator_)
+        if hasattr(estimator, "best_estimator_")
+        else estimator
+    )

@@ -1,0 +1,174 @@
+"""Adopt the forests inside a fitted pipeline, search or calibrated classifier."""
+
+import copy
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import check_cv
+from sklearn.pipeline import Pipeline
+from sklearn.utils import _safe_indexing
+from sklearn.utils.validation import check_is_fitted
+
+from mumi_gpu._data.tables import is_dask
+from mumi_gpu._data.vectors import as_ids, as_labels, as_weights
+from mumi_gpu._estimator.calibrated import MUMICalibratedClassifierCV, final_forest
+from mumi_gpu._estimator.classifier import MUMIForestClassifier
+from mumi_gpu._estimator.picking import by_value
+
+
+class _Rows(NamedTuple):
+    X: Any
+    y: Any
+    ids: Any
+    sample_weight: Any
+
+    def take(self, rows: Any) -> "_Rows":
+        return _Rows(*(None if part is None else _safe_indexing(part, rows) for part in self))
+
+
+def adopt(
+    estimator: Any,
+    X: Any,
+    y: Any,
+    *,
+    ids: Any = None,
+    sample_weight: Any = None,
+    groups: Any = None,
+    **settings: Any,
+) -> Any:
+    """Return a copy of a fitted estimator that predicts the same, and whose forests can forget.
+
+    Only the forests forget. Every other fitted step keeps what it learned from the rows: a scaler
+    their share of its means, an encoder their categories, ``KNNImputer`` the rows themselves.
+
+    Parameters
+    ----------
+    estimator : object
+        A forest that :meth:`MUMIForestClassifier.from_forest` takes, or a ``Pipeline``, search or
+        ``CalibratedClassifierCV`` around one, nested in any way. A model of ours in it, as after
+        unpickling, is given its remaining rows.
+    X, y
+        The table and labels as they were passed to ``fit``, before any step. For a calibrated
+        classifier with several forests they must be in the same order.
+    ids, sample_weight : array-like of shape (n_rows,), optional
+    groups : array-like of shape (n_rows,), optional
+        If a calibrated classifier's ``cv`` was given them.
+    **settings
+        Passed on to ``from_forest``, such as `method` or `device`.
+
+    Returns
+    -------
+    The copy. Call ``unlearn(ids=...)`` on the :class:`MUMIForestClassifier` in the forest's place,
+    such as ``pipeline[-1]``, or on the calibrated classifier, which has one for all its forests.
+    """
+    if not is_dask(X):
+        n_rows = X.shape[0] if hasattr(X, "shape") else len(X)
+        y, sample_weight = as_labels(y, n_rows), as_weights(sample_weight, n_rows)
+        ids = None if ids is None else as_ids(ids, n_rows)
+    adoption = _Adoption(groups, settings)
+    adoption.visit(estimator, _Rows(X, y, ids, sample_weight))
+    # deepcopy takes what is already in its memo as the copy, so the forests are never copied.
+    result = copy.deepcopy(estimator, adoption.replacements)
+    for calibrated in adoption.calibrated:
+        adoption.replacements[id(calibrated)].__class__ = MUMICalibratedClassifierCV
+    return result
+
+
+class _Adoption:
+    def __init__(self, groups: Any, settings: dict[str, Any]) -> None:
+        self.groups, self.settings = groups, settings
+        self.replacements: dict[int, Any] = {}
+        self.calibrated: list[Any] = []
+
+    def visit(self, estimator: Any, rows: _Rows, own_rows_only: bool = False) -> None:
+        if isinstance(estimator, FrozenEstimator):
+            self.visit(estimator.estimator, rows, own_rows_only)
+        elif isinstance(estimator, Pipeline):
+            self._visit_pipeline(estimator, rows, own_rows_only)
+        elif isinstance(estimator, CalibratedClassifierCV):
+            self._visit_calibrated(estimator, rows)
+        elif hasattr(estimator, "refit") and hasattr(estimator, "cv"):
+            check_is_fitted(estimator)
+            if not hasattr(estimator, "best_estimator_"):
+                raise ValueError("This search has no forest to adopt, since it has refit=False.")
+            self.visit(estimator.best_estimator_, rows, own_rows_only)
+            self._drop_fitted_template(estimator)
+        else:
+            self.replacements[id(estimator)] = self._adopted(estimator, rows, own_rows_only)
+
+    def _adopted(self, forest: Any, rows: _Rows, own_rows_only: bool) -> MUMIForestClassifier:
+        if not isinstance(forest, MUMIForestClassifier):
+            return MUMIForestClassifier.from_forest(
+                forest,
+                rows.X,
+                rows.y,
+                ids=rows.ids,
+                sample_weight=rows.sample_weight,
+                **self.settings,
+            )
+        model = copy.deepcopy(forest).set_params(**self.settings)
+        if own_rows_only:
+            table = model._table(rows.X)
+            found = model._read(lambda state: by_value(state, table, rows.y, "ignore").numbers)
+            rows = rows.take(np.flatnonzero(found >= 0))
+        return model.attach(rows.X, rows.y, ids=rows.ids, sample_weight=rows.sample_weight)
+
+    def _visit_pipeline(self, pipeline: Any, rows: _Rows, own_rows_only: bool) -> None:
+        X, steps = (
+            rows.X,
+            [step for step in pipeline.steps[:-1] if step[1] not in (None, "passthrough")],
+        )
+        for name, step in steps:
+            if hasattr(step, "fit_resample"):
+                raise ValueError(
+                    f"Cannot adopt a pipeline with the resampling step {name!r} "
+                    f"({type(step).__name__}): the forest was trained on other rows than X, and "
+                    "copies made from a forgotten row would stay. Train with class_weight instead."
+                )
+        for _, step in steps:
+            X = step.transform(X)
+        try:
+            self.visit(pipeline.steps[-1][1], rows._replace(X=X), own_rows_only)
+        except ValueError as error:
+            if "TargetEncoder" not in {
+                type(value).__name__ for value in pipeline.get_params().values()
+            }:
+                raise
+            raise ValueError(
+                f"{error} The likely cause is the TargetEncoder, which gives a row other values in "
+                "transform than it did in training. Fit it first, and train the forest on its "
+                "transform."
+            ) from error
+
+    def _visit_calibrated(self, calibrated: Any, rows: _Rows) -> None:
+        check_is_fitted(calibrated)
+        members = [member.estimator for member in calibrated.calibrated_classifiers_]
+        if len(members) == 1 and not (calibrated.ensemble is True and calibrated.cv != "prefit"):
+            self.visit(members[0], rows)
+        elif isinstance(final_forest(members[0]), MUMIForestClassifier):
+            for member in members:  # rows may have gone, so the folds cannot be drawn again
+                self.visit(member, rows, own_rows_only=True)
+        else:
+            folds = check_cv(calibrated.cv, rows.y, classifier=True).split(
+                rows.X, rows.y, self.groups
+            )
+            try:
+                for member, (training, _) in zip(members, folds, strict=True):
+                    self.visit(member, rows.take(training))
+            except ValueError as error:
+                raise ValueError(
+                    f"{error} Each forest of a calibrated classifier saw one split of the rows, so "
+                    "they must be in the order of training, and a cv that shuffles needs an int as "
+                    "its random_state."
+                ) from error
+        self._drop_fitted_template(calibrated)
+        self.calibrated.append(calibrated)
+
+    def _drop_fitted_template(self, wrapper: Any) -> None:
+        """The estimator that was passed in to be cloned may itself have been fitted on the rows."""
+        template = wrapper.estimator
+        if id(final_forest(template)) not in self.replacements:
+            self.replacements[id(template)] = clone(template)

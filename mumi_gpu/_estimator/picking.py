@@ -1,0 +1,149 @@
+"""Turn what a caller asks to forget into a request, with the rows that the model can forget."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mumi_gpu._data.row_index import RowIndex, digests_of
+from mumi_gpu._data.tables import Encoded, encode, is_dask, is_on_gpu, library_of, refuse_overflow
+from mumi_gpu._data.vectors import as_ids, as_labels, digest_ids, encode_labels
+from mumi_gpu._methods.base import CannotForgetError, Request
+from mumi_gpu._model import Model
+from mumi_gpu.kernels import Array, is_cupy
+from mumi_gpu.kernels.rows import hash_rows
+
+
+def as_batch(X: Any, y: Any, columns: Array | None, n_features: int) -> tuple[Any, Any]:
+    """Turn one row with its label, an empty list, or a Dask collection into a table in memory."""
+    if type(X) is np.ndarray and X.ndim == 2 and type(y) is np.ndarray and y.ndim:
+        return X, y
+    X, y = (part.compute() if is_dask(part) else part for part in (X, y))
+    if library_of(X) == "cudf" and X.ndim == 1:
+        X = X.to_pandas()
+    if isinstance(X, pd.Series):
+        X = pd.DataFrame([X.tolist()], columns=X.index)
+    elif isinstance(X, list | tuple):
+        X = np.array(X)
+    if getattr(X, "shape", None) == (0,):
+        X = pd.DataFrame(np.zeros((0, n_features)), columns=columns)
+    elif getattr(X, "ndim", 2) == 1:
+        X = X.reshape(1, -1)
+    if np.isscalar(y) or getattr(y, "ndim", 1) == 0:
+        y = y.reshape(1) if is_on_gpu(y) else np.reshape(y, 1)
+    return X, y
+
+
+def by_value(model: Model, table: Any, y: Any, errors: str) -> Request:
+    """Return a request for all these rows, those that cannot be forgotten included."""
+    device, n_rows = model.forest.device, table.shape[0]
+    overflow = device.xp.zeros(1, np.int32)
+    rows = encode(device, table, slice(0, n_rows), model.forest.double, overflow)
+    hashes = hash_rows(device, rows.single)
+    if is_cupy(y) and device.name == "gpu":
+        hashes, overflow, y = device.fetch(hashes, overflow, y)
+    else:
+        hashes, overflow = device.fetch(hashes, overflow)
+    if overflow[0]:
+        refuse_overflow(device, table)
+    # A request that is sent again may name a class that went with its rows.
+    lenient = errors == "ignore" and model.n_removed > 0
+    labels = encode_labels(as_labels(y, n_rows), model.classes, lenient=lenient)
+    digests = digests_of(hashes, labels)
+    return _request(model, rows, labels, digests, model.row_index.find(digests))
+
+
+def by_id(model: Model, ids: Any, errors: str) -> tuple[Request, int]:
+    """Return a request for every row with these ids, and the number of ids that have none."""
+    digests = digest_ids(as_ids(ids))
+    numbers, unknown = find_ids(model, digests)
+    n_unknown, store = count_unknown_ids(digests, unknown, errors), model.store
+    assert store is not None
+    rows, labels = store.take(numbers)
+    return _request(
+        model, rows, store.device.to_host(labels), store.index.digests[numbers], numbers
+    ), n_unknown
+
+
+def find_ids(model: Model, digests: Array) -> tuple[Array, Array]:
+    if model.store is None:
+        raise CannotForgetError(
+            "The model does not hold its rows, so it has no ids. Give it the remaining rows with "
+            "attach(X, y, ids=...), or for a whole pipeline with adopt."
+        )
+    if model.store.index.ids is None:
+        raise CannotForgetError(
+            "The model has no ids. Pass ids= to fit, from_forest, adopt or attach."
+        )
+    return model.store.index.find_ids(digests)
+
+
+def count_unknown_ids(digests: Array, unknown: Array, errors: str) -> int:
+    if errors == "raise" and unknown.any():
+        raise ValueError(
+            f"The id at {describe(np.flatnonzero(unknown))} is unknown: it was already forgotten "
+            "or never trained on. Nothing was changed; errors='ignore' skips such ids."
+        )
+    return len(set(digests[unknown].tolist()))
+
+
+def _request(model: Model, rows: Encoded, labels: Array, digests: Array, numbers: Array) -> Request:
+    weights = model.row_index.weights
+    return Request(
+        rows,
+        model.forest.device.to_device(labels),
+        labels,
+        digests,
+        numbers,
+        None if weights is None else weights[numbers],
+        np.bincount(labels + 1, minlength=model.forest.n_classes + 1)[1:],
+    )
+
+
+def select(model: Model, request: Request, positions: Array) -> Request:
+    rows, digests = (
+        request.rows.take(model.forest.device.to_device(positions)),
+        request.digests[positions],
+    )
+    return _request(
+        model, rows, request.host_labels[positions], digests, model.row_index.find(digests)
+    )
+
+
+def admit(model: Model, request: Request, errors: str, positions: Array | None = None) -> Request:
+    """Keep the rows that the model can forget. `positions` are theirs in the caller's table."""
+    allowed, index = request.numbers >= 0, model.row_index
+    if not allowed.all():
+        if errors == "raise":
+            refused = np.flatnonzero(~allowed) if positions is None else positions[~allowed]
+            raise ValueError(
+                f"The row at {describe(refused)} {_why_not(model)}. Nothing was changed; "
+                "errors='ignore' skips such rows."
+            )
+        request = select(model, request, np.flatnonzero(allowed))
+    if isinstance(index, RowIndex) and (shared := index.shared_between_ids(request.numbers)).any():
+        raise ValueError(
+            f"The row at {describe(np.flatnonzero(allowed)[shared])} is the same for several ids. "
+            "Say whose it is with unlearn(ids=[...])."
+        )
+    return request
+
+
+def _why_not(model: Model) -> str:
+    if not isinstance(model.row_index, RowIndex):
+        return (
+            "was already forgotten or is requested twice (only a model that has seen its training "
+            "rows can tell true duplicates apart)"
+        )
+    return (
+        "was already forgotten, is requested twice, or was never trained on with these values and "
+        "this label. A step such as PCA can round a row differently than at training; "
+        "unlearn(ids=[...]) does not depend on that"
+    )
+
+
+def describe(positions: Array) -> str:
+    if len(positions) == 1:
+        return f"position {positions[0]}"
+    more = f" and {len(positions) - 5:,} more" if len(positions) > 5 else ""
+    return f"positions {positions[:5].tolist()}{more}"

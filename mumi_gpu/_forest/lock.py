@@ -1,0 +1,74 @@
+"""Keep readers out while an edit is under way."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+
+class ReadWriteLock:
+    """Lets in many readers at once, or one writer.
+
+    Each reader holds a lock of its own, which a writer waits for. Every lock is taken by a `with`
+    block, so an interrupt cannot leave one held.
+    """
+
+    def __init__(self) -> None:
+        self._reset()
+        _locks.add(self)
+
+    def _reset(self) -> None:
+        self.planning = threading.RLock()  # held from the start of a request to its end
+        self._entrance = threading.RLock()
+        self._readers: list[threading.Lock] = []
+
+    def read(self, task: Callable[[], Result]) -> Result:
+        reading = threading.Lock()
+        try:
+            with reading:
+                with self._entrance:
+                    self._readers.append(reading)
+                return task()
+        finally:
+            if reading in self._readers:
+                self._readers.remove(reading)
+
+    def write(self, task: Callable[[], Result]) -> Result:
+        with self._entrance:
+            for reading in self._readers.copy():
+                with reading:
+                    pass
+            return task()
+
+
+_locks: weakref.WeakSet[ReadWriteLock] = weakref.WeakSet()
+_shut_for_fork: dict[int, list[ReadWriteLock]] = {}
+
+
+def _before_fork() -> None:
+    # A child must not inherit half an edit, nor locks held by threads that it lacks.
+    shut = _shut_for_fork[threading.get_ident()] = sorted(_locks, key=id)
+    for lock in shut:
+        lock._entrance.acquire()
+
+
+def _after_fork_in_parent() -> None:
+    for lock in _shut_for_fork.pop(threading.get_ident()):
+        lock._entrance.release()
+
+
+def _after_fork_in_child() -> None:
+    _shut_for_fork.clear()
+    for lock in _locks:
+        lock._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=_after_fork_in_parent,
+        after_in_child=_after_fork_in_child,
+    )

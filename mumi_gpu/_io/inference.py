@@ -1,0 +1,111 @@
+"""Work out how a forest was trained, from its settings and its counts."""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+
+from mumi_gpu._forest.trees import weakest_split
+from mumi_gpu._io.source import Source
+from mumi_gpu._training.params import (
+    NO_DEPTH_LIMIT,
+    Sampling,
+    TreeParams,
+    count_features,
+    count_rows,
+)
+from mumi_gpu.kernels import Array
+from mumi_gpu.kernels.grow import SplitRule
+
+
+def infer_params(source: Source, settings: dict[str, Any], class_rows: Array | None) -> TreeParams:
+    totals = np.array([np.ones(len(tree.left)) @ tree.counts for tree in source.trees])
+    sampling = _infer_sampling(source, settings["bootstrap"], totals, class_rows)
+    n_rows, entropy = round(sampling.class_rows.sum()), settings["criterion"] != "gini"
+    decrease = settings["min_impurity_decrease"]
+    if settings["max_leaf_nodes"] is not None:
+        # Growing the best splits first, up to a number, is growing all those above some gain.
+        full = [
+            tree for tree in source.trees if len(tree.left) >= 2 * settings["max_leaf_nodes"] - 1
+        ]
+        if 2 * len(full) > len(source.trees):
+            decrease = weakest_split(full, entropy)
+    rule = SplitRule(
+        max_features=count_features(settings["max_features"], source.n_features),
+        min_split=count_rows(settings["min_samples_split"], n_rows),
+        min_leaf=count_rows(settings["min_samples_leaf"], n_rows),
+        min_gain=float(decrease * totals.sum(axis=1).mean()),
+        entropy=entropy,
+        random_splits=settings["splitter"] == "random",
+    )
+    max_depth = int(min(settings["max_depth"] or NO_DEPTH_LIMIT, NO_DEPTH_LIMIT))
+    unseen_rows = source.n_rows or 0 if class_rows is None else 0
+    return TreeParams(rule, max_depth, sampling, source.binned, int(unseen_rows))
+
+
+def has_whole_counts(source: Source) -> bool:
+    return all(np.array_equal(tree.counts, np.rint(tree.counts)) for tree in source.trees[:3])
+
+
+def _infer_sampling(
+    source: Source, bootstrap: bool, totals: Array, class_rows: Array | None
+) -> Sampling:
+    """Work out rates and weights per draw from `totals`, the weight of each class in each tree."""
+    mean, ones = totals.mean(axis=0), np.ones(totals.shape[1])
+    if not source.has_counts:
+        sizes = mean if class_rows is None else class_rows
+        return Sampling(bootstrap, False, "unknown", True, False, ones, ones, sizes)
+    weights_draw = bool(bootstrap and np.ptp(totals.sum(axis=1)) == 0 and has_whole_counts(source))
+    rate = source.draw_rate if bootstrap else 1.0
+    lacks_weights = class_rows is None and source.has_row_weights
+    basis: Literal["known", "assumed", "unknown"] = "known"
+    if class_rows is not None:
+        per_row = mean / np.maximum(class_rows, 1)
+    elif weights_draw and rate and source.weighted is False:
+        per_row = rate * ones
+    elif source.leaf_rows is not None:
+        per_row = _weight_per_drawn_row(source)
+        if weights_draw:
+            per_row = _rate_for(per_row)
+        elif bootstrap:
+            per_row *= -math.expm1(-(rate or 1.0))
+    else:
+        per_row, basis = (rate or 1.0) * ones, "unknown" if source.weighted else "assumed"
+    if class_rows is None:
+        class_rows = mean / np.maximum(per_row, 1e-9)
+    link = bootstrap, True, "unknown" if lacks_weights else basis, weights_draw, lacks_weights
+
+    if weights_draw:
+        pooled = (rate if source.weighted is False else None) or mean.sum() / class_rows.sum()
+        uniform = source.weighted is False or np.allclose(per_row, pooled, rtol=0.05)
+        return Sampling(*link, pooled * ones if uniform else per_row, ones, class_rows)
+    rate = rate or 1.0
+    draw_weights = np.where(per_row > 0, per_row / rate, 1)
+    if not source.has_row_weights:
+        # Some leaf nearly always holds a single draw of a class, which gives its weight exactly.
+        counts = np.concatenate([tree.counts for tree in source.trees[:10]])
+        single = np.where(counts > 0, counts, np.inf).min(axis=0)
+        draw_weights = np.where(np.abs(single / draw_weights - 1) < 0.2, single, draw_weights)
+    return Sampling(*link, rate * (per_row > 0), draw_weights, class_rows)
+
+
+def _weight_per_drawn_row(source: Source) -> Array:
+    """Solve ``rows in a leaf = sum over classes of count / weight``, exactly if leaves are pure."""
+    n_classes = source.trees[0].counts.shape[1]
+    moments, rows = np.zeros((n_classes, n_classes)), np.zeros(n_classes)
+    for tree, leaf_rows in zip(source.trees[:32], source.leaf_rows or (), strict=False):
+        counts = tree.counts[tree.left == 0].astype(np.float64)
+        shares = (counts / counts.sum(axis=1, keepdims=True)).T ** 4  # trust purer leaves more
+        moments += shares @ counts
+        rows += shares @ leaf_rows[tree.left == 0]
+    scale = np.maximum(moments.sum(axis=1), 1e-300)
+    inverse = np.linalg.lstsq(moments / scale[:, None], rows / scale)[0]
+    return np.divide(1, inverse, where=inverse > 0, out=np.zeros(n_classes))
+
+
+def _rate_for(draws_per_drawn_row: Array) -> Array:
+    """Invert ``rate / (1 - exp(-rate))``."""
+    rates = np.geomspace(1e-3, 1e7, 4000)
+    return np.interp(draws_per_drawn_row, rates / -np.expm1(-rates), rates) * (
+        draws_per_drawn_row > 0
+    )

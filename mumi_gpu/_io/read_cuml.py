@@ -1,0 +1,53 @@
+"""Read cuML's forests."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mumi_gpu._forest.trees import weakest_split
+from mumi_gpu._io.read_treelite import read_trees
+from mumi_gpu._io.source import SHARED_SETTINGS, Source
+from mumi_gpu._training.params import rows_for_draws
+
+
+def read_cuml(forest: Any) -> Source:
+    source, params = read_trees(forest.as_treelite()), forest.get_params()
+    entropy = params["split_criterion"] in ("entropy", 1, "1")
+    source.settings = {name: params[name] for name in SHARED_SETTINGS} | {
+        "criterion": "entropy" if entropy else "gini",
+        "max_depth": None if params["max_depth"] == -1 else params["max_depth"],
+        "max_leaf_nodes": params["max_leaves"] if params["max_leaves"] > 0 else None,
+    }
+    source.library, source.classes = "cuml", np.array(forest.classes_)
+    source.feature_names = getattr(forest, "feature_names_in_", None)
+    source.n_rows = getattr(forest, "_n_samples", None)
+    return with_cuml_sizes(source)
+
+
+def with_cuml_sizes(source: Source) -> Source:
+    """Turn settings that cuML trained with into ones that mean the same in scikit-learn."""
+    assert source.classes is not None
+    settings, rate = dict(source.settings), float(source.settings["max_samples"] or 1)
+    if not settings["bootstrap"] or rate == 1:
+        settings["max_samples"] = None
+    # cuML sizes nodes in draws, and scikit-learn in distinct rows.
+    for name, least in (("min_samples_leaf", 1), ("min_samples_split", 2)):
+        if settings["bootstrap"] and isinstance(settings[name], int):
+            settings[name] = max(least, round(rows_for_draws(settings[name], rate)))
+    # These two limits mean something else in cuML, so the trees have to tell their effect.
+    if settings["min_impurity_decrease"] or settings["max_leaf_nodes"]:
+        settings["max_leaf_nodes"] = None
+        settings["min_impurity_decrease"] = weakest_split(
+            source.trees, settings["criterion"] != "gini"
+        )
+    return replace(
+        source,
+        # cuML pads a forest of one class with an empty column.
+        trees=[tree.with_classes(slice(len(source.classes))) for tree in source.trees],
+        settings=settings,
+        binned=True,
+        draw_rate=rate,
+        # It keeps no sign of a sample_weight, so only the rows can tell that there was none.
+        weighted=True if settings["class_weight"] is not None else None,
+    )

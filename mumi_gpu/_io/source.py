@@ -1,0 +1,42 @@
+"""A trained forest, and what its library tells about its training."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from mumi_gpu._data.replay import Replay
+from mumi_gpu._forest.trees import Trees
+from mumi_gpu.kernels import Array
+
+# These have the same names in scikit-learn, cuML and our estimator.
+SHARED_SETTINGS = (
+    "n_estimators",
+    "max_depth",
+    "min_samples_split",
+    "min_samples_leaf",
+    "max_features",
+    "min_impurity_decrease",
+    "bootstrap",
+    "max_samples",
+    "class_weight",
+)
+
+
+@dataclass
+class Source:
+    library: str
+    trees: list[Trees]
+    n_features: int
+    classes: Array | None
+    settings: dict[str, Any] = field(default_factory=dict)  # in our estimator's names
+    tells_sampling: bool = True  # otherwise `max_samples` and `class_weight` are measured
+    feature_names: Array | None = None
+    has_counts: bool = True  # otherwise leaves hold only class fractions
+    binned: bool = False  # whether it has cuML's conventions
+    leaf_rows: list[Array] | None = None  # the distinct rows in each node of each tree
+    n_rows: int | None = None
+    draw_rate: float | None = None  # the draws of a tree for each training row
+    weighted: bool | None = None  # whether rows or classes had weights; None if unknown
+    has_row_weights: bool = False  # whether weights are known to have differed within a class
+    row_weights: Array | None = None  # in the order of training, and times those of the classes
+    replay: Replay | None = None
+    warm_start: bool = False

@@ -1,0 +1,157 @@
+"""A model as a header and arrays, free of its device, its past edits and its rows.
+
+Files and pickles both hold this.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from mumi_gpu._data.row_index import MaskedRows, RowIndex
+from mumi_gpu._forest.forest import Forest, check_limits
+from mumi_gpu._forest.trees import Trees
+from mumi_gpu._io.container import FORMAT_VERSION, Arrays, Header, as_count, check_array, require
+from mumi_gpu._io.migrations import migrate
+from mumi_gpu._methods import METHODS
+from mumi_gpu._model import Model
+from mumi_gpu._training.params import NO_DEPTH_LIMIT, Sampling, TreeParams
+from mumi_gpu.kernels import Array, Device
+from mumi_gpu.kernels.grow import SplitRule
+
+_PER_CLASS = ("rates", "draw_weights", "class_rows")
+
+
+def flatten(model: Model) -> tuple[Header, Arrays]:
+    forest, params, index = model.forest, model.tree_params, model.row_index
+    with forest.device.active():
+        trees = Trees.join(forest.read_all())
+        states = {name: method.saved_state(model) for name, method in METHODS.items()}
+    sampling = params.sampling._asdict()
+    arrays = trees._replace(counts=trees.counts[trees.left == 0])._asdict()
+    arrays |= {name: sampling.pop(name) for name in _PER_CLASS}
+    arrays |= {"tree_weights": forest.weights, "masked": model.masked}
+    if isinstance(index, MaskedRows):
+        arrays["digests"] = index.digests
+    else:
+        order = index.in_digest_order()
+        arrays["digests"] = index.digests[order]
+        arrays |= {} if index.weights is None else {"row_weights": index.weights[order]}
+    header = params._asdict() | {
+        "version": FORMAT_VERSION,
+        "seed": model.seed,
+        "n_removed": model.n_removed,
+        "n_features": forest.n_features,
+        "n_original": forest.n_original,
+        "knows_rows": isinstance(index, RowIndex),
+        "rule": params.rule._asdict(),
+        "sampling": sampling,
+    }
+    for name, state in states.items():
+        for field, value in state._asdict().items():
+            (arrays if isinstance(value, np.ndarray) else header)[f"{name}.{field}"] = value
+    return header, {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+
+
+def restore(header: Header, arrays: Arrays, classes: Array, device: Device) -> Model:
+    """Rebuild a model from any format version, after checking everything on which a kernel relies."""
+    header, arrays = migrate(header, arrays)
+    trees = _checked_trees(header, arrays)
+    n_trees, n_classes = len(trees.offsets) - 1, trees.counts.shape[1]
+    require(classes.shape == (n_classes,), "its classes do not match its trees")
+    require(
+        0 < as_count(header["n_original"]) <= n_trees,
+        "the number of original trees is out of range",
+    )
+    check_array(arrays, "tree_weights", np.float64, (n_trees,), least=1e-300)
+    check_array(arrays, "masked", np.int64, (n_classes,), least=0)
+    params, index = _checked_params(header, arrays, n_classes), _checked_row_index(header, arrays)
+    states = {name: _checked_state(name, header, arrays, n_classes) for name in METHODS}
+    with device.active():
+        forest = Forest.build(
+            trees, arrays["tree_weights"], header["n_original"], header["n_features"], device
+        )
+    seed, n_removed = as_count(header["seed"]), as_count(header["n_removed"])
+    return Model(forest, params, classes, index, None, seed, n_removed, arrays["masked"], states)
+
+
+def _checked_params(header: Header, arrays: Arrays, n_classes: int) -> TreeParams:
+    for name in _PER_CLASS:
+        least = 1e-30 if name == "draw_weights" else 0
+        check_array(arrays, name, np.float64, (n_classes,), least)
+    kinds = SplitRule.__annotations__
+    rule = SplitRule(**{name: kind(header["rule"][name]) for name, kind in kinds.items()})
+    sizes = (*rule[:3], as_count(header["max_depth"]))
+    require(
+        all(0 < size <= NO_DEPTH_LIMIT for size in sizes), "a setting of the trees is out of range"
+    )
+    require(rule.max_features <= header["n_features"], "it tries more features than it has")
+    sampling = Sampling(**header["sampling"], **{name: arrays[name] for name in _PER_CLASS})
+    return TreeParams(
+        rule, header["max_depth"], sampling, bool(header["binned"]), as_count(header["n_rows"])
+    )
+
+
+def _checked_row_index(header: Header, arrays: Arrays) -> RowIndex | MaskedRows:
+    digests, weights = arrays["digests"], arrays.get("row_weights")
+    check_array(arrays, "digests", np.uint64, (digests.size,), least=1)
+    if not header["knows_rows"]:
+        return MaskedRows(digests)
+    if weights is not None:
+        check_array(arrays, "row_weights", np.float32, digests.shape, least=0)
+    return RowIndex(digests.copy(), None if weights is None else weights.copy())
+
+
+def _checked_state(method: str, header: Header, arrays: Arrays, n_classes: int) -> Any:
+    new, fields = METHODS[method].new_state(n_classes), {}
+    for field, value in new._asdict().items():
+        name = f"{method}.{field}"
+        if name in arrays:
+            check_array(arrays, name, np.float64, value.shape)
+            fields[field] = arrays[name]
+        elif name in header:  # a file may be older than a method
+            require(isinstance(value, int), f"{name} must be an array")
+            fields[field] = as_count(header[name])
+    return new._replace(**fields)
+
+
+def _checked_trees(header: Header, arrays: Arrays) -> Trees:
+    trees = Trees(**{name: arrays[name] for name in Trees._fields})
+    n_nodes, n_classes, n_features = (
+        trees.left.size,
+        trees.counts.shape[-1],
+        as_count(header["n_features"]),
+    )
+    check_limits(n_features, n_classes, n_nodes)
+    check_array(arrays, "offsets", np.int64, (trees.offsets.size,), least=0)
+    require(
+        len(trees.offsets) > 1
+        and (trees.offsets[0], trees.offsets[-1]) == (0, n_nodes)
+        and np.diff(trees.offsets).min() > 0,
+        "the trees' offsets do not match their nodes",
+    )
+    check_array(arrays, "left", np.int32, (n_nodes,))
+    check_array(arrays, "feature", np.int32, (n_nodes,), least=0)
+    check_array(arrays, "missing_right", np.bool_, (n_nodes,))
+    require(trees.feature.max() < n_features, "a feature index is out of range")
+    require(
+        trees.threshold.shape == (n_nodes,)
+        and trees.threshold.dtype in (np.float32, np.float64)
+        and not np.isnan(trees.threshold).any(),
+        "a threshold is not a number",
+    )
+    for start, stop in zip(trees.offsets[:-1], trees.offsets[1:], strict=True):
+        # In level order the k-th split's children are 2k + 1 and 2k + 2, and come after it.
+        splits = np.flatnonzero(trees.left[start:stop])
+        left = trees.left[start:stop][splits]
+        require(
+            np.array_equal(left, np.arange(1, stop - start, 2))
+            and (stop - start) % 2
+            and (left > splits).all(),
+            "a tree has a cycle or a child index out of range",
+        )
+    is_leaf = trees.left == 0
+    check_array(arrays, "counts", np.float32, (int(is_leaf.sum()), n_classes), least=0)
+    require(trees.counts.any(axis=1).all(), "a leaf is empty")
+    counts = np.zeros((n_nodes, n_classes), np.float32)
+    counts[is_leaf] = trees.counts
+    return trees._replace(counts=counts, missing_right=trees.missing_right.view(np.uint8) > 0)

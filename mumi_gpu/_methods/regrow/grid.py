@@ -1,0 +1,100 @@
+"""cuML's thresholds are training values, from one small set for each feature.
+
+New splits must come from that grid, or they would mark where rows were. A value that only forgotten
+rows had must leave it, in every tree.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from mumi_gpu._data.store import RowStore
+from mumi_gpu._data.tables import Encoded
+from mumi_gpu._forest import editing
+from mumi_gpu._forest.forest import Forest
+from mumi_gpu._forest.journal import Journal
+from mumi_gpu.kernels import Array, Cpu, Device
+from mumi_gpu.kernels.bins import survey_bins
+from mumi_gpu.kernels.rows import encode_rows
+
+
+class Grid:
+    def __init__(self, features: Array, keys: Array, store: RowStore) -> None:
+        largest = np.finfo(np.float32).max
+        self.lowest, self.highest = encode_rows(
+            Cpu(1), np.array([[-largest, largest]]), keys.itemsize == 8
+        )[0]
+        self.edges = self._lay_out(features, keys, store.source.shape[1])
+        self.witnesses = _survey(self.edges, store)[1]  # a row with each edge's value, or -1
+
+    @classmethod
+    def of_forest(cls, forest: Forest, store: RowStore, requested: Encoded) -> Self | None:
+        """Return the thresholds in use, unless the rows show that they are not training values."""
+        grid, device = cls(*editing.list_thresholds(forest)[1:], store), forest.device
+        labels = np.zeros(len(requested.compared), np.int32)
+        on_edge = (grid.witnesses >= 0) | (
+            _survey_block(grid.edges, device, requested, labels)[1] >= 0
+        )
+        return grid if 2 * on_edge.sum() > np.count_nonzero(grid.edges != grid.highest) else None
+
+    def drop_forgotten_values(
+        self, store: RowStore, journal: Journal
+    ) -> Callable[[Forest, Journal], None] | None:
+        """Move each edge that no remaining row lies on down to the nearest value that one has.
+
+        No remaining row changes sides. Returns the edit of the forest's thresholds, if any move.
+        """
+        device, old = store.device, self.edges
+        labels = device.to_host(store.labels[device.to_device(np.maximum(self.witnesses, 0))])
+        if (((self.witnesses >= 0) & (labels >= 0)) | (old == self.highest)).all():
+            return None
+        below = np.maximum(np.maximum.accumulate(_survey(old, store)[0], axis=1), self.lowest)
+        moved = np.where(old == self.highest, old, below)
+        features = np.arange(len(old)).repeat(old.shape[1])
+        journal.assign(self, "edges", self._lay_out(features, moved.ravel(), len(old)))
+        journal.assign(self, "witnesses", _survey(self.edges, store)[1])
+        return None if (moved == old).all() else partial(_move_thresholds, old, moved)
+
+    def wipe(self, rows: Array, journal: Journal) -> None:
+        """The edges are in the trees anyway, until the next removal."""
+
+    def _lay_out(self, features: Array, keys: Array, n_features: int) -> Array:
+        real = (self.lowest < keys) & (keys < self.highest)
+        order = np.lexsort([keys[real], features[real]])
+        features, keys = features[real][order], keys[real][order]
+        is_new = np.append(True, (features[1:] != features[:-1]) | (keys[1:] != keys[:-1]))[
+            : len(keys)
+        ]
+        features, keys = features[is_new], keys[is_new]
+        places = np.arange(len(keys)) - features.searchsorted(features)
+        edges = np.full((n_features, places.max(initial=-1) + 2), self.highest)
+        edges[features, places] = keys
+        return edges
+
+
+def _survey(edges: Array, store: RowStore) -> tuple[Array, Array]:
+    """Return the greatest remaining value in each bin, and a remaining row on its edge or -1."""
+    greatest, witnesses, first = np.zeros_like(edges), np.full(edges.shape, -1), 0
+    for most, rows, n_rows in store.source.map_blocks(partial(_survey_block, edges), store.labels):
+        greatest, witnesses = (
+            np.maximum(greatest, most),
+            np.where(rows < 0, witnesses, first + rows),
+        )
+        first += n_rows
+    return greatest, witnesses
+
+
+def _survey_block(edges: Array, device: Device, rows: Encoded, labels: Array) -> tuple[Array, ...]:
+    found = survey_bins(device, device.to_device(edges), rows.compared, device.to_device(labels))
+    return *device.fetch(*found), len(labels)
+
+
+def _move_thresholds(old: Array, new: Array, forest: Forest, journal: Journal) -> None:
+    slots, features, keys = editing.list_thresholds(forest)
+    for feature in np.flatnonzero((old != new).any(axis=1)):
+        own = np.flatnonzero(features == feature)
+        places = old[feature, :-1].searchsorted(keys[own])
+        moving = (old[feature, places] == keys[own]) & (new[feature, places] != keys[own])
+        editing.set_thresholds(forest, slots[own[moving]], new[feature, places[moving]], journal)

@@ -1,0 +1,169 @@
+"""Check that rows are the ones that a forest was trained on, by sending them down its trees."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mumi_gpu._data.replay import Replay
+from mumi_gpu._data.store import RowStore
+from mumi_gpu._data.tables import Encoded
+from mumi_gpu._forest.forest import Forest
+from mumi_gpu._forest.trees import Trees
+from mumi_gpu._training.params import Sampling
+from mumi_gpu.kernels import Array, walk
+
+_CELLS_CHECKED = 1 << 21  # rows times trees
+_LEAST_TREES = 3
+# A tree's splits seek out the luck of its bootstrap, so its counts stray further than chance would.
+_WORST_DEVIATION = 8.0
+_MEAN_SQUARE_DEVIATION = 2.5
+
+
+class _Routed(NamedTuple):
+    """One tree's counts, with a cell for each class of each slot, and the cell of each row."""
+
+    tree: int
+    counts: Array
+    cells: Array
+
+    def sums(self, values: Array | None) -> Array:
+        return np.bincount(self.cells, values, self.counts.size).reshape(self.counts.shape)
+
+
+def _route(
+    forest: Forest, store: RowStore, trees: Array, labels: Array, more: Encoded | None
+) -> Iterator[_Routed]:
+    device, step = forest.device, max(2, 8 * _CELLS_CHECKED // len(labels))
+    for some in np.split(trees, range(step, len(trees), step)):
+        walkable = forest.everything._replace(roots=forest.everything.roots[device.to_device(some)])
+        leaves = device.to_host(store.find_leaves(walkable))
+        if more is not None:
+            leaves = np.c_[
+                leaves, device.to_host(walk.find_leaves(device, walkable, more.compared))
+            ]
+        for tree, slots in zip(some, leaves, strict=True):
+            start, stop = forest.offsets[tree : tree + 2]
+            counts = np.maximum(device.to_host(forest.counts[start:stop]), 0, dtype=np.float64)
+            yield _Routed(tree, counts, (slots - start) * forest.n_classes + labels)
+
+
+def _spread(forest: Forest, n_rows: int, most: int) -> Array:
+    n_trees = min(max(_CELLS_CHECKED // n_rows, _LEAST_TREES), most, forest.n_original)
+    return np.linspace(0, forest.n_original - 1, n_trees).round().astype(int)
+
+
+def _fitted_to(counts: Array, sums: Array) -> Array:
+    """Return the factor for each class that gives `sums` the totals of `counts`."""
+    return counts.sum(axis=0) / np.maximum(sums.sum(axis=0), 1e-300)
+
+
+def replays(
+    forest: Forest, store: RowStore, sampling: Sampling, replay: Replay, n_trees: int
+) -> bool:
+    """Say whether these draws of these rows give exactly the counts of up to `n_trees` trees."""
+    labels, weights = store.host_labels(), store.index.weights
+    weights = 1.0 if weights is None or sampling.weights_draw else weights
+    trees = (
+        np.arange(forest.n_original)
+        if n_trees >= forest.n_original
+        else _spread(forest, len(labels), n_trees)
+    )
+    for routed in _route(forest, store, trees, labels, None):
+        sums = routed.sums(replay.draws(routed.tree) * weights)
+        expected = sums * _fitted_to(routed.counts, sums)
+        if (np.abs(routed.counts - expected) > 1e-5 * expected).any() or sums[
+            routed.counts == 0
+        ].any():
+            return False
+    return True
+
+
+def find_mismatch(
+    forest: Forest,
+    store: RowStore,
+    sampling: Sampling,
+    n_unaccounted: float = 0,
+    more: tuple[Encoded, Array] | None = None,
+    every_tree: bool = False,
+) -> str | None:
+    """Describe how the rows, in any order and with `more`, cannot have given the trees' counts.
+
+    Up to `n_unaccounted` of a tree's leaves may lack rows, and then the counts are not compared.
+    """
+    labels, weights = store.host_labels(), store.index.weights
+    if more is not None:
+        labels = np.append(labels, more[1])
+    trees = np.arange(forest.n_original) if every_tree else _spread(forest, len(labels), 48)
+    n_straying, n_reached = 0, 0
+    for routed in _route(forest, store, trees, labels, more and more[0]):
+        sums = routed.sums(weights)
+        holds = routed.counts > 0
+        n_unreached = np.count_nonzero(holds & (sums == 0))
+        if n_unreached > n_unaccounted:
+            return _explain(routed, sums, n_unreached / holds.sum())
+        n_reached += 1
+        if sampling.has_counts and not n_unaccounted:
+            n_straying += _strays(routed, sums, weights, sampling)
+    if 2 * n_straying > n_reached:
+        return (
+            "the leaves' counts are not what these rows would give. If the forest was trained with "
+            "sample_weight, pass the same weights, in the order of the rows; otherwise these are "
+            "other rows, or only some of them"
+        )
+    return None
+
+
+def find_class_mismatch(trees: Sequence[Trees], class_rows: Array) -> str | None:
+    """For a forest without weights, whose trees together tell the size of each class closely."""
+    n_draws = sum(tree.counts.sum(axis=0, dtype=np.float64) for tree in trees)
+    expected = n_draws.sum() * class_rows / class_rows.sum()
+    label = int(np.argmax(np.abs(np.sqrt(n_draws) - np.sqrt(expected))))
+    if 2 * abs(np.sqrt(n_draws[label]) - np.sqrt(expected[label])) <= _WORST_DEVIATION:
+        return None
+    return (
+        f"the trees drew from about {n_draws[label] / n_draws.sum() * class_rows.sum():,.0f} rows "
+        f"of class classes_[{label}], and y has {class_rows[label]:,}"
+    )
+
+
+def _strays(routed: _Routed, sums: Array, weights: Array | None, sampling: Sampling) -> bool:
+    """Say whether a tree's counts are too far from those that the rows lead one to expect."""
+    expected = sums * _fitted_to(routed.counts, sums)
+    if not sampling.bootstrap:
+        return bool((np.abs(routed.counts - expected) > 1e-3 * expected).any())
+    # Measure each cell in draws, so that its count is about Poisson.
+    per_draw = np.broadcast_to(sampling.draw_weights, sums.shape)
+    if weights is not None and not sampling.weights_draw:
+        per_draw = (
+            per_draw * routed.sums(weights.astype(np.float64) ** 2) / np.maximum(sums, 1e-300)
+        )
+    filled = expected > 0
+    seen, mean = (part[filled] / per_draw[filled] for part in (routed.counts, expected))
+    deviations = 2 * (np.sqrt(seen + 0.375) - np.sqrt(mean + 0.375))
+    large = deviations[mean >= 5]
+    return bool(
+        np.abs(deviations).max() > _WORST_DEVIATION
+        or (large**2).sum() > _MEAN_SQUARE_DEVIATION * len(large) + 20
+    )
+
+
+def _explain(routed: _Routed, sums: Array, share: float) -> str:
+    holds = routed.counts > 0
+    lacking = np.flatnonzero(holds.any(axis=0) & ~sums.any(axis=0))
+    if len(lacking):
+        return f"the trees hold class classes_[{lacking[0]}], and no row has it"
+    leaves = holds.any(axis=1)
+    n_empty = np.count_nonzero(leaves & ~sums.any(axis=1))
+    if not n_empty and share > 0.02:
+        return "they reach every leaf, but with other labels; is y in another order than X?"
+    if share > 0.02:
+        return (
+            f"{n_empty:,} of the {leaves.sum():,} leaves of tree {routed.tree} get no row. They "
+            "may be other rows or only some of them, or be scaled, encoded or ordered by column "
+            "differently than at training"
+        )
+    return (
+        f"some leaves of tree {routed.tree} get no row of the class that they hold, so some "
+        "training rows are missing or were changed"
+    )

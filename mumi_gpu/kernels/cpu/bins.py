@@ -1,0 +1,54 @@
+"""Place rows on a grid of thresholds."""
+
+from typing import Any
+
+import numpy as np
+
+from mumi_gpu.kernels.cpu.common import (
+    MISSING,
+    Array,
+    at,
+    atomic_max,
+    compiled,
+    inlined,
+    single_key,
+)
+
+
+@inlined
+def _bin_of(edges: Array, key: Any) -> int:
+    low, n = 0, len(edges)
+    while n > 1:  # without a branch on the key, which could not be predicted
+        low += (n // 2) * (edges[at(low + n // 2 - 1)] < key)
+        n -= n // 2
+    return low
+
+
+@compiled
+def bin_rows(
+    start: int, stop: int, grid: Array, X_encoded: Array, rows: Array, binned: Array
+) -> None:
+    for place in range(start, stop):
+        for feature in range(len(grid)):
+            key = X_encoded[at(rows[place]), feature]
+            binned[place, feature] = single_key(_bin_of(grid[feature], key)) * (key != MISSING)
+
+
+@compiled
+def survey_bins(
+    start: int,
+    stop: int,
+    grid: Array,
+    X_encoded: Array,
+    labels: Array,
+    greatest: Array,
+    on_edge: Array,
+) -> None:
+    for row in range(stop - 1, start - 1, -1):  # backwards, so that few rows need an atomic
+        for feature in range(len(grid) if labels[row] >= 0 else 0):
+            key = X_encoded[row, feature]
+            place = np.intp(_bin_of(grid[feature], key))
+            if key > greatest[feature, place]:
+                atomic_max(greatest[feature], place, key)
+            if key == grid[feature, place] and row > on_edge[feature, place]:
+                atomic_max(on_edge[feature], place, np.int32(row))

@@ -1,0 +1,119 @@
+"""Build, read and update the leaf index."""
+
+from mumi_gpu.kernels.cpu.common import Array, at, compiled, inlined, integer, prefetch
+from mumi_gpu.kernels.cpu.nodes import (
+    is_split,
+    left_child,
+    parent_of,
+    set_left_size,
+)
+
+VACANT = 0xFFFFFFFF  # its row number is beyond the last
+
+
+@inlined
+def row_of(entry: int, row_bits: int) -> int:
+    return integer(entry) & ((1 << row_bits) - 1)
+
+
+@inlined
+def remains(row: int, labels: Array) -> bool:
+    return row < len(labels) and labels[at(row)] >= 0
+
+
+@compiled
+def sort_by_leaf(
+    start: int,
+    stop: int,
+    nodes: Array,
+    counts: Array,
+    parents: Array,
+    shift: int,
+    roots: Array,
+    leaves: Array,
+    draws: Array,
+    rows: Array,
+    offsets: Array,
+    entries: Array,
+    row_bits: int,
+    cursors: Array,
+) -> None:
+    words, draw_bits = nodes.reshape(-1), 32 - row_bits
+    for tree in range(start, stop):
+        for place in range(len(rows)):
+            n_entries = ((integer(draws[tree, place]) - 1) >> draw_bits) + 1
+            cursors[at(leaves[tree, place])] += n_entries
+        # From left to right, turn each node's cursor into the start of its range.
+        slot, n_before = integer(roots[tree]), 0
+        while True:
+            size, cursors[slot] = cursors[slot], n_before
+            if is_split(words, slot):
+                slot = left_child(words, shift, slot)
+                continue
+            n_before += size
+            while slot & 1:
+                slot = parent_of(parents, slot)
+            if slot == roots[tree]:
+                break
+            parent = parent_of(parents, slot)
+            set_left_size(counts, parent, n_before - cursors[parent])
+            slot += 1
+        own = entries[offsets[tree] :]
+        for place in range(len(rows)):
+            n_draws, leaf = integer(draws[tree, place]), at(leaves[tree, place])
+            while n_draws > 0:
+                own[at(cursors[leaf])] = (
+                    rows[place] | (min(n_draws, 1 << draw_bits) - 1) << row_bits
+                )
+                cursors[leaf] += 1
+                n_draws -= 1 << draw_bits
+
+
+@compiled
+def read_ranges(
+    start: int,
+    stop: int,
+    entries: Array,
+    row_bits: int,
+    labels: Array,
+    draw_weights: Array,
+    starts: Array,
+    rows: Array,
+    sample_labels: Array,
+    weights: Array,
+    offsets: Array,
+    sizes: Array,
+    kept_entries: Array,
+    old_entries: Array,
+) -> None:
+    for item in range(start, stop):
+        sample, n = offsets[item], offsets[item + 1] - offsets[item]
+        own = entries[starts[item] :]
+        for place in range(n):
+            ahead = row_of(own[at(min(place + 16, n - 1))], row_bits)
+            prefetch(labels, ahead)
+            prefetch(draw_weights, ahead)
+            entry = old_entries[at(offsets[item] + place)] = own[place]
+            row = row_of(entry, row_bits)
+            if remains(row, labels):
+                rows[at(sample)], sample_labels[at(sample)] = row, labels[at(row)]
+                weights[at(sample)] = ((integer(entry) >> row_bits) + 1.0) * draw_weights[at(row)]
+                kept_entries[at(sample)] = entry
+                sample += 1
+        sizes[item] = sample - offsets[item]
+
+
+@compiled
+def write_ranges(
+    start: int,
+    stop: int,
+    entries: Array,
+    starts: Array,
+    offsets: Array,
+    sizes: Array,
+    new_entries: Array,
+) -> None:
+    for item in range(start, stop):
+        own, new = entries[starts[item] :], new_entries[offsets[item] :]
+        for place in range(offsets[item + 1] - offsets[item]):
+            own[place] = new[place] if place < sizes[item] else VACANT

@@ -1,0 +1,133 @@
+"""The node format, which no other Python module knows. `nodes.cuh` mirrors this file.
+
+A node is two unsigned words, of 32 bits if they suffice and else of 64::
+
+    split   [ key of the threshold ]  [ offset to left child | missing goes right | feature ]
+    leaf    [ 1...1 | mixed | class ]  [ 0 ]
+
+A row goes right when its key is above the threshold. A leaf's first word is above every key and its
+offset is 0, so a row that has arrived stays where it is. The offset is signed, and starts at bit
+`shift`. Siblings fill a *pair* of slots, 2i and 2i + 1, and `parents` has the offset from each pair
+to its parent. A root has a pair to itself, and a free pair is all zeros.
+
+`counts` has a row for each slot. A leaf keeps its class counts there. A split lends its first cell
+to the leaf index, for the number of entries that go left, with the sign bit set.
+
+The compiled functions take `words`, the nodes as one flat array.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from mumi_gpu.kernels.cpu.common import MISSING, Array, at, inlined, integer, signed
+
+FREE, ROOT = 0, 1  # no parent lies at these offsets, which point into the pair itself
+_CLASS_MASK = 0xFFFF
+_MIXED = 1 << 16
+_LEAF = -(1 << 17)
+_SIGN = 1 << 31
+
+
+@inlined
+def is_split(words: Array, slot: int) -> bool:
+    return words[at(2 * slot + 1)] != 0
+
+
+@inlined
+def left_child(words: Array, shift: int, slot: int) -> int:
+    return slot + (signed(words[at(2 * slot + 1)]) >> shift)
+
+
+@inlined
+def parent_of(parents: Array, slot: int) -> int:
+    return (slot & ~1) + parents[at(slot >> 1)]
+
+
+@inlined
+def next_slot(words: Array, shift: int, slot: int, cells: Array, row: int, gaps: bool) -> int:
+    """Step down for the row that begins at ``cells[row]``. Only with `gaps` may it have NaN."""
+    link = signed(words[at(2 * slot + 1)])
+    key = cells[at(row + (link & ((1 << (shift - 1)) - 1)))]
+    right = integer(key > words[at(2 * slot)])
+    if gaps:
+        right |= (key == MISSING) & (link >> (shift - 1))
+    return slot + (link >> shift) + right
+
+
+@inlined
+def vote_of(words: Array, leaf: int) -> Any:
+    return at(words[at(2 * leaf)]) & at(_CLASS_MASK)
+
+
+@inlined
+def is_mixed(words: Array, leaf: int) -> bool:
+    return signed(words[at(2 * leaf)]) & _MIXED != 0
+
+
+@inlined
+def is_pure_pair(words: Array, pair: int) -> bool:
+    """Say whether both siblings are leaves that hold the same one class."""
+    first, second = signed(words[at(4 * pair)]), signed(words[at(4 * pair + 2)])
+    return (first == second) & (first & ~_CLASS_MASK == _LEAF)
+
+
+@inlined
+def write_leaf(words: Array, counts: Array, slot: int, source: Array, row: int) -> None:
+    """Make a leaf with the class counts ``source[row]``, and the vote that they imply."""
+    best, winner, n_present = np.float32(0), 0, 0
+    for label in range(counts.shape[1]):
+        count = counts[at(slot), at(label)] = source[at(row), at(label)]
+        best, winner = (count, label) if count > best else (best, winner)
+        n_present += count > 0
+    words[at(2 * slot)], words[at(2 * slot + 1)] = _LEAF | winner | _MIXED * (n_present > 1), 0
+
+
+@inlined
+def write_split(
+    words: Array, shift: int, slot: int, left: int, feature: int, missing_right: bool, key: Any
+) -> None:
+    words[at(2 * slot)] = key
+    words[at(2 * slot + 1)] = (
+        (left - slot) << shift | integer(missing_right) << (shift - 1) | feature
+    )
+
+
+@inlined
+def left_size(counts: Array, split: int) -> int:
+    return integer(np.float32(counts[at(split), 0]).view(np.uint32)) - _SIGN
+
+
+@inlined
+def set_left_size(counts: Array, split: int, size: int) -> None:
+    counts[at(split), 0] = np.uint32(_SIGN + size).view(np.float32)
+
+
+# The rest works on whole arrays, of either device.
+
+
+def shift_for(n_features: int) -> int:
+    return (n_features - 1).bit_length() + 1
+
+
+def word_type(shift: int, largest_tree: int, double: bool) -> np.dtype:
+    """Return the narrowest word that holds the keys, and an offset across the largest tree."""
+    return np.dtype(np.uint64 if double or largest_tree > 1 << (31 - shift) else np.uint32)
+
+
+def widened(nodes: Array) -> Array:
+    """Return nodes of 32-bit words as nodes of 64-bit ones."""
+    wide = nodes.view(np.int32).astype(np.int64).view(np.uint64)
+    wide[:, 0][nodes[:, 1] != 0] &= 0xFFFFFFFF
+    return wide
+
+
+def threshold_keys(nodes: Array) -> Array:
+    """Return a view through which the thresholds of splits can be read and changed."""
+    return nodes[:, 0]
+
+
+def unpack(nodes: Array, shift: int) -> tuple[Array, Array, Array, Array]:
+    """Return the offsets to left children (0 in a leaf), features, sides for NaN and thresholds."""
+    links, flag = nodes.view(f"i{nodes.itemsize}")[:, 1], 1 << (shift - 1)
+    return links >> shift, links & (flag - 1), links & flag != 0, threshold_keys(nodes)

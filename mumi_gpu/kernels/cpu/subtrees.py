@@ -1,0 +1,162 @@
+"""Choose the subtree that must be regrown for a row to leave a tree."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mumi_gpu.kernels.cpu.common import Array, at, compiled, inlined, integer, scramble, uniform
+from mumi_gpu.kernels.cpu.leaf_index import remains, row_of
+from mumi_gpu.kernels.cpu.nodes import is_split, left_child, left_size, next_slot, parent_of
+
+
+class Reach(NamedTuple):
+    """How far up a row's path to go. The subtree starts at the first node that meets a condition.
+
+    The first condition looks only at a node's size, and not at its split. Regrowing just the nodes
+    that cut off a small child would leave the row in deeper leaves than other rows, which shows.
+    """
+
+    size: float  # it has at most this many entries, times a random factor of at least 1
+    chance_per_gain: (
+        float  # it loses a share of its gain with the row, which times this is its chance
+    )
+    most_leaves: int  # the gain is worked out only while the row's side has fewer leaves
+    min_leaf: int  # it would leave fewer remaining rows than this on the row's side
+
+
+@inlined
+def _add_leaves(
+    words: Array, counts: Array, parents: Array, shift: int, top: int, most: int, sums: Array
+) -> int:
+    """Add up the first `most` leaves under a node, and return how many there were."""
+    slot, n_leaves = top, 0
+    while n_leaves < most:
+        while is_split(words, slot):
+            slot = left_child(words, shift, slot)
+        for label in range(len(sums)):
+            sums[label] += counts[at(slot), at(label)]
+        n_leaves += 1
+        while slot != top and slot & 1:
+            slot = parent_of(parents, slot)
+        if slot == top:
+            break
+        slot += 1
+    return n_leaves
+
+
+@inlined
+def _gini_gain(inside: Array, outside: Array, own: int, removed: float) -> float:
+    n_inside, n_outside, gain = -removed, 0.0, 0.0
+    for label in range(len(inside)):
+        n_inside, n_outside = n_inside + inside[label], n_outside + outside[label]
+    if n_inside <= 0:
+        return 0.0
+    for label in range(len(inside)):
+        gap = (inside[label] - removed * (label == own)) / n_inside - outside[label] / n_outside
+        gain += gap * gap
+    return gain * (n_inside * n_outside / (n_inside + n_outside))
+
+
+@inlined
+def _highest_rejected(
+    words: Array,
+    counts: Array,
+    parents: Array,
+    shift: int,
+    leaf: int,
+    depth: int,
+    label: int,
+    weight: float,
+    reach: Reach,
+    seed: Any,
+    sums: Array,
+) -> int:
+    """Climb from the leaf, and return the least depth at which a split is rejected."""
+    inside, outside, slot, rejected, n_leaves = sums[0], sums[1], leaf, depth, 1
+    for other in range(len(inside)):
+        inside[other] = counts[at(leaf), at(other)]
+    removed = min(weight, inside[label])
+    while depth and removed > 0 and n_leaves < reach.most_leaves:
+        for other in range(len(outside)):
+            outside[other] = 0
+        n_leaves += _add_leaves(words, counts, parents, shift, slot ^ 1, reach.most_leaves, outside)
+        slot, depth = parent_of(parents, slot), depth - 1
+        gain = _gini_gain(inside, outside, label, 0.0)
+        lost = gain - _gini_gain(inside, outside, label, removed)
+        if uniform(seed, depth + 1) * gain < reach.chance_per_gain * lost:
+            rejected = depth
+        for other in range(len(inside)):
+            inside[other] += outside[other]
+    return rejected
+
+
+@inlined
+def _step(
+    words: Array, shift: int, counts: Array, cells: Array, node: tuple[int, ...]
+) -> tuple[int, ...]:
+    """Follow a row from a node, which is a slot, a depth and a range of entries."""
+    slot, depth, lo, hi = node
+    child, middle = next_slot(words, shift, slot, cells, 0, True), lo + left_size(counts, slot)
+    return (child, depth + 1, middle, hi) if child & 1 else (child, depth + 1, lo, middle)
+
+
+@compiled
+def choose_subtrees(
+    start: int,
+    stop: int,
+    nodes: Array,
+    counts: Array,
+    parents: Array,
+    shift: int,
+    roots: Array,
+    offsets: Array,
+    entries: Array,
+    row_bits: int,
+    stored_labels: Array,
+    X_encoded: Array,
+    labels: Array,
+    numbers: Array,
+    weights: Array,
+    reach: Reach,
+    seed: int,
+    chosen: Array,
+) -> None:
+    words, sums = nodes.reshape(-1), np.empty((2, counts.shape[1]))
+    for tree in range(start, stop):
+        for row in range(len(labels)):
+            leaf = node = integer(roots[tree]), integer(0), offsets[tree], offsets[tree + 1]
+            while is_split(words, leaf[0]):
+                leaf = _step(words, shift, counts, X_encoded[row], leaf)
+            n_found = 0
+            for place in range(leaf[2], leaf[3] if len(numbers) else 0):
+                n_found += row_of(entries[at(place)], row_bits) == numbers[row]
+            if len(numbers) and not n_found:
+                chosen[tree, row, 0] = -1
+                continue
+            own_seed = scramble(seed, tree * len(labels) + row)
+            rejected = _highest_rejected(
+                words,
+                counts,
+                parents,
+                shift,
+                leaf[0],
+                leaf[1],
+                labels[row],
+                weights[row],
+                reach,
+                own_seed,
+                sums,
+            )
+            size = reach.size / math.sqrt(1 - uniform(own_seed, 0))
+            while node[1] < rejected and node[3] - node[2] > size:
+                child = _step(words, shift, counts, X_encoded[row], node)
+                n_remaining, place = 0, child[2]
+                while place < child[3] and n_remaining < reach.min_leaf:
+                    n_remaining += remains(row_of(entries[at(place)], row_bits), stored_labels)
+                    place += 1
+                if n_remaining < reach.min_leaf:
+                    break
+                node = child
+            for field in range(4):
+                chosen[tree, row, field] = node[field]

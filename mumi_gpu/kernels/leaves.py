@@ -1,0 +1,88 @@
+"""Edit a working copy of the leaves that a request reaches."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mumi_gpu.kernels.cpu import leaves as cpu
+from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels.devices.device import Device
+from mumi_gpu.kernels.devices.kernel import Kernel
+
+COPY_LEAVES = Kernel(
+    cpu.copy_leaves,
+    lambda args: (len(args.labels), args.counts.shape[1], len(args.places) // len(args.leaves)),
+)
+DECREMENT_COUNTS = Kernel(cpu.decrement_counts, lambda args: (len(args.labels), len(args.rates)))
+PROPOSE_RELABELS = Kernel(
+    cpu.propose_relabels,
+    lambda args: (len(args.slots), len(args.reaches)),
+    launch=lambda call: call.launch(call.gpu.xp.empty(call.args.slots.shape, np.int64)),
+)
+RELABEL_LEAVES = Kernel(cpu.relabel_leaves, lambda args: args.counts.shape[1:])
+
+
+class LeafCopies(NamedTuple):
+    """A working copy of the leaves that some rows reach. Its order differs between devices."""
+
+    counts: Array  # (n_slots, n_classes)
+    requested: Array  # (n_slots, n_classes) how many of the rows are in the leaf
+    slots: Array  # (n_trees, n_rows)
+    labels: Array  # (n_rows,)
+
+
+def copy_leaves(
+    device: Device, counts: Array, leaves: Array, labels: Array, most: int
+) -> tuple[LeafCopies, Array]:
+    """Copy `leaves`, at `most` so many a tree, and give each slot's leaf or -1."""
+    xp, (n_trees, n_rows), n_classes = device.xp, leaves.shape, counts.shape[1]
+    n_slots = n_trees * (min(n_rows, most) * 3 // 2)
+    places, shape = xp.full(n_slots, -1, np.int32), (n_slots, n_classes)
+    copy = LeafCopies(
+        xp.zeros(shape, np.float32), xp.zeros(shape, np.int32), xp.empty_like(leaves), labels
+    )
+    args = counts, leaves, labels, copy.slots, places, copy.counts, copy.requested
+    device.run(COPY_LEAVES, (n_trees, n_rows, 5 * n_classes), *args)
+    return copy, places
+
+
+def decrement_counts(
+    device: Device, copy: LeafCopies, rates: Array, draw_weights: Array, least_draws: int, seed: int
+) -> tuple[Array, Array]:
+    """Take the rows' expected draws out, in whole draws and leaving at least `least_draws`.
+
+    Returns the new counts, and for each slot whether a class has gone from it.
+    """
+    counts, cleared = device.xp.zeros_like(copy.counts), device.xp.zeros(len(copy.counts), bool)
+    args = rates, draw_weights, least_draws, seed, counts, cleared
+    device.run(DECREMENT_COUNTS, (*copy.slots.shape, 4 * len(rates)), *copy, *args)
+    return counts, cleared
+
+
+def propose_relabels(
+    device: Device,
+    copy: LeafCopies,
+    targets: Array,
+    soft: bool,
+    reaches: Array,
+    penalties: Array,
+    seed: int,
+) -> Array:
+    """Pick each row's smallest supporting leaves, until its vote would be near its target.
+
+    Returns, for each slot, -1 or ``(priority, old class, new class)`` packed in `CLASS_BITS` each.
+    No leaf is picked in which more than ``reaches[label]`` would have to move. A leaf counts as
+    ``penalties[label]`` larger for each requested row of another class in it.
+    """
+    n_trees, n_rows = copy.slots.shape
+    proposals = device.xp.full(len(copy.counts), -1, np.int32)
+    args = targets, soft, reaches, penalties, seed, proposals
+    device.run(PROPOSE_RELABELS, (n_rows, 1, 5 * n_trees * len(reaches)), *copy, *args)
+    return proposals
+
+
+def relabel_leaves(
+    device: Device, counts: Array, proposals: Array, draw_weights: Array, soft: bool
+) -> None:
+    """Hand the proposed leaves to their new classes, in whole draws like any other."""
+    device.run(RELABEL_LEAVES, (len(proposals), 1, 2), counts, proposals, draw_weights, soft)

@@ -1,0 +1,87 @@
+"""Send rows down trees."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mumi_gpu.kernels.cpu import walk as cpu
+from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels.devices.device import Device
+from mumi_gpu.kernels.devices.gpu import BLOCK, GpuCall
+from mumi_gpu.kernels.devices.kernel import Kernel
+
+_TILE_BYTES = 40 << 10
+_WIDTHS = {"WORD_BYTES": "nodes", "KEY_BYTES": "X_encoded"}
+
+
+class Walkable(NamedTuple):
+    """What it takes to send a row down trees. `cpu.nodes` describes the layout."""
+
+    nodes: Array
+    shift: int
+    roots: Array
+
+
+def _launch_votes(call: GpuCall) -> None:
+    args, xp = call.args, call.gpu.xp
+    (n_rows, n_features), n_trees = args.X_encoded.shape, len(args.roots)
+    row_bytes = n_features * args.X_encoded.itemsize
+    tile_rows = next((size for size in (BLOCK, 128, 64) if size * row_bytes <= _TILE_BYTES), 0)
+    shape: dict[str, Any] = {
+        "block": tile_rows or BLOCK,
+        "shared_bytes": tile_rows * row_bytes,
+        "TILED": int(tile_rows > 0),
+        "REGISTER_CLASSES": next((size for size in (2, 8) if args.counts.shape[1] <= size), 0),
+    }
+    # Half of L2 is left to the rows. A small batch touches too few nodes to gain from several
+    # launches. Trees go in fours, as a thread walks them.
+    fitting = n_trees * call.gpu.card.attributes["L2CacheSize"] // (2 * args.nodes.nbytes)
+    per_launch = max(4, -(-(fitting if n_rows > BLOCK else n_trees) // 4) * 4)
+    firsts = range(0, n_trees, per_launch)
+    if len(firsts) == 1 or not args.early_exit:
+        for first in firsts:
+            call.launch(first, min(first + per_launch, n_trees), None, None, None, **shape)
+        return
+    lists, n_open = xp.empty((2, n_rows), np.int32), xp.zeros(len(firsts) + 1, np.int32)
+    for step, first in enumerate(firsts):
+        open_rows, last = lists[step % 2] if step else None, min(first + per_launch, n_trees)
+        call.launch(first, last, open_rows, lists[1 - step % 2], n_open[step:], **shape)
+
+
+FIND_LEAVES = Kernel(cpu.find_leaves, lambda args: args.X_encoded.shape, _WIDTHS)
+TALLY_VOTES = Kernel(
+    cpu.tally_votes,
+    lambda args: (len(args.roots), args.X_encoded.shape[1], args.counts.shape[1]),
+    _WIDTHS,
+    {"TILED": (0, 1), "REGISTER_CLASSES": (0, 2, 8)},
+    _launch_votes,
+)
+
+
+def find_leaves(device: Device, trees: Walkable, X_encoded: Array) -> Array:
+    """Return the leaf of each row in each tree, of shape (n_trees, n_rows)."""
+    leaves = device.xp.empty((len(trees.roots), len(X_encoded)), np.int32)
+    device.run(FIND_LEAVES, (*leaves.shape, 40), *trees, X_encoded, leaves)
+    return leaves
+
+
+def tally_votes(
+    device: Device,
+    trees: Walkable,
+    X_encoded: Array,
+    counts: Array,
+    weights: Array,
+    cast_before: Array,
+    soft: bool,
+    early_exit: bool,
+) -> tuple[Array, Array]:
+    """Return each class's share of the vote, and the first class with the largest.
+
+    `cast_before` is the running sum of the trees' `weights`, from 0. With `early_exit` a row stops
+    once its winner is certain, and its shares are partial.
+    """
+    xp, n_rows = device.xp, len(X_encoded)
+    shares, winners = xp.zeros((n_rows, counts.shape[1])), xp.empty(n_rows, np.int32)
+    args = X_encoded, counts, weights, cast_before, soft, early_exit, shares, winners
+    device.run(TALLY_VOTES, (n_rows, 1, 20 * len(weights)), *trees, *args)
+    return shares, winners

@@ -1,0 +1,169 @@
+"""A stand-in for cuML's forests, with its conventions and its refusals.
+
+Thresholds are training values from one grid, nodes are in level order, NaN goes left, leaves are
+float32 fractions, ``data_count`` counts bootstrap duplicates, and one class is padded to two
+columns. Weights are chances of being drawn, and the forest keeps no sign of them.
+"""
+
+import importlib.machinery
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import treelite
+from sklearn import ensemble
+from sklearn.tree import DecisionTreeClassifier
+from sklearn.utils.class_weight import compute_sample_weight
+from treelite.model_builder import Metadata, ModelBuilder, PostProcessorFunc, TreeAnnotation
+
+from . import cupy
+
+DEFAULTS = {
+    "n_estimators": 100,
+    "split_criterion": "gini",
+    "bootstrap": True,
+    "max_samples": 1.0,
+    "max_depth": None,
+    "max_leaves": -1,
+    "max_features": "sqrt",
+    "n_bins": 128,
+    "min_samples_leaf": 1,
+    "min_samples_split": 2,
+    "min_impurity_decrease": 0.0,
+    "class_weight": None,
+    "random_state": None,
+}
+
+
+def new_builder(n_trees, n_features, n_classes, dtype="float32", task="kMultiClf", average=True):
+    return ModelBuilder(
+        threshold_type=dtype,
+        leaf_output_type=dtype,
+        metadata=Metadata(n_features, task, average, 1, [n_classes], (1, n_classes)),
+        tree_annotation=TreeAnnotation(n_trees, [0] * n_trees, [-1] * n_trees),
+        postprocessor=PostProcessorFunc("identity_multiclass"),
+        base_scores=[0.0] * n_classes,
+    )
+
+
+class RandomForestClassifier:
+    def __init__(self, **params):
+        assert params.keys() <= DEFAULTS.keys()
+        self.params = DEFAULTS | params
+
+    def get_params(self):
+        return self.params
+
+    def as_treelite(self):
+        return self.model
+
+    def as_sklearn(self):
+        names = [
+            "n_estimators",
+            "bootstrap",
+            "max_samples",
+            "max_depth",
+            "max_features",
+            "min_samples_leaf",
+        ]
+        forest = ensemble.RandomForestClassifier(**{name: self.params[name] for name in names})
+        forest.estimators_ = treelite.sklearn.export_model(self.model).estimators_
+        for member in forest.estimators_:
+            member.classes_, member.n_classes_ = np.arange(len(self.classes_)), len(self.classes_)
+        n_draws = round(self._n_samples * self.params["max_samples"])
+        vars(forest).update(classes_=self.classes_, n_classes_=len(self.classes_), n_outputs_=1)
+        vars(forest).update(_n_samples=self._n_samples, _n_samples_bootstrap=n_draws)
+        forest.n_features_in_ = self.model.num_feature
+        return forest
+
+    def fit(self, X, y, sample_weight=None):
+        X = X.get() if isinstance(X, cupy.ndarray) else X
+        params, rng = self.params, np.random.default_rng(self.params["random_state"] or 0)
+        self.classes_, y = np.unique(y, return_inverse=True)
+        n_classes = max(2, len(self.classes_))
+        sample = np.sort(X[rng.permutation(len(y))[: 4 * params["n_bins"]]], axis=0)
+        ranks = np.rint(np.arange(1, params["n_bins"] + 1) * len(sample) / params["n_bins"]) - 1
+        edges = self.grid = [np.unique(column[ranks.astype(int).clip(0)]) for column in sample.T]
+        weights = compute_sample_weight(params["class_weight"], y) * (
+            1 if sample_weight is None else sample_weight
+        )
+        self._n_samples = len(y)
+        bins = np.column_stack(
+            [np.searchsorted(edge, x) for edge, x in zip(edges, X.T, strict=True)]
+        )
+        builder = new_builder(params["n_estimators"], X.shape[1], n_classes, X.dtype.name)
+        shared = {name: params[name] for name in ("max_depth", "max_features", "min_samples_leaf")}
+        for _ in range(params["n_estimators"]):
+            n_draws = round(params["max_samples"] * len(y))
+            bag = (
+                rng.choice(len(y), n_draws, p=weights / weights.sum())
+                if params["bootstrap"]
+                else np.arange(len(y))
+            )
+            fitted = DecisionTreeClassifier(**shared, random_state=rng.integers(2**31)).fit(
+                bins[bag], y[bag], None if params["bootstrap"] else weights
+            )
+            tree, queue = fitted.tree_, [0]
+            builder.start_tree()
+            for index, node in enumerate(queue):
+                builder.start_node(index)
+                if tree.children_left[node] < 0:
+                    fractions = np.zeros(n_classes)
+                    fractions[fitted.classes_] = tree.value[node, 0]
+                    builder.leaf(fractions.tolist())
+                else:
+                    feature = int(tree.feature[node])
+                    builder.numerical_test(
+                        feature,
+                        float(edges[feature][int(tree.threshold[node])]),
+                        default_left=True,
+                        opname="<=",
+                        left_child_key=len(queue),
+                        right_child_key=len(queue) + 1,
+                    )
+                    queue += [tree.children_left[node], tree.children_right[node]]
+                builder.data_count(int(tree.n_node_samples[node]))
+                builder.end_node()
+            builder.end_tree()
+        self.model = builder.commit()
+        return self
+
+
+class DaskRandomForestClassifier(SimpleNamespace):
+    def fit(self, X, y):
+        if self.bootstrap and self.class_weight is not None:
+            raise NotImplementedError("Weighted bootstrapping is not yet supported")
+        if len(getattr(X, "chunks", (0, [0]))[1]) > 1:
+            raise ValueError("Input array must be chunked along axis 0")
+        if y.dtype.kind not in "iuf":
+            raise ValueError(f"Unsupported dtype {y.dtype}")
+        # It pairs the blocks in order, and can join only arrays and cuDF's frames.
+        blocks = [[block.compute() for block in np.ravel(part.to_delayed())] for part in (X, y)]
+        for rows, labels in zip(*blocks, strict=True):
+            if not isinstance(rows, np.ndarray) or len(rows) != len(labels):
+                raise ValueError("Input validation failed on another worker")
+        self.combined = RandomForestClassifier(**vars(self)).fit(*map(np.concatenate, blocks))
+        return self
+
+    def get_combined_model(self):
+        return self.combined
+
+
+class Importer:
+    """Put this first in ``sys.meta_path``. As with the real cuML, an import takes CuPy's pool away."""
+
+    def find_spec(self, name, *_):
+        if name.partition(".")[0] == "cuml":
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)
+        return None
+
+    def create_module(self, spec):
+        return None
+
+    def exec_module(self, module):
+        if module.__name__ == "cuml" and sys.modules.get("cupy") is cupy:
+            cupy.cuda.set_allocator(cupy.unpooled_malloc)
+        distributed = "dask" in module.__name__
+        module.RandomForestClassifier = (
+            DaskRandomForestClassifier if distributed else RandomForestClassifier
+        )

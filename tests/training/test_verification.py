@@ -1,0 +1,160 @@
+"""Supplied rows are checked against the forest: its own pass in any order, and others do not."""
+
+import functools
+
+import numpy as np
+import pytest
+import treelite
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn.datasets import make_classification
+from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
+
+from tests.helpers import adopt, assert_same_state, blobs, fit, snapshot, without_rows
+
+A, b = make_classification(6000, weights=[0.85], flip_y=0.2, random_state=0)
+(X, X_other), (y, y_other) = np.split(A.astype(np.float32), 2), np.split(b, 2)
+ORDER = np.random.default_rng(0).permutation(3000)
+
+
+@functools.cache
+def _forest(max_depth):
+    return RandomForestClassifier(40, max_depth=max_depth, random_state=0).fit(X, y)
+
+
+WRONG = {
+    "the other half": ((X_other, y_other), "other rows"),
+    "shifted labels": ((X, np.roll(y, 1)), "another order"),
+    "other units": ((X * 2.54, y), "scaled"),
+    "other columns": ((X[:, ::-1], y), "by column"),
+}
+
+
+@pytest.mark.parametrize("max_depth", [None, 6, 3])
+@pytest.mark.parametrize("case", WRONG)
+def test_other_rows_are_refused(case, max_depth):
+    rows, cause = WRONG[case]
+    for supply in (
+        lambda: adopt(_forest(max_depth), *rows),
+        lambda: adopt(_forest(max_depth)).attach(*rows),
+    ):
+        with pytest.raises(
+            ValueError, match=f"cannot be the forest's.*{'' if max_depth else cause}"
+        ):
+            supply()
+
+
+@pytest.mark.parametrize("max_depth", [None, 3])
+@pytest.mark.parametrize("rows_are", ["unknown", "known", "held"])
+def test_retained_must_be_exactly_the_other_rows(rows_are, max_depth):
+    model = adopt(_forest(max_depth), *(() if rows_are == "unknown" else (X, y)))
+    model = without_rows(model) if rows_are == "known" else model
+    before = snapshot(model)
+    for n_rows, retained, cause in (
+        (99, slice(0, -99), "holds 99 rows that are forgotten"),
+        (1, slice(0, -1), "holds 1 rows that are forgotten"),
+        (99, 99 + np.flatnonzero(y[99:] == 0), "2,901"),
+        (99, slice(100, None), "2,901"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            model.unlearn(X[:n_rows], y[:n_rows], retained=(X[retained], y[retained]))
+    assert_same_state(snapshot(model), before)
+    model.unlearn(X[:99], y[:99], retained=(X[:98:-1], y[:98:-1]))
+    assert model.holds_rows_ == (rows_are == "held")
+    assert set(snapshot(model)[1]["digests"]) == set(
+        snapshot(fit(X[99:], y[99:], n_estimators=1))[1]["digests"]
+    )
+
+
+def test_a_treelite_model_does_not_know_its_size_but_its_leaves_tell():
+    model, ones = adopt(treelite.sklearn.import_model(_forest(None))), y == 1
+    for rows, cause in ((~ones, r"classes_\[1\]"), (slice(0, 2900), "missing")):
+        with pytest.raises(ValueError, match=cause):
+            model.attach(X[rows], y[rows])
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 10**6))
+def test_a_forests_own_rows_pass_in_any_order(seed):
+    rng = np.random.default_rng(seed)
+
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    X, y = blobs(pick(30, 300, 3000), pick(2, 30), pick(2, 3, 10), seed, pick(0, 0, 0.1))
+    y = pick(y, rng.permutation(y), (y == 0) & (rng.random(len(y)) < 0.3))
+    params = {"bootstrap": pick(True, True, False), "max_depth": pick(1, 3, 8, None)}
+    params |= {"max_features": pick("sqrt", None), "min_samples_leaf": pick(1, 10)}
+    params |= {"max_samples": pick(None, 20, 0.5)} if params["bootstrap"] else {}
+    params |= {"class_weight": pick(None, None, "balanced", "balanced_subsample")}
+    weights = pick(None, rng.integers(4, size=len(y)), rng.lognormal(size=len(y)))
+    forest = pick(RandomForestClassifier, ExtraTreesClassifier)(
+        pick(1, 8), random_state=0, **params
+    )
+    forest.fit(X, y, weights)
+    for order in (np.arange(len(y)), rng.permutation(len(y))):
+        rows = {
+            "X": X[order],
+            "y": y[order],
+            "sample_weight": None if weights is None else weights[order],
+        }
+        for model in (adopt(forest, **rows), adopt(forest).attach(**rows)):
+            assert model.unlearn(X[0], y[0]).n_forgotten == 1
+
+
+@pytest.mark.parametrize("keeps_weights", [True, False])
+def test_weights_follow_their_rows_or_are_asked_for(keeps_weights):
+    weights, region = np.where((y == 1) & (X[:, 0] > 0), 20.0, 1.0), X_other[X_other[:, 0] > 0]
+    forest = RandomForestClassifier(40, max_depth=6, random_state=0).fit(X, y, weights)
+    keeps_weights &= hasattr(forest, "_sample_weight")
+    if not keeps_weights:
+        vars(forest).pop("_sample_weight", None)
+    shuffled = X[ORDER], y[ORDER]
+    for refused in (
+        lambda: adopt(forest, *shuffled),
+        lambda: adopt(forest, *shuffled, sample_weight=weights),
+        lambda: adopt(forest, X, y, sample_weight=weights[ORDER]),
+        lambda: adopt(forest).attach(X, y),
+        lambda: adopt(forest).unlearn(X[:300], y[:300], retained=(X[300:], y[300:])),
+        *([] if keeps_weights else [lambda: adopt(forest, X, y)]),
+    ):
+        with pytest.raises(ValueError, match="sample_weight"):
+            refused()
+    given = adopt(forest, *shuffled, sample_weight=weights[ORDER])
+    with pytest.raises(ValueError, match="sample_weight is not what"):
+        without_rows(given).attach(X, y, sample_weight=weights[ORDER])
+    models = [
+        given,
+        without_rows(given).attach(X, y),
+        adopt(forest).attach(X, y, sample_weight=weights),
+    ]
+    expected = RandomForestClassifier(40, max_depth=6, random_state=1).fit(
+        X[300:], y[300:], weights[300:]
+    )
+    for model in models + ([adopt(forest, X, y)] if keeps_weights else []):
+        model.unlearn(X[:300], y[:300])
+        assert model.predict(region).mean() == pytest.approx(
+            expected.predict(region).mean(), abs=0.06
+        )
+
+
+def test_attach_takes_exactly_the_remaining_rows_in_any_order(device, small):
+    X, y = small
+    model = fit(X, y, device, cell_size=10)
+    model.unlearn(X[:5], y[:5])
+    loaded, changed = without_rows(model), X[5:] + np.eye(295, 28, dtype=np.float32)
+    for rows, cause in (
+        ((X, y), "holds 5 rows"),
+        ((X[6:], y[6:]), "294 of the 295"),
+        ((changed, y[5:]), "holds 28 rows"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            loaded.attach(*rows)
+    assert not loaded.holds_rows_
+    models = [
+        without_rows(model).attach(X[rows], y[rows], ids=rows)
+        for rows in (np.arange(5, 300), np.arange(299, 4, -1))
+    ]
+    for each in models:
+        each.unlearn(ids=[9, 10])
+    assert_same_state(*map(snapshot, models))
