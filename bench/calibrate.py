@@ -23,7 +23,7 @@ from bench.cases import GROUP_ROWS, Case, make_case
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._methods.base import Request
 from mumi_gpu._methods.local import out_of_bag
-from mumi_gpu._methods.local.method import Local, State
+from mumi_gpu._methods.local.method import Local
 from mumi_gpu._model import Model
 from mumi_gpu.kernels.cpu.common import Array
 from mumi_gpu.kernels.cpu.features import HIDDEN, N_LEAF_FEATURES
@@ -56,7 +56,10 @@ def _observe(
         # A model that never saw its training rows has means of only those it has forgotten.
         for known in (members, members[: int(GROUP_ROWS ** rng.random())]):
             class_means = out_of_bag.update_class_means(
-                model, model.states[Local.name].n_rows, blank, leaf_features[known], labels[known]
+                model,
+                model.states[Local.name]._replace(class_means=blank),
+                leaf_features[known],
+                labels[known],
             )[0]
             chosen = rng.choice(known, min(len(known), GROUP_ROWS), replace=False)
             inputs = out_of_bag.class_inputs(model, class_means, soft)[label]
@@ -75,8 +78,8 @@ def _stream(
     model, n_rows, method = copy.deepcopy(case.model), len(case.labels), Local(lambda: network)
     forest, settings = model.forest, SimpleNamespace(voting="soft" if soft else "hard")
     probed = forest.find_leaves(case.rows.compared[case.probes]), case.labels[case.probes], None
-    start = out_of_bag.estimate(model, *model.states[Local.name], *probed, False, method.network)
-    model = model.with_state(Local.name, State(0, start.class_means))
+    start = out_of_bag.estimate(model, model.states[Local.name], *probed, False, method.network)
+    model = model.with_state(Local.name, out_of_bag.State(0, start.class_means))
     others = rng.permutation(np.setdiff1d(np.arange(n_rows), case.probes))
     share = out_of_bag.MOST_FORGOTTEN * rng.random() ** 1.5
     requests = np.array_split(others[: max(N_REQUESTS, int(share * n_rows))], N_REQUESTS)

@@ -1,4 +1,4 @@
-"""Measure ``"local"`` and ``"regrow"`` against retraining, over datasets, settings and requests."""
+"""Measure the default against retraining: the shadow test, and the bias in hard requests."""
 
 import argparse
 import copy
@@ -9,116 +9,117 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from joblib import Memory
+from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
 from tqdm.auto import tqdm
 
 from bench import datasets
-from bench.measures import compare, metric_for, near_copies
+from bench.measures import Labelled, compare, metric_for, near_copies
 from bench.results import ResultLog
-from mumi_gpu import CannotForgetError, MUMIForestClassifier
+from bench.shadow import shadow_test
+from mumi_gpu import MUMIForestClassifier
+from tests.harness import cuml
 
-SETTINGS: dict[str, dict[str, Any]] = {
-    "unpruned": {},
-    "depth-20": {"max_depth": 20},
-    "depth-10": {"max_depth": 10},
-    "leaf-5": {"min_samples_leaf": 5},
-    "balanced": {"max_depth": 20, "class_weight": "balanced"},
-    "half-samples": {"max_samples": 0.5},
-    "no-bootstrap": {"max_depth": 20, "bootstrap": False},
+SETS = ["higgs", "adult", "bank_marketing", "vaccine", "surgical", "letter"]
+_forest = functools.partial(RandomForestClassifier, n_jobs=-1)
+TRAINERS: dict[str, Any] = {
+    "random rows": _forest,
+    "one class": _forest,
+    "near-copies": _forest,
+    "heavy rows": _forest,
+    "min_samples_split=40": functools.partial(_forest, min_samples_split=40),
+    "max_leaf_nodes=100": functools.partial(_forest, max_leaf_nodes=100),
+    "extra trees": functools.partial(ExtraTreesClassifier, n_jobs=-1),
+    "cuML-style": cuml.RandomForestClassifier,
 }
-# For each set of forgotten rows: a name, the method, and the rows in each request (None is all).
-TRIALS: dict[str, list[tuple[str, str, int | None]]] = {
-    "random": [("local, 300 rows", "auto", None), ("regrow, 300 rows", "regrow", None)],
-    "tenth": [("local, 10% at once", "auto", None), ("local, 10% row by row", "auto", 1)],
-    "copies": [("local, near-copies", "auto", None), ("regrow, near-copies", "regrow", None)],
-}
-TRIED_WITH = {
-    "random": list(SETTINGS),
-    "tenth": [name for name in SETTINGS if name != "no-bootstrap"],
-    "copies": ["unpruned", "depth-10"],
-}
-MEASURES = ["bias", "bias rare", "bias near", "AUC gap", "score gap"]
 
 
-def train(X: Any, y: Any, settings: dict[str, Any], seed: int) -> MUMIForestClassifier:
-    return MUMIForestClassifier(**settings, random_state=seed).fit(X, y)
+def bias(data: datasets.Split, kind: str, seed: int) -> list[dict[str, Any]]:
+    """Send 160 rows one by one, since a request that large would regrow nearly everything."""
+    rng = np.random.default_rng(seed)
+    order, rows, weights = rng.permutation(len(data.y_train)), np.arange(160), None
+    X, y = data.X_train[order], data.y_train[order]
+    if kind == "one class":
+        classes, sizes = np.unique(y, return_counts=True)
+        rows = np.flatnonzero(y == classes[sizes.argmin()])[: min(160, sizes.min() // 2)]
+    elif kind == "near-copies":
+        X, y, rows = near_copies(X, y, rng, 8)
+    elif kind == "heavy rows":
+        weights = np.where(np.arange(len(y)) < 320, 12.0, 1.0)
 
+    def train(kept: Any, seed: int) -> Any:
+        return TRAINERS[kind](random_state=seed).fit(
+            X[kept], y[kept], None if weights is None else weights[kept]
+        )
 
-def run(
-    data: datasets.Split, settings: dict[str, Any], kind: str, seed: int, fit: Any
-) -> list[dict[str, Any]]:
-    X, y, rng = data.X_train, data.y_train, np.random.default_rng(seed)
-    rows = rng.choice(len(y), 300 if kind == "random" else len(y) // 10, replace=False)
-    if kind == "copies":
-        X, y, rows = near_copies(np.roll(X, 200 * seed, axis=0), np.roll(y, 200 * seed), rng)
-    retained = np.delete(X, rows, axis=0), np.delete(y, rows)
-    trained, references = (
-        fit(X, y, settings, 3 * seed),
-        [fit(*retained, settings, 3 * seed + k) for k in (1, 2)],
+    model = MUMIForestClassifier.from_forest(
+        train(slice(None), 3 * seed), X, y, sample_weight=weights, random_state=seed
     )
-    results: list[dict[str, Any]] = []
-    for voting, (name, method, size) in product(("hard", "soft"), TRIALS[kind]):
-        model = copy.deepcopy(trained).set_params(voting=voting, method=method)
-        result: dict[str, Any] = {"trial": name, "voting": voting, "refused": False}
-        try:
-            for part in np.array_split(rows, len(rows) // (size or len(rows))):
-                model.unlearn(X[part], y[part], retained=retained if method == "regrow" else None)
-        except CannotForgetError:
-            result["refused"] = True
-        else:
-            others = [reference.set_params(voting=voting) for reference in references]
-            result |= compare(
-                model, others, (X[rows], y[rows]), (data.X_test, data.y_test), metric_for(y)
-            )
-        results.append(result)
-    return results
+    for row in rows:
+        model.unlearn(X[row], y[row])
+    kept = np.setdiff1d(np.arange(len(y)), rows)
+    references = [MUMIForestClassifier.from_forest(train(kept, 3 * seed + k)) for k in (1, 2)]
+    return [
+        compare(model, references, (X[rows], y[rows]), (data.X_test, data.y_test), metric_for(y))
+    ]
 
 
-def summarise(results: pd.DataFrame, by: list[str]) -> pd.DataFrame:
-    """Average over seeds; then give the mean distance, and the mean and worst size of the rest."""
-    cells = results.groupby(["trial", "dataset", "setting", "voting"])[
-        ["refused", "distance", *MEASURES]
-    ].mean()
-    groups = cells.abs().groupby(by)
-    table = groups[MEASURES].agg(lambda sizes: f"{sizes.mean():.3f} / {sizes.max():.3f}")
-    table.insert(0, "distance", groups["distance"].mean().round(2))
-    table.insert(0, "refused", groups["refused"].mean().map("{:.0%}".format))
-    return table
+def _ways(training: Labelled, rows: Any, seed: int) -> dict[str, Any]:
+    X, y = training
+    trained = MUMIForestClassifier(random_state=seed).fit(X, y)
+    models = {
+        name: copy.deepcopy(trained).set_params(method=method)
+        for name, method in (("default", "auto"), ("local", "local"))
+    }
+    for model in models.values():
+        model.unlearn(X[rows], y[rows])
+    return models | {"retraining": trained.fit(np.delete(X, rows, axis=0), np.delete(y, rows))}
 
 
-def main() -> None:
+def shadow(data: datasets.Split, n_models: int) -> list[dict[str, Any]]:
+    aucs = shadow_test(data.X_train, data.y_train, _ways, n_models)
+    return [{"way": way} | found for way, found in aucs.items()]
+
+
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--sets", nargs="+", choices=datasets.NAMES)
-    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
-    parser.add_argument("--requests", nargs="+", choices=TRIALS, default=list(TRIALS))
+    parser.add_argument("--sets", nargs="+", choices=datasets.NAMES, default=SETS)
+    parser.add_argument("--kinds", nargs="*", choices=TRAINERS, default=list(TRAINERS))
     parser.add_argument("--max-rows", type=int, default=8000)
     parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--models", type=int, default=24, help="for the shadow test; 0 skips it")
     parser.add_argument("--out", type=Path, default=Path("results/forgetting"))
-    parser.add_argument("--cache", type=Path, help="keep the trained forests in this folder")
-    args = parser.parse_args()
-    log, fit = ResultLog(args.out), Memory(args.cache, verbose=0).cache(train)
-    load = functools.lru_cache(1)(lambda name: datasets.load(name, args.data, args.max_rows))
-
-    def job(name: str, setting: str, kind: str, seed: int) -> list[dict[str, Any]]:
-        return run(load(name), SETTINGS[setting], kind, seed, fit)
-
-    jobs = product(
-        range(args.seeds), args.sets or datasets.available(args.data), args.settings, args.requests
-    )
-    for seed, name, setting, kind in tqdm(list(jobs)):
-        if setting not in TRIED_WITH[kind]:
-            continue
-        key = {
-            "dataset": name,
-            "rows": args.max_rows,
-            "setting": setting,
-            "request": kind,
-            "seed": seed,
-        }
-        log.run(key, functools.partial(job, name, setting, kind, seed))
-    for by in (["trial", "dataset"], ["trial", "setting"], ["trial"]):
-        print(summarise(log.table(), by).to_string(), end="\n\n")
+    args = parser.parse_args(argv)
+    shadows, biases = ResultLog(args.out), ResultLog(args.out)
+    for name in tqdm(args.sets):
+        data, key = (
+            datasets.load(name, args.data, args.max_rows),
+            {"dataset": name, "rows": args.max_rows},
+        )
+        if args.models:
+            shadows.run(key | {"models": args.models}, functools.partial(shadow, data, args.models))
+        for kind, seed in product(args.kinds, range(args.seeds)):
+            biases.run(
+                key | {"kind": kind, "seed": seed}, functools.partial(bias, data, kind, seed)
+            )
+    if args.models:
+        table = shadows.table().pivot(
+            index="dataset", columns="way", values=["trees", "predictions"]
+        )
+        print(f"Shadow test, AUC\n{table.to_string(float_format='%.3f')}\n")
+    if args.kinds:
+        cells = biases.table().groupby(["kind", "dataset"], sort=False).mean(numeric_only=True)
+        print(f"Bias\n{cells['bias'].unstack().to_string(float_format='%+.3f')}\n")
+        others = (
+            cells[["distance", "recall gap", "retraining's recall gap", "score gap"]]
+            .abs()
+            .groupby("kind", sort=False)
+        )
+        print(
+            pd.concat([others.mean(), others.max()], axis=1, keys=["mean", "worst"]).to_string(
+                float_format="%.3f"
+            )
+        )
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-"""On a GPU: check every kernel against the CPU, time the card, and write a report."""
+"""On a GPU: take the main job through the kernels and the CPU alike, then time the card."""
 
 import argparse
-import copy
 import importlib
 import importlib.util
+import pickle
 import time
 from collections.abc import Callable
 from functools import partial
@@ -11,45 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
 
-from bench.datasets import higgs_shaped
+from bench import datasets
+from bench.gpu_checks import check_kernels, check_main_job
 from bench.timing import Timing, hardware, measure
 from mumi_gpu import MUMIForestClassifier
-from mumi_gpu._training import trainers as _train
+from mumi_gpu._training import trainers
 from mumi_gpu.kernels import gpu_problem
-
-
-def check_kernels(n_rows: int) -> None:
-    """Take equal models through every method, which runs every kernel, on both devices."""
-    X, y, probes, _ = higgs_shaped(n_rows, 300)
-    X[::17, 3], n = np.nan, n_rows // 30
-    cases = [
-        (RandomForestClassifier, y, "hard"),
-        (ExtraTreesClassifier, y + 2 * (X[:, 1] > 0), "soft"),
-    ]
-    for kind, labels, voting in cases:
-        forest = kind(8, min_samples_leaf=2, bootstrap=True, random_state=0).fit(X, labels)
-        adopt = partial(
-            MUMIForestClassifier.from_forest,
-            forest,
-            X,
-            labels,
-            voting=voting,
-            n_image_trees=3,
-            random_state=0,
-        )
-        models = [adopt(device=device, cell_size=n_rows // 10) for device in ("cpu", "gpu")]
-        for step, method in enumerate(("auto", "regrow", "global")):
-            rows, rest = slice(step * n, step * n + n), slice(step * n + n, None)
-            for model in models:
-                retained = (X[rest], labels[rest]) if method == "regrow" else None
-                model.set_params(method=method).unlearn(X[rows], labels[rows], retained=retained)
-            for output in ("predict", "predict_proba", "apply"):
-                on_cpu, on_gpu = (
-                    getattr(model, output)(np.vstack([X, probes])) for model in models
-                )
-                np.testing.assert_array_equal(on_gpu, on_cpu, err_msg=f"{output} after {method}")
+from mumi_gpu.kernels.rows import encode_rows
 
 
 class Run:
@@ -87,7 +56,7 @@ class Run:
 
     def train(self, X: Any, y: Any) -> MUMIForestClassifier:
         model = MUMIForestClassifier(self.args.trees, max_depth=20, random_state=0, device="gpu")
-        if not _train.has_cuml():
+        if not trainers.has_cuml():
             model.set_params(max_samples=min(len(y), 100_000))
             self.say(
                 f"cuML is not installed, so scikit-learn trains each tree on {model.max_samples:,} "
@@ -105,8 +74,10 @@ class Run:
         return model
 
     def predict(self, model: MUMIForestClassifier, X: Any, host_X: Any) -> None:
-        # A copy goes to the device that the setting names.
-        expected = copy.deepcopy(model.set_params(device="cpu")).predict(host_X[:20_000])
+        # A pickle opens on the device that the setting names.
+        expected = pickle.loads(pickle.dumps(model.set_params(device="cpu"))).predict(
+            host_X[:20_000]
+        )
         model.set_params(device="gpu")
         labels = model.predict(X).get()
         np.testing.assert_array_equal(labels[:20_000], expected)
@@ -119,7 +90,7 @@ class Run:
         kernel = self.cupy.RawKernel(
             Path(__file__).with_name("plain_vote.cu").read_text(), "plain_vote"
         )
-        keys, winners = forest.device.encode_rows(X)[0], self.cupy.empty(n_rows, np.int32)
+        keys, winners = encode_rows(forest.device, X, False), self.cupy.empty(n_rows, np.int32)
         arguments = (n_rows, *forest.everything, len(forest.weights), keys, X.shape[1], winners)
         plain = partial(
             kernel,
@@ -145,27 +116,30 @@ class Run:
 
     def unlearn(self, model: MUMIForestClassifier, X: Any, y: Any) -> None:
         """Successive requests go to one model, since copying it would take longer than they do."""
-        n, gone = max(2, len(y) // 1000), 0
+        n, gone = max(2, len(y) // 1000), 1
         # Light image votes let every repeat through; the weight does not change the work.
         model.set_params(n_image_trees=max(1, self.args.trees // 2), image_weight=0.01)
+        seconds = self.clock(partial(model.unlearn, X[0], y[0]))
+        self.say(f"| first request, with the index, one run | {seconds:.3g} s | |")
 
         def next_rows(size: int) -> tuple[Any, ...]:
             nonlocal gone
             rows, gone = slice(gone, gone + size), gone + size
-            return X[rows], y[rows], (X[gone:], y[gone:]) if model.method == "regrow" else None
+            return X[rows], y[rows]
 
-        for method, size in (("auto", n), ("global", n), ("regrow", min(n, 1000))):
-            model.set_params(method=method)
-            task = f"{method.replace('auto', 'local')}, {size:,} rows"
+        for method, size in (("regrow", 1), ("regrow", min(n, 1000)), ("local", n), ("global", n)):
             self.time(
-                task,
-                lambda X_f, y_f, rest: model.unlearn(X_f, y_f, retained=rest),
+                f"{method}, {size:,} rows",
+                model.set_params(method=method).unlearn,
                 partial(next_rows, size),
             )
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--data", type=Path, help="a folder with higgs; otherwise rows are generated"
+    )
     parser.add_argument("--rows", type=int, default=11_000_000)
     parser.add_argument("--trees", type=int, default=100)
     parser.add_argument("--repeats", type=int, default=9)
@@ -182,9 +156,20 @@ def main(argv: list[str] | None = None) -> None:
         f"# mumi-gpu on {card}\n\nHost: {hardware()}. CUDA events; medians, ± half the "
         "interquartile range.\n"
     )
-    check_kernels(min(args.rows, 6000))
-    run.say("Every kernel gives the CPU's results.")
-    host_X, host_y, _, _ = higgs_shaped(args.rows)
+    check_kernels()
+    run.say("Every kernel gives the CPU's results.\n")
+    data = (
+        datasets.higgs_shaped(min(args.rows, 26_000))
+        if args.data is None
+        else datasets.load("higgs", args.data, 100_000)
+    )
+    run.say(
+        f"On {len(data.y_train):,} {'Higgs' if args.data else 'generated'} rows, each step equals "
+        "the CPU's:\n"
+    )
+    for line in check_main_job(data, args.trees):
+        run.say(f"- {line}")
+    host_X, host_y, _, _ = datasets.higgs_shaped(args.rows)
     X, y = run.cupy.asarray(host_X), run.cupy.asarray(host_y)
     model = run.train(X, y)
     run.predict(model, X, host_X)

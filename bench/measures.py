@@ -85,6 +85,7 @@ def compare(
     classes, sizes = np.unique(held_out[1], return_counts=True)
     rare = forgotten[1] == classes[sizes.argmin()]
     near = jitter(forgotten[0], held_out[0], np.random.default_rng(0)), forgotten[1]
+    their_recalls = np.array([recalls(other, held_out) for other in references])
     return {
         "bias": float(gap(confidence, forgotten).mean()),
         "bias rare": float(gap(confidence, forgotten)[rare].mean()) if rare.any() else np.nan,
@@ -92,6 +93,7 @@ def compare(
         "distance": float(np.abs(ours - np.array(theirs)).mean() / floor) if floor else np.nan,
         "membership AUC": membership_auc(model, forgotten, held_out),
         "AUC gap": float(gap(membership_auc, forgotten, held_out)),
-        "recall gap": float(np.abs(gap(recalls, held_out)).mean()),
+        "recall gap": float(np.abs(recalls(model, held_out) - their_recalls).mean()),
+        "retraining's recall gap": float(np.abs(their_recalls[0] - their_recalls[1]).mean()),
         "score gap": float(gap(score, held_out, metric)),
     }

@@ -29,7 +29,7 @@ class Experiment:
             "nothing": None,
             f"MUMI k={args.k}": {"method": "global", "n_image_trees": args.k},
             "MUMI auto": {"method": "global"},
-            "local": {"method": "auto"},
+            "local": {"method": "local"},
             "regrow": {"method": "regrow"},
         }
 
@@ -44,7 +44,7 @@ class Experiment:
         X, y = data.X_train[:500], data.y_train[:500]
         for method in ("local", "regrow", "global"):  # keeps compilation out of the times
             warm = self._train(X, y, 0).set_params(method=method, n_image_trees=1)
-            warm.unlearn(X[:2], y[:2], retained=(X[2:], y[2:]))
+            warm.unlearn(X[:2], y[:2])
         return data, self._train(data.X_train, data.y_train, 0)
 
     def run(self, name: str, size: str) -> list[dict[str, Any]]:
@@ -69,8 +69,7 @@ class Experiment:
             model, seconds = copy.deepcopy(trained).set_params(**params or {}), 0.0
             try:
                 if params:
-                    others = retained if method == "regrow" else None
-                    seconds = model.unlearn(*forgotten, retained=others).seconds
+                    seconds = model.unlearn(*forgotten).seconds
             except ValueError as refusal:
                 tqdm.write(f"{name}, {size} rows, {method}: {refusal}")
                 results.append({"method": method, "metric": metric})

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import json
+import re
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.ensemble import RandomForestClassifier
 
+from bench.datasets import Split
 from bench.timing import Timing
 from mumi_gpu import MUMIForestClassifier
 
@@ -84,6 +86,42 @@ def predictors(forest: Any, X: Any, y: Any) -> dict[str, Predictor]:
         if installed(package)
     }
     return {"scikit-learn": Predictor(forest.predict, forest.predict_proba)} | others
+
+
+def trainers(n_jobs: int, **settings: Any) -> dict[str, Any]:
+    """Return unfitted forests from each library that could retrain."""
+    found = {"scikit-learn": RandomForestClassifier(n_jobs=n_jobs, random_state=0, **settings)}
+    if installed("sklearnex"):
+        from sklearnex.ensemble import RandomForestClassifier as Accelerated
+
+        found["intelex"] = Accelerated(n_jobs=n_jobs, random_state=0, **settings)
+    return found
+
+
+def dynfrs(binary: Path | None, data: Split, n_requests: int) -> tuple[float, float] | None:
+    """Return DynFrs's mean seconds for one row, with each row in 63 trees, and its held-out AUC.
+
+    It has one thread, and is told to put off no rebuilding.
+    """
+    if binary is None:
+        print("Skipped: DynFrs needs --dynfrs.")
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        (files := Path(folder, "Datasets", "rows")).mkdir(parents=True)
+        for name, table in (("train", np.c_[data[0], data[1]]), ("test", np.c_[data[2], data[3]])):
+            np.savetxt(
+                files / f"{name}.txt",
+                table,
+                "%.9g",
+                header="{} {}".format(*table.shape),
+                comments="",
+            )
+        options = f"-data rows -T 100 -k 63 -d 20 -s 20 -dly 0 -unl_cnt {n_requests} -auc".split()
+        done = subprocess.run(
+            [binary.resolve(), *options], cwd=folder, capture_output=True, text=True, check=True
+        )
+    milliseconds, auc = re.findall(r"(?:Unlearned|AUROC):\s*([\d.]+)", done.stdout)
+    return float(milliseconds) / 1000 / n_requests, float(auc)
 
 
 def algorithm_1(forest: Any, X: Any, y: Any, k: int, n_jobs: int) -> list[Any]:

@@ -44,7 +44,7 @@ def _tree_features(forest: Any, candidates: Labelled) -> list[Any]:
 
 
 def _auc(features: NDArray[Any], members: NDArray[np.bool_]) -> float:
-    """`features` is (n_models, n_candidates, n_features). Each half of the models tests the other."""
+    """`features` is (n_models, n_candidates, n_features). Each half tests the other."""
     features = (features - features.mean(axis=0)) / np.maximum(features.std(axis=0), 1e-9)
     halves = [
         (features[k::2].reshape(-1, features.shape[2]), members[k::2].ravel()) for k in (0, 1)
@@ -72,8 +72,6 @@ def shadow_test(
                 model.to_sklearn(), candidates
             )
             seen.setdefault(way, []).append(np.array(features).T)
-    global LAST
-    LAST = seen, members
     return {
         way: {
             "predictions": _auc(np.array(found)[:, :, :2], members),

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import functools
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -19,7 +20,7 @@ from sklearn.ensemble import RandomForestClassifier
 from threadpoolctl import threadpool_limits
 
 from bench import datasets, peers
-from bench.measures import confidence
+from bench.measures import confidence, score
 from bench.results import ResultLog
 from bench.timing import Timing, hardware, measure, wall_clock
 from mumi_gpu import MUMIForestClassifier
@@ -60,10 +61,10 @@ class Bench:
         } | params
         return MUMIForestClassifier.from_forest(forest, *rows, **params)
 
-    def real_sets(self) -> Iterator[tuple[str, Any, Any]]:
-        for name in ("higgs", "adult"):
+    def real_sets(self, *names: str) -> Iterator[tuple[str, datasets.Split]]:
+        for name in names:
             if self.args.data and name in datasets.available(self.args.data):
-                yield name, *datasets.load(name, self.args.data, 40_000)[:2]
+                yield name, datasets.load(name, self.args.data, 40_000)
             else:
                 print(f"Skipped: {name} needs --data.")
 
@@ -162,40 +163,91 @@ class Bench:
         order = iter(rng.permutation(len(y)))
 
         def setup() -> tuple[Any, ...]:
-            if size == 1:
-                index = [next(order)]
-                return trained, X[index], y[index], None
-            rows = rng.choice(len(y), size, replace=False)
-            retained = (
-                (np.delete(X, rows, axis=0), np.delete(y, rows))
-                if trained.method == "regrow"
-                else None
-            )
-            return copy.deepcopy(trained), X[rows], y[rows], retained
+            rows = [next(order)] if size == 1 else rng.choice(len(y), size, replace=False)
+            return trained if size == 1 else copy.deepcopy(trained), X[rows], y[rows]
 
-        def request(model: MUMIForestClassifier, X_f: Any, y_f: Any, retained: Any) -> None:
-            model.unlearn(X_f, y_f, retained=retained)
+        def request(model: MUMIForestClassifier, X_f: Any, y_f: Any) -> None:
+            model.unlearn(X_f, y_f)
             model.predict(X_f[:1])
 
         if size >= 100:
-            model, X_f, y_f, retained = setup()
-            request(model, X_f, y_f, retained)
+            model, X_f, y_f = setup()
+            request(model, X_f, y_f)
             if confidence(model, (X_f, y_f)).mean() >= confidence(trained, (X_f, y_f)).mean():
                 raise RuntimeError(f"{params} did not lower the forgotten rows' votes")
-        return measure(request, setup, least=3 if trained.method == "regrow" else 9)
+        return measure(request, setup, least=3 if trained.method == "auto" else 9)
 
-    def unlearn(self) -> Iterator[Row]:
-        for name, X, y in self.real_sets():
-            forest = self.train(X, y)
-            trained, retraining = (
-                self.adopt(forest, X, y),
-                measure(functools.partial(self.train, X, y)),
+    def time_stream(
+        self, model: MUMIForestClassifier, X: Any, y: Any, task: str, others: dict[str, Timing]
+    ) -> Iterator[Row]:
+        """Time the first request, which builds the index, and then the mean of a stream."""
+        rows = np.random.default_rng(0).permutation(len(y))[: 1 + self.args.requests]
+        first, *seconds = (wall_clock(functools.partial(model.unlearn, X[i], y[i])) for i in rows)
+        assert model._model.store is not None
+        n_bytes = model._model.store.derived["leaf_index"].nbytes / len(y) / model.n_estimators
+        yield row(
+            f"first request, {task}; the index takes {n_bytes:.2f} bytes a row a tree",
+            Timing.of([first]),
+            {},
+        )
+        spread = "median {:.2f} ms, 99th percentile {:.1f} ms".format(
+            *1000 * np.percentile(seconds, [50, 99])
+        )
+        yield row(
+            f"default, 1 of {task}, mean of {len(seconds):,} ({spread})",
+            Timing.of([float(np.mean(seconds))]),
+            others,
+        )
+
+    def time_retraining(self, X: Any, y: Any) -> dict[str, Timing]:
+        return {
+            f"retraining on {name}": measure(functools.partial(forest.fit, X, y), least=2)
+            for name, forest in peers.trainers(self.args.threads, max_depth=20).items()
+        }
+
+    def remove(self) -> Iterator[Row]:
+        for name, data in self.real_sets("higgs", "adult", "bank_marketing", "vaccine", "letter"):
+            X, y, X_test, y_test = data
+            forest, retraining = self.train(X, y), self.time_retraining(X, y)
+            trained, binary = self.adopt(forest, X, y, voting="soft"), len(forest.classes_) == 2
+            copy.deepcopy(trained).unlearn(X[:2], y[:2])  # loads the kernels
+            exact = peers.dynfrs(self.args.dynfrs, data, self.args.requests) if binary else None
+            others = (
+                {} if exact is None else {f"DynFrs (AUC {exact[1]:.3f})": Timing.of([exact[0]])}
             )
-            dare = peers.dare(self.args.dare_python, X, y, [1, 100, 1000])
-            for method, size in (("auto", 1), ("auto", 1000), ("regrow", 100)):
-                others = {"retraining": retraining} | ({"DaRE": dare[size]} if dare else {})
-                task = f"{method.replace('auto', 'local')}, {size:,} of {name}"
-                yield row(task, self.time_unlearning(trained, X, y, size, method=method), others)
+            dare = (
+                peers.dare(self.args.dare_python, X, y, [100]) if name in ("higgs", "adult") else {}
+            )
+            task = f"{name} (AUC {score(trained, (X_test, y_test), 'AUC'):.3f})" if binary else name
+            yield from self.time_stream(copy.deepcopy(trained), X, y, task, retraining | others)
+            if name == "higgs":
+                loaded = pickle.loads(pickle.dumps(trained))
+                yield row(f"attach, {name}", measure(functools.partial(loaded.attach, X, y)), {})
+                yield from self.time_stream(
+                    loaded, X, y, f"{name} after load and attach", retraining | others
+                )
+            for size in (10, 100, 1000, len(y) // 2):
+                others = retraining | ({"DaRE": dare[size]} if size in dare else {})
+                if size > 1000:  # retraining is quicker on what is then left
+                    others = self.time_retraining(X[size:], y[size:])
+                yield row(
+                    f"default, {size:,} of {name}, index included",
+                    self.time_unlearning(trained, X, y, size),
+                    others,
+                )
+
+    def mask(self) -> Iterator[Row]:
+        for name, (X, y, _, _) in self.real_sets("higgs", "adult"):
+            forest, retraining = self.train(X, y), self.time_retraining(X, y)
+            trained = self.adopt(forest, X, y, method="local")
+            trained.unlearn(X[0], y[0])
+            X, y = X[1:], y[1:]
+            for size in (1, 1000):
+                yield row(
+                    f"local, {size:,} of {name}",
+                    self.time_unlearning(trained, X, y, size),
+                    retraining,
+                )
             for size in (10, 100, 1000, 10_000):
                 # scikit-learn is faster on one thread for small requests, so it gets its best.
                 on_sklearn = min(
@@ -213,17 +265,22 @@ class Bench:
                     ours,
                     {"Algorithm 1 on scikit-learn": on_sklearn},
                 )
+
+    def start(self) -> Iterator[Row]:
+        for name, (X, y, _, _) in self.real_sets("higgs", "adult"):
+            forest, order = self.train(X, y), np.random.default_rng(0).permutation(len(y))
+            for task, rows in (("in order", (X, y)), ("shuffled", (X[order], y[order]))):
+                yield row(
+                    f"from_forest with rows {task}, {name}",
+                    measure(functools.partial(self.adopt, forest, *rows)),
+                    {},
+                )
+            yield row(f"fit less its trainer, {name}", self.time_fit_overhead(forest, X, y), {})
             yield row(
-                f"from_forest with rows, {name}",
-                measure(functools.partial(self.adopt, forest, X, y)),
-                {"retraining": retraining},
+                f"import, load and predict, {name}",
+                self.time_first_call(self.adopt(forest, X, y)),
+                {},
             )
-            yield row(
-                f"fit less its trainer, {name}",
-                self.time_fit_overhead(forest, X, y),
-                {"retraining": retraining},
-            )
-            yield row(f"import, load and predict, {name}", self.time_first_call(trained), {})
 
     def time_fit_overhead(self, forest: Any, X: Any, y: Any) -> Timing:
         """Time `fit` with a trainer that returns at once, whose noise would hide the rest."""
@@ -246,19 +303,6 @@ class Bench:
                 )
             )
 
-    def million(self) -> Iterator[Row]:
-        X, y, _, _ = datasets.higgs_shaped(1_000_000)
-        forests: list[Any] = []
-        retraining = {
-            "retraining (one run)": Timing.of(
-                [wall_clock(lambda: forests.append(self.train(X, y)))]
-            )
-        }
-        trained = self.adopt(forests.pop(), X, y)
-        for method, size in (("auto", 1000), ("regrow", 100)):
-            task = f"{method.replace('auto', 'local')}, {size:,} of 1,000,000 generated"
-            yield row(task, self.time_unlearning(trained, X, y, size, method=method), retraining)
-
 
 def markdown(results: pd.DataFrame) -> str:
     lines = ["| task | mumi-gpu | peers, and their time over ours |", "| --- | ---: | --- |"]
@@ -274,9 +318,10 @@ def markdown(results: pd.DataFrame) -> str:
 def chart(results: pd.DataFrame, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    results = results[
-        (results["part"] != "breadth") & ~results["task"].str.match("fit|from_forest|import")
-    ]
+    results = results[results["part"].isin(["predict", "remove"]) & results["peers"].map(bool)]
+    results = results.assign(
+        task=results["task"].str.replace(r" \(.*?\)|, (mean of|index).*", "", regex=True)
+    )
     best = [min(others.items(), key=lambda peer: peer[1][0]) for others in results["peers"]]
     ratios = [time[0] / ours[0] for (_, time), ours in zip(best, results["ours"], strict=True)]
     figure = Figure((10, 0.27 * len(results) + 1), layout="constrained")
@@ -304,10 +349,12 @@ def chart(results: pd.DataFrame, path: Path) -> None:
 
 
 def main() -> None:
-    parts = ["predict", "unlearn", "breadth", "million"]
+    parts = ["predict", "remove", "mask", "start", "breadth"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--data", type=Path, help="the folder with higgs and adult")
+    parser.add_argument("--data", type=Path, help="see docs/benchmarks.md for the files")
+    parser.add_argument("--dynfrs", type=Path, help="a DynFrs binary")
+    parser.add_argument("--requests", type=int, default=1000, help="in a stream")
     parser.add_argument("--dare-python", type=Path, help="a Python 3.10 that has dare-rf")
     parser.add_argument("--threads", type=int, default=cpu_count())
     parser.add_argument("--out", type=Path, default=Path("results/speed"))
@@ -324,7 +371,11 @@ def main() -> None:
         "range.\n"
     )
     print(markdown(log.table()))
-    if peers.installed("matplotlib") and set(args.parts) != {"breadth"} and len(log.table()):
+    if (
+        peers.installed("matplotlib")
+        and {"predict", "remove"} & set(args.parts)
+        and len(log.table())
+    ):
         chart(log.table(), args.out / "speed.png")
 
 

@@ -28,7 +28,10 @@ class Timing(NamedTuple):
             for s, u in ((1, "s"), (1e3, "ms"), (1e6, "us"))
             if self.median * s >= 1 or u == "us"
         )
-        return f"{self.median * scale:.3g} {unit} ±{50 * (self.high - self.low) / self.median:.0f}%"
+        spread = (
+            f" ±{50 * (self.high - self.low) / self.median:.0f}%" if self.high > self.low else ""
+        )
+        return f"{self.median * scale:.3g} {unit}{spread}"
 
 
 def wall_clock(call: Callable[[], object]) -> float:

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import statistics
 import time
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,14 @@ import pandas as pd
 from mumi_gpu import AuditReport, MUMIForestClassifier, audit
 from mumi_gpu._audit.audit import compare_with_references
 from mumi_gpu._sample_data import make_collisions
+
+_EFFECTS = {
+    "do nothing": "kept",
+    "global": "masked",
+    "local": "masked",
+    "regrow": "removed",
+    "retrain": "removed",
+}
 
 
 def _plot(reports: dict[str, AuditReport], path: Path) -> None:
@@ -43,7 +52,9 @@ def main(argv: list[str] | None = None) -> None:
     forgotten, retained = (X[:n], y[:n]), (X[n:], y[n:])
 
     def train(rows: tuple[Any, Any], seed: int) -> MUMIForestClassifier:
-        return MUMIForestClassifier(max_depth=20, random_state=seed).fit(*rows)
+        return MUMIForestClassifier(max_depth=20, random_state=seed).fit(
+            *rows, ids=range(len(rows[1]))
+        )
 
     print(
         f"Training 100 trees on {args.rows:,} rows. The first run also compiles the kernels.",
@@ -58,7 +69,7 @@ def main(argv: list[str] | None = None) -> None:
     for method in ("global", "local", "regrow"):
         for _ in range(2):  # the first call loads or compiles kernels
             models[method] = copy.deepcopy(trained).set_params(method=method)
-            seconds[method] = models[method].unlearn(*forgotten, retained=retained).seconds
+            seconds[method] = models[method].unlearn(ids=range(n)).seconds
     started = time.perf_counter()
     models["retrain"] = train(retained, 1)
     seconds["retrain"] = time.perf_counter() - started
@@ -73,6 +84,7 @@ def main(argv: list[str] | None = None) -> None:
     rows = {
         name: {
             "time": f"{1000 * seconds[name]:,.1f} ms",
+            "the rows are": _EFFECTS[name],
             "accuracy: held out": report.held_out_accuracy,
             "forgotten": report.forgotten_accuracy,
             "membership AUC": report.membership_auc,
@@ -85,7 +97,13 @@ def main(argv: list[str] | None = None) -> None:
     print(pd.DataFrame.from_dict(rows, "index").to_string(float_format="%.3f"))
     print(
         "\nAfter retraining, the membership AUC is near 0.5, the bias near 0 and the distance "
-        "near 1."
+        "near 1.\nThe audit reads only predictions. Anyone with the trees can still find masked "
+        "rows."
+    )
+    one_by_one = [trained.unlearn(ids=[row]).seconds for row in range(min(n, 50))]
+    print(
+        f"The default, 'regrow', removes a single row in "
+        f"{1000 * statistics.median(one_by_one):.1f} ms."
     )
     if args.plot:
         _plot(reports, args.plot)

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from bench import datasets, gpu, paper
+from bench import calibrate, cases, datasets, gpu, paper
 from bench.measures import metric_for
 from mumi_gpu import __main__ as demo
+from mumi_gpu._methods.local import out_of_bag
 from mumi_gpu._sample_data import make_collisions
 
 ROOT = Path(__file__).parents[1]
@@ -51,6 +52,14 @@ def test_the_paper_benchmark_reads_the_publishers_file_and_resumes(capsys, monke
     assert first.endswith(capsys.readouterr().out)
 
 
+def test_the_calibration_runs():
+    groups = calibrate.examples(cases.make_case(1), out_of_bag.shipped_network())
+    network = calibrate.fit_network(groups, 20)
+    assert [layer.shape for layer in network] == [
+        layer.shape for layer in out_of_bag.shipped_network()
+    ]
+
+
 def test_tables_are_encoded_as_in_dare(tmp_path):
     table = {
         "ID": 1,
@@ -79,15 +88,18 @@ def test_tables_are_encoded_as_in_dare(tmp_path):
     ]
 
 
-def test_the_gpu_benchmark_runs_every_kernel(emulated, tmp_path):
-    gpu.check_kernels(300)
+def test_the_gpu_benchmark_runs_every_kernel_and_the_main_job(emulated, tmp_path):
+    X, y = make_collisions(1500, 0)
+    np.savetxt(tmp_path / "HIGGS.csv.gz", np.c_[y, X], "%.9g", ",")
+    options = "--rows 300 --trees 8 --repeats 3 --no-peers"
+    gpu.main(f"--data {tmp_path} --out {tmp_path / 'gpu.md'} {options}".split())
     sources = "".join(path.read_text() for path in ROOT.glob("mumi_gpu/kernels/cuda/*.cu"))
-    assert set(emulated.launches) == set(
-        re.findall(r"__global__ void\s+(?:__\w+\(.*\)\s+)?(\w+)", sources)
-    )
-    gpu.main(f"--rows 300 --trees 4 --repeats 3 --no-peers --out {tmp_path / 'gpu.md'}".split())
+    assert set(emulated.launches) - {"plain_vote"} == set(emulated.emulator.kernel_names(sources))
     report = (tmp_path / "gpu.md").read_text()
     for expected in (
+        "1,200 Higgs rows",
+        "audit fail",
+        "after 240 rows: 8 subtrees regrown",
         "cuML is not installed",
         "nvForest | skipped",
         "a plain kernel",

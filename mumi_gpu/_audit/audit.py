@@ -128,6 +128,7 @@ def _retrain(model: Any, retained: tuple[Any, Any], seed: int) -> Any:
     table, sampling = model._table(X, "retained"), model._model.tree_params.sampling
     rows = model._read(lambda state: by_value(state, table, y, "raise"))
     # The model keeps weights relative to their class, whose level is in its sampling.
+    assert rows.weights is not None
     weights = np.where(rows.numbers < 0, 1, rows.weights) * sampling.levels()[rows.host_labels]
     if model.max_samples is not None:  # as a fraction, some versions take it of the total weight
         reference.set_params(max_samples=max(1, round(sampling.mean_rate() * len(weights))))

@@ -11,7 +11,7 @@ _END = -1
 
 
 class _Lookup:
-    """Finds rows by a 64-bit value that several may share: a hash table, chained through the rows."""
+    """Finds rows by a 64-bit value that several may share: a hash table with chaining."""
 
     def __init__(self, values: Array) -> None:
         self.values = values  # 0 for a row that has gone

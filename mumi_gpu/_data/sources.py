@@ -139,7 +139,7 @@ class TableRows(RowSource):
 
 
 class HostRows(TableRows):
-    """Our own copy of a table that is too large for the device, or sparse and too large to be dense."""
+    """Our own copy of a table that is too large for the device, or to be dense."""
 
     is_referenced = False
 
@@ -166,7 +166,7 @@ class HostRows(TableRows):
 
 
 def open_table(device: Device, table: Any, double: bool, hold: bool, name: str = "X") -> RowSource:
-    """Check a table's values. To `hold` it is to make sure that the caller's edits cannot reach it."""
+    """Check a table's values. To `hold` it is to keep the caller's later edits from it."""
     n_bytes = table.shape[0] * table.shape[1] * (12 if double else 4)
     fits = n_bytes <= _ALWAYS_FITS or n_bytes <= device.spare_bytes()
     if is_read_only_map(table) and hold:

@@ -17,7 +17,7 @@ from mumi_gpu.kernels.rows import hash_rows
 
 
 class RowStore:
-    """Rows keep their numbers for good. One that is forgotten has the label -1, and zeros elsewhere."""
+    """Rows keep their numbers for good. A forgotten one has the label -1, and zeros elsewhere."""
 
     def __init__(
         self,
@@ -30,7 +30,7 @@ class RowStore:
         self.source, self.index, self.replay = source, index, replay
         self.labels = source.device.to_device(labels.astype(np.int32))
         self.class_rows = np.bincount(labels[labels >= 0], minlength=n_classes)
-        # What methods build on first use, by name. Each has a `wipe(rows, journal)`.
+        # What methods build on first use, by name. Each is None or has a `wipe(rows, journal)`.
         self.derived: dict[str, Any] = {}
 
     @property
@@ -87,7 +87,7 @@ class RowStore:
 
     def wipe(self, rows: Array, journal: Journal) -> None:
         self.source.wipe(rows, journal)
-        for derived in self.derived.values():
+        for derived in filter(None, self.derived.values()):
             derived.wipe(self.device.to_device(rows), journal)
         if self.replay is not None and self.replay.chances is not None:
             journal.assign(self, "replay", None)  # it has the rows' weights

@@ -132,7 +132,7 @@ def _plain_id(value: Any, position: int) -> int | str:
     elif isinstance(value, bool | np.bool_) or pd.isna(value):
         raise ValueError(f"ids must be numbers or text, got {value!r} at position {position}.")
     elif isinstance(value, float | np.floating):
-        if abs(value) >= _exact_below(type(value)):
+        if abs(float(value)) >= _exact_below(type(value)):
             raise ValueError(
                 f"ids has {value!r} at position {position}, a float too large to tell neighbouring "
                 "ids apart. Read the ids as integers or text."

@@ -58,15 +58,15 @@ class FittedForest(BaseEstimator):
         """Unlike a pickle, this stays in memory, and so keeps the rows."""
         duplicate = memo[id(self)] = object.__new__(type(self))
         if "_model" not in vars(self):
-            vars(duplicate).update(copy.deepcopy(vars(self), memo))
+            duplicate.__dict__.update(copy.deepcopy(vars(self), memo))
             return duplicate
         with self._lock.planning, self._model.forest.device.active():
             memo[id(self._lock)] = ReadWriteLock()
-            vars(duplicate).update(copy.deepcopy(vars(self), memo))
+            duplicate.__dict__.update(copy.deepcopy(vars(self), memo))
         return duplicate
 
     def _set_fitted(self, model: Model, trainer: str, feature_names: Array | None) -> Self:
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if feature_names is not None:
             self.feature_names_in_ = np.array(feature_names, object)
         self.classes_, self.n_classes_ = model.classes, len(model.classes)

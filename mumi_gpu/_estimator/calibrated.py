@@ -25,6 +25,7 @@ class MUMICalibratedClassifierCV(CalibratedClassifierCV):
         check("errors", errors)
         started, ids = time.perf_counter(), as_ids(ids)
         forests = [final_forest(member.estimator) for member in self.calibrated_classifiers_]
+        forests.sort(key=lambda forest: id(forest._lock))  # the order in which a fork locks them
         digests = digest_ids(ids)
         unknown = np.all(
             [picking.find_ids(forest._fitted(), digests)[1] for forest in forests], axis=0

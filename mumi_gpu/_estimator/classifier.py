@@ -340,7 +340,7 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
             return select_device(device, params["n_jobs"])
 
         params, model, trainer, names = storage.load_model(Path(path), choose_device)
-        return cls(**params | {"device": device})._set_fitted(model, trainer, names)
+        return cls(**params).set_params(device=device)._set_fitted(model, trainer, names)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

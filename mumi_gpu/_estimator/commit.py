@@ -14,7 +14,7 @@ from mumi_gpu.kernels import Array
 def commit(
     model: Model, method: Method, edit: Edit, request: Request, borrowed: bool, journal: Journal
 ) -> tuple[Model, Changes]:
-    """`borrowed` says that the model has a store only for this request, without the request's rows."""
+    """`borrowed` says that the edit has a store of its own, without the request's rows."""
     journal.record(model.forest.drop_numbers)
     if not borrowed:
         model.row_index.forget(request.numbers, request.digests, journal)

@@ -34,7 +34,7 @@ def train_model(
     sample_weight: Any,
     ids: Any,
 ) -> tuple[Source, Model]:
-    """Check the rows, then train on them. `run` is passed on to the trainer, and `seed` called after it."""
+    """Check the rows, then train on them. The trainer gets `run`, and `seed` is called after it."""
     table = example_of(X)
     if is_dask(X):
         from mumi_gpu._training import distributed
@@ -67,7 +67,7 @@ def train_model(
             _build_forest(source, device),
             _params_for(source, settings, store, supplied),
         )
-        _keep_replay(source, forest, store, params, n_trees=1)
+        _keep_replay(source, forest, store, params, n_trees=3)
     return source, _assemble(source, forest, params, store, seed())
 
 
@@ -145,6 +145,10 @@ def _params_for(
     source: Source, settings: dict[str, Any], store: RowStore, supplied: Supplied
 ) -> TreeParams:
     weighted = True if supplied.weights is not None else source.weighted
+    weights = source.row_weights if supplied.weights is None else supplied.weights
+    if weights is not None:
+        sums = np.bincount(store.host_labels(), weights / weights.mean(), len(store.class_rows))
+        source = replace(source, class_chances=sums / np.maximum(store.class_rows, 1))
     source = replace(source, weighted=weighted, has_row_weights=store.index.weights is not None)
     return infer_params(source, settings, store.class_rows.astype(np.float64))
 
@@ -189,7 +193,7 @@ def _verified_params(
             "The forest was trained with sample_weight, and we cannot tell which row had which "
             "weight. Pass sample_weight, in the order of the rows."
         )
-    if cause is None and source.weighted is False and not lenient:
+    if cause is None and source.weighted is False and supplied.weights is None and not lenient:
         cause = verification.find_class_mismatch(source.trees, store.class_rows)
     if cause is not None:
         if source.warm_start:
@@ -200,10 +204,11 @@ def _verified_params(
 
 def _check_chances(chances: Array, store: RowStore, labels: Array) -> None:
     """Where weights only decide the draws, the counts can match with any weights that are given."""
-    expected, given = relative_weights(chances, labels), store.index.weights
-    if (expected is None) != (given is None) or (
-        given is not None and not np.allclose(given, expected, rtol=1e-3, atol=0)
-    ):
+    weights = relative_weights(chances, labels), store.index.weights
+    expected, given = (1.0 if part is None else part for part in weights)
+    if not (
+        np.isclose(given, expected, rtol=1e-3, atol=0) | (np.bincount(labels, chances) == 0)[labels]
+    ).all():
         raise ValueError(
             "sample_weight is not what the forest was trained with, in the order of the rows."
         )

@@ -43,7 +43,7 @@ def map_partitions(estimator: FittedForest, method: str, X: Any) -> Any:
             object.__new__(type(estimator)),
             model._replace(row_index=MaskedRows(), store=None),
         )
-        vars(bare).update(vars(estimator), _model=model, _lock=ReadWriteLock())
+        bare.__dict__.update(vars(estimator), _model=model, _lock=ReadWriteLock())
         return _Parcel(bare)
 
     # As one node of the graph, the model reaches each worker once and survives the loss of any.

@@ -65,7 +65,7 @@ def read_supplied(
 def with_remaining_rows(
     model: Model, supplied: Supplied, labels: Array, request: Request | None
 ) -> Model:
-    """Return the model with these rows, once they are shown to be all that remain after `request`."""
+    """Return the model with these rows, if they are all that remain after `request`."""
     if not len(labels):
         raise ValueError(f"{supplied.name} is empty; a forest needs at least one row.")
     store = supplied.stored(labels, model.forest.n_classes)
@@ -150,7 +150,7 @@ def _match_trees(
 
 
 def _check_for_forgotten(digests: Array, forgotten: Array, name: str, too_many: bool) -> None:
-    """Refuse copies of forgotten rows, unless the table has so many duplicates that they can be such."""
+    """Refuse copies of forgotten rows, unless duplicates are common enough to explain them."""
     from scipy.special import bdtrc
 
     strays, forgotten = np.flatnonzero(np.isin(digests, forgotten)), np.unique(forgotten)

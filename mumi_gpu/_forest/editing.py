@@ -108,7 +108,7 @@ def _undo_merges(forest: Forest, log: MergeLog) -> None:
 
 
 def list_thresholds(forest: Forest) -> tuple[Array, Array, Array]:
-    """Return the slot, feature and threshold key of every split of the original trees, on the host."""
+    """Return the slot, feature and key of each split of the original trees, on the host."""
     nodes = forest.device.to_host(forest.slots.nodes[: forest.offsets[forest.n_original]])
     to_left, features, _, keys = node_format.unpack(nodes, forest.shift)
     slots = np.flatnonzero(to_left)

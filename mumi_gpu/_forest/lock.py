@@ -45,23 +45,25 @@ class ReadWriteLock:
 
 
 _locks: weakref.WeakSet[ReadWriteLock] = weakref.WeakSet()
-_shut_for_fork: dict[int, list[ReadWriteLock]] = {}
+_held_for_fork: dict[int, list[ReadWriteLock]] = {}
 
 
 def _before_fork() -> None:
-    # A child must not inherit half an edit, nor locks held by threads that it lacks.
-    shut = _shut_for_fork[threading.get_ident()] = sorted(_locks, key=id)
-    for lock in shut:
+    # A child must not inherit half a request, nor locks held by threads that it lacks.
+    held = _held_for_fork[threading.get_ident()] = sorted(_locks, key=id)
+    for lock in held:
+        lock.planning.acquire()
         lock._entrance.acquire()
 
 
 def _after_fork_in_parent() -> None:
-    for lock in _shut_for_fork.pop(threading.get_ident()):
+    for lock in _held_for_fork.pop(threading.get_ident()):
         lock._entrance.release()
+        lock.planning.release()
 
 
 def _after_fork_in_child() -> None:
-    _shut_for_fork.clear()
+    _held_for_fork.clear()
     for lock in _locks:
         lock._reset()
 

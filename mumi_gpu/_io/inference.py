@@ -80,6 +80,11 @@ def _infer_sampling(
         uniform = source.weighted is False or np.allclose(per_row, pooled, rtol=0.05)
         return Sampling(*link, pooled * ones if uniform else per_row, ones, class_rows)
     rate = rate or 1.0
+    if source.replay is not None and source.replay.chances is not None:
+        # With "balanced_subsample", rows are drawn by weight and the classes are weighted on top.
+        rates = rate * (ones if source.class_chances is None else source.class_chances)
+        draw_weights = np.divide(per_row, rates, ones, where=per_row * rates > 0)
+        return Sampling(*link[:3], True, lacks_weights, rates, draw_weights, class_rows)
     draw_weights = np.where(per_row > 0, per_row / rate, 1)
     if not source.has_row_weights:
         # Some leaf nearly always holds a single draw of a class, which gives its weight exactly.

@@ -13,7 +13,7 @@ def migrate(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     return header, arrays
 
 
-def _renamed(fields: dict[str, object], names: dict[str, str]) -> dict[str, object]:
+def _renamed(fields: Header, names: dict[str, str]) -> Header:
     return {names.get(name, name): value for name, value in fields.items()}
 
 

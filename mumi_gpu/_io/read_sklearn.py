@@ -110,7 +110,7 @@ def _check_supported(forest: Any) -> None:
 
 
 def _is_converted(tree: Any) -> bool:
-    """Treelite's exporter, which cuML uses, has no weighted sizes and leaves draws in the others."""
+    """Treelite's exporter, which cuML uses, puts draws in the plain sizes and NaN here."""
     return bool(np.isnan(tree.weighted_n_node_samples[0]))
 
 

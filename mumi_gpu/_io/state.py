@@ -53,7 +53,7 @@ def flatten(model: Model) -> tuple[Header, Arrays]:
 
 
 def restore(header: Header, arrays: Arrays, classes: Array, device: Device) -> Model:
-    """Rebuild a model from any format version, after checking everything on which a kernel relies."""
+    """Rebuild a model from any format version, after checking all on which a kernel relies."""
     header, arrays = migrate(header, arrays)
     trees = _checked_trees(header, arrays)
     n_trees, n_classes = len(trees.offsets) - 1, trees.counts.shape[1]

@@ -26,7 +26,7 @@ def require_cuml(device: Device) -> Gpu:
 def train(
     settings: dict[str, Any], rows: RowSource, labels: Array, classes: Array, random_state: Any
 ) -> Any:
-    """cuML pairs the blocks of X and y one to one, and takes only arrays of whole rows and numbers."""
+    """cuML pairs the blocks of X and y one to one, and takes only whole rows of numbers."""
     assert isinstance(rows, DaskRows)
     settings = trainers.by_class_index(settings, classes)
     rate = trainers.draw_rate(settings, labels, None)

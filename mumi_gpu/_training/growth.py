@@ -76,7 +76,7 @@ def grow_whole(
     n_classes: int,
     params: TreeParams,
 ) -> Trees:
-    """Grow a tree for each row of `weights` (n_trees, n_rows), where 0 is a row that it did not draw."""
+    """Grow a tree for each row of `weights` (n_trees, n_rows), where 0 is a row not drawn."""
     xp = device.xp
     drawn, sizes = xp.flatnonzero(weights != 0), xp.count_nonzero(weights, axis=1)
     rows, offsets = (

@@ -81,7 +81,7 @@ class TreeParams(NamedTuple):
     max_depth: int
     sampling: Sampling
     binned: bool  # whether thresholds may be training values from one grid, as cuML's are
-    n_rows: int  # for a model that has not seen them, the number of training rows; else or if unknown, 0
+    n_rows: int  # the training rows, if the model knows their number but not them; else 0
 
 
 def count_features(setting: Any, n_features: int) -> int:

@@ -15,9 +15,13 @@ from mumi_gpu.kernels import Array, walk
 
 _CELLS_CHECKED = 1 << 21  # rows times trees
 _LEAST_TREES = 3
-# A tree's splits seek out the luck of its bootstrap, so its counts stray further than chance would.
-_WORST_DEVIATION = 8.0
-_MEAN_SQUARE_DEVIATION = 2.5
+# Each split seeks out the luck of the bootstrap, so counts stray further than chance would, and
+# more at every level. Only the first nodes are compared, and on pure noise they stay within about
+# 6.
+_TOP_NODES = 63
+_WORST_DEVIATION = 9.0
+_TREES_COMPARED = 7
+_LEAST_FREE_COUNTS = 6  # fewer could match by chance, with the rows in another order
 
 
 class _Routed(NamedTuple):
@@ -69,14 +73,16 @@ def replays(
         if n_trees >= forest.n_original
         else _spread(forest, len(labels), n_trees)
     )
+    counts_are_draws, n_free = sampling.weights_draw and (sampling.draw_weights == 1).all(), 0
     for routed in _route(forest, store, trees, labels, None):
         sums = routed.sums(replay.draws(routed.tree) * weights)
-        expected = sums * _fitted_to(routed.counts, sums)
+        expected = sums if counts_are_draws else sums * _fitted_to(routed.counts, sums)
         if (np.abs(routed.counts - expected) > 1e-5 * expected).any() or sums[
             routed.counts == 0
         ].any():
             return False
-    return True
+        n_free += int(np.count_nonzero(sums)) - (1 if counts_are_draws else forest.n_classes)
+    return n_free >= _LEAST_FREE_COUNTS
 
 
 def find_mismatch(
@@ -95,17 +101,16 @@ def find_mismatch(
     if more is not None:
         labels = np.append(labels, more[1])
     trees = np.arange(forest.n_original) if every_tree else _spread(forest, len(labels), 48)
-    n_straying, n_reached = 0, 0
+    verdicts: list[bool] = []
     for routed in _route(forest, store, trees, labels, more and more[0]):
         sums = routed.sums(weights)
         holds = routed.counts > 0
         n_unreached = np.count_nonzero(holds & (sums == 0))
         if n_unreached > n_unaccounted:
             return _explain(routed, sums, n_unreached / holds.sum())
-        n_reached += 1
-        if sampling.has_counts and not n_unaccounted:
-            n_straying += _strays(routed, sums, weights, sampling)
-    if 2 * n_straying > n_reached:
+        if sampling.has_counts and not n_unaccounted and len(verdicts) < _TREES_COMPARED:
+            verdicts.append(_strays(forest, routed, sums, weights, sampling))
+    if 2 * sum(verdicts) > len(verdicts):
         return (
             "the leaves' counts are not what these rows would give. If the forest was trained with "
             "sample_weight, pass the same weights, in the order of the rows; otherwise these are "
@@ -116,7 +121,7 @@ def find_mismatch(
 
 def find_class_mismatch(trees: Sequence[Trees], class_rows: Array) -> str | None:
     """For a forest without weights, whose trees together tell the size of each class closely."""
-    n_draws = sum(tree.counts.sum(axis=0, dtype=np.float64) for tree in trees)
+    n_draws = np.sum([tree.counts.sum(axis=0, dtype=np.float64) for tree in trees], axis=0)
     expected = n_draws.sum() * class_rows / class_rows.sum()
     label = int(np.argmax(np.abs(np.sqrt(n_draws) - np.sqrt(expected))))
     if 2 * abs(np.sqrt(n_draws[label]) - np.sqrt(expected[label])) <= _WORST_DEVIATION:
@@ -127,25 +132,25 @@ def find_class_mismatch(trees: Sequence[Trees], class_rows: Array) -> str | None
     )
 
 
-def _strays(routed: _Routed, sums: Array, weights: Array | None, sampling: Sampling) -> bool:
+def _strays(
+    forest: Forest, routed: _Routed, sums: Array, weights: Array | None, sampling: Sampling
+) -> bool:
     """Say whether a tree's counts are too far from those that the rows lead one to expect."""
     expected = sums * _fitted_to(routed.counts, sums)
     if not sampling.bootstrap:
         return bool((np.abs(routed.counts - expected) > 1e-3 * expected).any())
-    # Measure each cell in draws, so that its count is about Poisson.
-    per_draw = np.broadcast_to(sampling.draw_weights, sums.shape)
+    variance = expected * sampling.draw_weights
     if weights is not None and not sampling.weights_draw:
-        per_draw = (
-            per_draw * routed.sums(weights.astype(np.float64) ** 2) / np.maximum(sums, 1e-300)
-        )
-    filled = expected > 0
-    seen, mean = (part[filled] / per_draw[filled] for part in (routed.counts, expected))
-    deviations = 2 * (np.sqrt(seen + 0.375) - np.sqrt(mean + 0.375))
-    large = deviations[mean >= 5]
-    return bool(
-        np.abs(deviations).max() > _WORST_DEVIATION
-        or (large**2).sum() > _MEAN_SQUARE_DEVIATION * len(large) + 20
+        variance *= routed.sums(weights.astype(np.float64) ** 2) / np.maximum(sums, 1e-300)
+    tree, slots = forest.read(routed.tree)
+    seen, mean, variance = (
+        tree._replace(counts=cells[slots - slots[0]]).subtree_counts()[:_TOP_NODES]
+        for cells in (routed.counts, expected, variance)
     )
+    # Measured in draws, a count is about Poisson, and twice its root has a deviation of 1.
+    draws_per_weight = mean / np.maximum(variance, 1e-300)
+    roots = [np.sqrt(part * draws_per_weight + 0.375) for part in (seen, mean)]
+    return bool(2 * np.abs(roots[0] - roots[1]).max() > _WORST_DEVIATION)
 
 
 def _explain(routed: _Routed, sums: Array, share: float) -> str:

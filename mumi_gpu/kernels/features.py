@@ -44,7 +44,7 @@ def run_network(device: Device, pooled: Array, labels: Array, *layers: Array) ->
 
 
 def sum_by_class(device: Device, values: Array, labels: Array, n_classes: int) -> Array:
-    """Return each class's column sums on the host. They are in fixed point, so order is no matter."""
+    """Return each class's column sums on the host. Fixed point makes them exact in any order."""
     sums = device.xp.zeros((n_classes, values.shape[1]), np.int64)
     device.run(SUM_BY_CLASS, (values.shape[1], len(values), 1), values, labels, sums)
     return device.to_host(sums) / cpu.FIXED_POINT

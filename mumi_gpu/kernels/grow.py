@@ -36,7 +36,7 @@ class Samples(NamedTuple):
 
 
 class Nodes(NamedTuple):
-    """Grown nodes. Tree t starts at twice its offset, and `order` lists its samples leaf by leaf."""
+    """Tree t starts at twice its offset, and `order` lists its samples leaf by leaf."""
 
     n_nodes: Array
     order: Array
@@ -147,11 +147,14 @@ def grow_trees(
     """Grow a tree on each range of `samples`, none of which is longer than `largest`."""
     xp, n_trees, room = device.xp, len(seeds), 2 * len(samples.rows)
     nodes = Nodes(
-        xp.zeros(n_trees, np.int32),
-        xp.arange(len(samples.rows), dtype=np.int32),
-        *(xp.empty(room, dtype) for dtype in (np.int32, np.int32, np.bool_, np.float32)),
-        xp.empty((room, n_classes), np.float32),
-        xp.empty(room, np.int32),
+        n_nodes=xp.zeros(n_trees, np.int32),
+        order=xp.arange(len(samples.rows), dtype=np.int32),
+        left=xp.empty(room, np.int32),
+        feature=xp.empty(room, np.int32),
+        missing_right=xp.empty(room, np.bool_),
+        threshold=xp.empty(room, np.float32),
+        counts=xp.empty((room, n_classes), np.float32),
+        left_sizes=xp.empty(room, np.int32),
     )
     work = n_trees, 1, 30 * rule.max_features * room // n_trees
     device.run(GROW_TREES, work, X_encoded, *samples, largest, seeds, max_depths, rule, *nodes)

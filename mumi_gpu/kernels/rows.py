@@ -39,7 +39,7 @@ def hash_rows(device: Device, X_encoded: Array) -> Array:
 
 
 def draw_rows(device: Device, seeds: Array, row_keys: Array, rates: Array, misses: Array) -> Array:
-    """Return how often each tree draws each row: Poisson, and decided by its seed and the row's key.
+    """Return how often each tree draws each row: Poisson, from its seed and the row's key.
 
     `misses` is ``exp(-rates)``, from the host so that it is the same on both devices.
     """

@@ -48,7 +48,7 @@ def choose_subtrees(
     reach: Reach,
     seed: int,
 ) -> Array:
-    """Return (n_trees, n_rows, 4): each subtree's slot or -1, its depth, and its range of entries."""
+    """Return (n_trees, n_rows, 4): each subtree's slot or -1, depth, and range of entries."""
     chosen = device.xp.empty((len(trees.roots), len(rows.labels), 4), np.int64)
     args = trees.shift, trees.roots, offsets, *entries, stored_labels, *rows, reach, seed, chosen
     device.run(CHOOSE_SUBTREES, (*chosen.shape[:2], 3000), *forest, *args)

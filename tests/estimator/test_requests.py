@@ -14,7 +14,7 @@ from sklearn.ensemble import RandomForestClassifier
 
 import mumi_gpu
 from tests.harness import cuml
-from tests.helpers import adopt, assert_same_state, assert_tidy, fit, snapshot, without_rows
+from tests.helpers import adopt, assert_same_state, assert_tidy, blobs, fit, snapshot, without_rows
 
 METHODS = ["local", "regrow", "global"]
 

@@ -150,7 +150,7 @@ class DaskRandomForestClassifier(SimpleNamespace):
 
 
 class Importer:
-    """Put this first in ``sys.meta_path``. As with the real cuML, an import takes CuPy's pool away."""
+    """Put this first in ``sys.meta_path``. Like cuML's, an import takes CuPy's pool away."""
 
     def find_spec(self, name, *_):
         if name.partition(".")[0] == "cuml":

@@ -73,7 +73,8 @@ static void check(uintptr_t address, size_t size, size_t alignment) {
     bool inside = within(shared, shared_bytes);
     for (size_t i = 0; i < n_spans && !inside; ++i)
         inside = address >= spans[i].start && address + size <= spans[i].stop;
-    inside = inside || within(&threadIdx, 4) || within(&blockIdx, 4) || within(&blockDim, 4) || within(&gridDim, 4);
+    inside = inside || within(&threadIdx, 4) || within(&blockIdx, 4) || within(&blockDim, 4) ||
+             within(&gridDim, 4);
     if (inside && address % alignment == 0) return;
     snprintf(fault, sizeof fault, "%s access of %zu bytes by thread %u of block %u",
              inside ? "misaligned" : "out-of-bounds", size, threadIdx.x, blockIdx.x);
@@ -96,10 +97,11 @@ static void run_block() {
 
 extern "C" {
 
-const char* launch(void (*kernel)(void**), size_t n_blocks, size_t n_threads, size_t n_shared, void** values,
-                   const Span* arrays, size_t n_arrays) {
+const char* launch(void (*kernel)(void**), size_t n_blocks, size_t n_threads, size_t n_shared,
+                   void** values, const Span* arrays, size_t n_arrays) {
     if (*fault) memset(started, 0, sizeof started);
-    *fault = 0, run_thread = kernel, gridDim.x = n_blocks, blockDim.x = n_threads, shared_bytes = n_shared;
+    *fault = 0, run_thread = kernel, gridDim.x = n_blocks, blockDim.x = n_threads,
+    shared_bytes = n_shared;
     arguments = values, spans = arrays, n_spans = n_arrays;
 #ifdef __SSE__
     unsigned modes = _mm_getcsr();

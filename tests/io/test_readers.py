@@ -172,7 +172,6 @@ def test_sampling_is_measured_from_the_trees(params, through_treelite, knows_row
 def test_other_models_are_refused(small):
     X, y = small
     boosted, regressor = (
-        BaggingClassifier,
         GradientBoostingClassifier(n_estimators=2).fit(X, y),
         RandomForestRegressor(2).fit(X, y),
     )

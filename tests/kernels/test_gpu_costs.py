@@ -72,7 +72,7 @@ def test_growth_does_not_wait_for_each_level(emulated):
 
 def test_a_large_node_is_shared_among_blocks(emulated, monkeypatch):
     X, y = blobs(3000, 4, 2)
-    model = fit(X, y, "gpu", n_estimators=1, bootstrap=False, max_depth=1)
+    model = fit(X, y, "gpu", n_estimators=1, bootstrap=False, max_depth=1, cell_size=3000)
     grids, launch = {}, emulated.emulator.launch
 
     def record(source, name, n_blocks, *args):

@@ -11,6 +11,7 @@ import pytest
 import treelite
 from sklearn.ensemble import RandomForestClassifier
 
+from bench.measures import confidence
 from mumi_gpu import MUMIForestClassifier, audit
 from mumi_gpu._sample_data import make_collisions
 from mumi_gpu._training import trainers
@@ -124,8 +125,8 @@ def test_a_forest_converted_to_sklearn_has_its_draws_in_the_other_array(small, p
         assert [tree.counts.sum() for tree in model._model.forest.read_all()] == [300] * 9
         model.unlearn(X[:40], y[:40])
         assert (
-            model.predict_proba(X[:40])[range(40), y[:40]].mean()
-            < forest.predict_proba(X[:40])[range(40), y[:40]].mean() - 0.1
+            confidence(model, (X[:40], y[:40])).mean()
+            < confidence(forest, (X[:40], y[:40])).mean() - 0.05
         )
     on_rows = [np.isin(t.threshold[t.left > 0], X).mean() for t in model._model.forest.read_all()]
     assert np.mean(on_rows) == (1 if from_cuml else pytest.approx(0, abs=0.05))

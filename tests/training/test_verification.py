@@ -73,7 +73,7 @@ def test_a_treelite_model_does_not_know_its_size_but_its_leaves_tell():
             model.attach(X[rows], y[rows])
 
 
-@settings(max_examples=60)
+@settings(max_examples=80)
 @given(st.integers(0, 10**6))
 def test_a_forests_own_rows_pass_in_any_order(seed):
     rng = np.random.default_rng(seed)
@@ -158,3 +158,16 @@ def test_attach_takes_exactly_the_remaining_rows_in_any_order(device, small):
     for each in models:
         each.unlearn(ids=[9, 10])
     assert_same_state(*map(snapshot, models))
+
+
+def test_weights_by_row_and_by_subsample_both_carry_over():
+    weights = np.where(y == 1, 3.0, 1.0) * (1 + (X[:, 0] > 0))
+    forest = RandomForestClassifier(10, class_weight="balanced_subsample", random_state=0).fit(
+        X, y, weights
+    )
+    for rows in (np.arange(3000), ORDER):
+        model = adopt(forest, X[rows], y[rows], sample_weight=weights[rows])
+        totals = [sum(tree.counts.sum(axis=0) for tree in model._model.forest.read_all())]
+        model.unlearn(X[:60], y[:60])
+        totals.append(sum(tree.counts.sum(axis=0) for tree in model._model.forest.read_all()))
+        np.testing.assert_allclose(totals[1], 0.98 * totals[0], rtol=0.04)

@@ -1,6 +1,6 @@
 """Put each row's image into the leaves that the row shaped."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from mumi_gpu._forest import editing
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._methods.base import Changes, Edit, Method, Request
 from mumi_gpu._methods.local import out_of_bag
+from mumi_gpu._methods.local.out_of_bag import State
 from mumi_gpu._model import Model
 from mumi_gpu.kernels import Array, leaves
 
@@ -18,11 +19,6 @@ REACH_ROWS = 8.0
 # below.
 PENALTY_ROWS = 1.5
 _SAMPLE_ROWS = 8192
-
-
-class State(NamedTuple):
-    n_rows: int  # forgotten by this method
-    class_means: Array  # see `out_of_bag.blank_class_means`
 
 
 class Local(Method):
@@ -54,7 +50,7 @@ class Local(Method):
         weights = None if index.weights is None else index.weights[chosen]
         found = model.forest.find_leaves(rows.compared)
         estimate = out_of_bag.estimate(
-            model, *state, found, labels[chosen], weights, False, self.network
+            model, state, found, labels[chosen], weights, False, self.network
         )
         return state._replace(class_means=estimate.class_means)
 
@@ -70,7 +66,7 @@ class Local(Method):
     ) -> out_of_bag.Estimate:
         """Return the votes that out-of-bag trees would give the rows, whose leaves are `found`."""
         rows = found, request.host_labels, request.weights
-        return out_of_bag.estimate(model, *model.states[self.name], *rows, soft, self.network)
+        return out_of_bag.estimate(model, model.states[self.name], *rows, soft, self.network)
 
     def plan(self, model: Model, request: Request, settings: Any, journal: Journal) -> Edit:
         """Lower each row's vote to its out-of-bag estimate."""

@@ -52,6 +52,11 @@ class Network(NamedTuple):
 NetworkLoader: TypeAlias = Callable[[], Network]
 
 
+class State(NamedTuple):
+    n_rows: int  # forgotten by "local"
+    class_means: Array  # see `blank_class_means`
+
+
 class Estimate(NamedTuple):
     votes: Array  # for each row's own class, on the device
     class_means: Array  # with these rows blended in
@@ -90,9 +95,10 @@ def leaf_features_of(model: Model, leaves: Array, labels: Array, weights: Array 
 
 
 def update_class_means(
-    model: Model, n_masked: int, class_means: Array, leaf_features: Array, labels: Array
+    model: Model, state: State, leaf_features: Array, labels: Array
 ) -> tuple[Array, Array]:
     """Blend rows into their classes' means. Also return the weight that each class's rows got."""
+    n_masked, class_means = state
     device, n_rows = model.forest.device, float(model.tree_params.sampling.class_rows.sum())
     sums = features.sum_by_class(device, leaf_features, device.to_device(labels), len(class_means))
     forgotten = min(n_masked / max(n_rows, 1), MOST_FORGOTTEN)
@@ -110,8 +116,7 @@ def class_inputs(model: Model, class_means: Array, soft: bool) -> Array:
 
 def estimate(
     model: Model,
-    n_masked: int,
-    class_means: Array,
+    state: State,
     leaves: Array,
     labels: Array,
     weights: Array | None,
@@ -123,7 +128,7 @@ def estimate(
         leaf_features_of(model, leaves, labels, weights),
         device.to_device(labels),
     )
-    class_means, shares = update_class_means(model, n_masked, class_means, leaf_features, labels)
+    class_means, shares = update_class_means(model, state, leaf_features, labels)
     offsets = device.to_device(class_inputs(model, class_means, soft) @ network().first_for_class)
     first, _, second, last = device.constants(network)
     drops = features.run_network(device, leaf_features, on_device, first, offsets, second, last)

@@ -94,6 +94,9 @@ def _choose(model: Model, request: Request, index: LeafIndex, cell_size: int) ->
         to_device(rates * weights / in_bag),
     )
     rows = Leaving(request.rows.compared, request.labels, numbers, weights)
+    if n_rows > 1:  # so that the order of a request does not change its result
+        order = to_device(request.digests.argsort(kind="stable"))
+        rows = Leaving(*(part.take(order, axis=0) for part in rows))
     step = max(
         1, forest.device.working_bytes() // (forest.n_original * (64 + 16 * forest.n_classes))
     )

@@ -22,11 +22,13 @@ extern "C" __global__ void write_trees(i64 n_nodes, Node* nodes, float* counts, 
     const int* own_pairs = pairs + (offsets[tree] - tree) / 2;
     int slot = within < 0 ? tops[tree] : 2 * own_pairs[within >> 1] + (int)(within & 1);
     if (!left[node]) {
-        nodes[slot] = leaf_with(counts + slot * n_classes, new_counts + node * n_classes, n_classes);
+        nodes[slot] =
+            leaf_with(counts + slot * n_classes, new_counts + node * n_classes, n_classes);
         return;
     }
     int child = 2 * own_pairs[left[node] >> 1];
-    nodes[slot] = Node::split(shift, child - slot, feature[node], missing_right[node], thresholds[node]);
+    nodes[slot] =
+        Node::split(shift, child - slot, feature[node], missing_right[node], thresholds[node]);
     parents[child >> 1] = slot - child;
     for (int label = 0; label < n_classes; ++label) ((u32*)counts)[slot * n_classes + label] = 0;
     if (left_sizes) LeftSize(counts, slot, n_classes).set(left_sizes[node]);
@@ -124,7 +126,8 @@ extern "C" __global__ void merge_siblings(i64 n_leaves, Node* nodes, float* coun
             int slot = old_slots[3 * merge + side] = side < 2 ? 2 * pair + side : leaf;
             old_nodes[3 * merge + side] = read_shared(nodes + slot);
             for (int label = 0; label < n_classes; ++label)
-                ((u32*)old)[side * n_classes + label] = ((volatile u32*)counts)[slot * n_classes + label];
+                ((u32*)old)[side * n_classes + label] =
+                    ((volatile u32*)counts)[slot * n_classes + label];
         }
         float* merged = counts + leaf * n_classes;
         for (int label = 0; label < n_classes; ++label)

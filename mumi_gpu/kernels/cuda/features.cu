@@ -9,8 +9,7 @@
 // One thread a row, with its sums in registers. `leaves` is (n_trees, n_rows).
 extern "C" __global__ void __launch_bounds__(256, 1)
     pool_leaf_features(i64 n_rows, const float* counts, const int* leaves, const int* labels,
-                  const double* draws, double* leaf_features, i64 n_trees,
-                  i64 n_classes) {
+                       const double* draws, double* leaf_features, i64 n_trees, i64 n_classes) {
     i64 row = thread_index();
     if (row >= n_rows) return;
     int label = labels[row];

@@ -2,9 +2,9 @@
 //
 // A node's samples are a range of `order`. For each *column*, which is a feature with its missing
 // values sorted last or first, they are sorted and every threshold is scored. A thread takes RUN
-// samples, and a block's share is a *tile*. A node of one tile is grown by one block, of one warp if
-// that is enough. A larger one passes through stages with a block for each tile of each column, so
-// that it can use the whole card.
+// samples, and a block's share is a *tile*. A node of one tile is grown by one block, of one warp
+// if that is enough. A larger one passes through stages with a block for each tile of each column,
+// so that it can use the whole card.
 
 #define RUN 4
 #define LOWEST 0x00800000u
@@ -25,13 +25,13 @@ struct Split {
     int missing_right;
 };
 
-#define GROWER_PARAMETERS                                                                         \
+#define GROWER_PARAMETERS                                                                          \
     i64 n_threads, const u32 *X_encoded, const int *rows, const int *labels, const float *weights, \
-        const i64 *offsets, const int *sizes, i64 largest, const u64 *seeds,                      \
-        const int *max_depths, i64 max_features, i64 min_split, i64 min_leaf, double min_gain,    \
-        i64 entropy, i64 random_splits, int *n_nodes, int *order, int *left, int *feature,        \
-        bool *missing_right, float *threshold, float *counts, int *left_sizes, i64 n_trees,       \
-        i64 n_samples, i64 n_features, i64 n_classes, Task *queues, int *tiles, int *n_queued,    \
+        const i64 *offsets, const int *sizes, i64 largest, const u64 *seeds,                       \
+        const int *max_depths, i64 max_features, i64 min_split, i64 min_leaf, double min_gain,     \
+        i64 entropy, i64 random_splits, int *n_nodes, int *order, int *left, int *feature,         \
+        bool *missing_right, float *threshold, float *counts, int *left_sizes, i64 n_trees,        \
+        i64 n_samples, i64 n_features, i64 n_classes, Task *queues, int *tiles, int *n_queued,     \
         i64 small_size, i64 tile_size, i64 depth
 #define GROWER                                                                                    \
     Grower {                                                                                      \
@@ -218,7 +218,8 @@ struct Grower {
     __device__ bool may_split(Task task, const double* totals) const {
         int n_present = 0, n = task.hi - task.lo;
         for (int label = 0; label < n_classes; ++label) n_present += totals[label] > 0;
-        return n_present > 1 && n >= min_split && n / 2 >= min_leaf && depth < max_depths[task.tree];
+        return n_present > 1 && n >= min_split && n / 2 >= min_leaf &&
+               depth < max_depths[task.tree];
     }
 
     // Score the thresholds in the tile of a sorted column that begins at `first`. `before` has each
@@ -275,7 +276,8 @@ struct Grower {
             u32 lower = sorted[begin + i] >> 32, upper = sorted[begin + i + 1] >> 32;
             if (lower == upper || lower == LOWEST) continue;
             if (random_splits && !(lower <= cut && cut < upper)) continue;
-            double here = purity(left_terms[i], right_terms[i], n_left[i], total - n_left[i], entropy);
+            double here =
+                purity(left_terms[i], right_terms[i], n_left[i], total - n_left[i], entropy);
             if (here > score) score = here, size = begin + i + 1;
         }
         block.share_best(score, size);
@@ -290,7 +292,8 @@ struct Grower {
         for (int label = 0; label < n_classes; ++label)
             total += totals[label], terms += term(totals[label], entropy);
         double unsplit = entropy ? terms - term(total, true) : terms / total;
-        const bool splits = best.score > NO_SCORE && best.score - unsplit + 1e-9 * total >= min_gain;
+        const bool splits =
+            best.score > NO_SCORE && best.score - unsplit + 1e-9 * total >= min_gain;
         const i64 node = 2 * offsets[task.tree] + task.node;
         for (int label = threadIdx.x; label < n_classes; label += blockDim.x)
             counts[node * n_classes + label] = splits ? 0 : (float)totals[label];
@@ -322,12 +325,14 @@ struct Grower {
         __syncthreads();
         if (threadIdx.x < 2) {
             int& tally = block.tallies[threadIdx.x];
-            tally = threadIdx.x * split.n_left + (cursors ? atomicAdd(cursors + threadIdx.x, tally) : 0);
+            tally = threadIdx.x * split.n_left +
+                    (cursors ? atomicAdd(cursors + threadIdx.x, tally) : 0);
         }
         __syncthreads();
 #pragma unroll
         for (int i = 0; i < RUN; ++i)
-            if (own[i] >= 0) order[start_of(task) + block.tallies[places[i] & 1] + places[i] / 2] = own[i];
+            if (own[i] >= 0)
+                order[start_of(task) + block.tallies[places[i] & 1] + places[i] / 2] = own[i];
     }
 };
 
@@ -383,10 +388,9 @@ extern "C" __global__ void __launch_bounds__(512, 1) grow_nodes(GROWER_PARAMETER
 //     tile_sums  (most_columns, most_tiles, n_classes)
 //     splits     (most_columns, most_tiles), and then the best so far for each node
 //     old_order  (n_samples)
-#define TILED_PARAMETERS                                                                  \
-    GROWER_PARAMETERS, double *totals, int *flags, u64 *sorted, double *tile_sums,        \
-        Split *splits, int *old_order, i64 first_column, i64 n_columns, i64 most_columns, \
-        i64 step
+#define TILED_PARAMETERS                                                                          \
+    GROWER_PARAMETERS, double *totals, int *flags, u64 *sorted, double *tile_sums, Split *splits, \
+        int *old_order, i64 first_column, i64 n_columns, i64 most_columns, i64 step
 
 // One block's work in such a stage.
 struct Tile {
@@ -421,20 +425,21 @@ struct Tile {
     }
 };
 
-#define EACH_TILE(n_columns)                                                              \
-    const Grower grower = GROWER;                                                         \
-    const Block block(n_classes);                                                         \
-    for (int item = blockIdx.x; item < (n_columns) * grower.counters(depth)[TILES]; item += gridDim.x)
+#define EACH_TILE(n_columns)                                                        \
+    const Grower grower = GROWER;                                                   \
+    const Block block(n_classes);                                                   \
+    for (int item = blockIdx.x; item < (n_columns) * grower.counters(depth)[TILES]; \
+         item += gridDim.x)
 
-#define OPEN_COLUMN                                                                        \
-    const Tile tile(grower, item);                                                         \
+#define OPEN_COLUMN                                                                       \
+    const Tile tile(grower, item);                                                        \
     const int column = tile.feature_of(grower, totals, flags, first_column + tile.place); \
     const i64 cell = (i64)tile.place * grower.most_tiles() + tile.number
 
 #define SORTED(step) (sorted + ((step) % 2 * most_columns + tile.place) * n_samples + tile.start)
 
 extern "C" __global__ void __launch_bounds__(512, 1) survey_tiles(TILED_PARAMETERS) {
-    EACH_TILE (1) {
+    EACH_TILE(1) {
         const Tile tile(grower, item);
         const int* samples = order + tile.start + tile.first;
         block.clear(block.totals, n_classes);
@@ -459,7 +464,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) survey_tiles(TILED_PARAMETE
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1) sort_tiles(TILED_PARAMETERS) {
-    EACH_TILE (n_columns) {
+    EACH_TILE(n_columns) {
         OPEN_COLUMN;
         if (threadIdx.x == 0) splits[cell] = Split{NO_SCORE};
         if (column < 0) continue;
@@ -467,14 +472,15 @@ extern "C" __global__ void __launch_bounds__(512, 1) sort_tiles(TILED_PARAMETERS
         for (int i = threadIdx.x; i < tile.n; i += blockDim.x)
             block.entries[i] = grower.entry_of(samples[i], column, (first_column + tile.place) % 2);
         sort_entries(block.entries, tile.n);
-        for (int i = threadIdx.x; i < tile.n; i += blockDim.x) SORTED(0)[tile.first + i] = block.entries[i];
+        for (int i = threadIdx.x; i < tile.n; i += blockDim.x)
+            SORTED(0)[tile.first + i] = block.entries[i];
     }
 }
 
 // Merge neighbouring runs of 2^step tiles. Entries differ, so each finds its place by its rank in
 // the other run.
 extern "C" __global__ void __launch_bounds__(512, 1) merge_runs(TILED_PARAMETERS) {
-    EACH_TILE (n_columns) {
+    EACH_TILE(n_columns) {
         const Tile tile(grower, item);
         if (tile.feature_of(grower, totals, flags, first_column + tile.place) < 0) continue;
         const i64 n = tile.task.hi - tile.task.lo, run = tile_size << step;
@@ -489,7 +495,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) merge_runs(TILED_PARAMETERS
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1) sum_tiles(TILED_PARAMETERS) {
-    EACH_TILE (n_columns) {
+    EACH_TILE(n_columns) {
         OPEN_COLUMN;
         if (column < 0) continue;
         block.clear(block.totals, n_classes);
@@ -504,7 +510,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) sum_tiles(TILED_PARAMETERS)
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1) score_tiles(TILED_PARAMETERS) {
-    EACH_TILE (n_columns) {
+    EACH_TILE(n_columns) {
         OPEN_COLUMN;
         if (column < 0) continue;
         const int n_before = tile.first / (int)tile_size;
@@ -535,7 +541,8 @@ extern "C" __global__ void __launch_bounds__(512, 1) choose_splits(TILED_PARAMET
         double score = NO_SCORE;
         int cell = 0;
         for (int i = threadIdx.x; i < n_columns * n_tiles; i += blockDim.x) {
-            int here = i / n_tiles * grower.most_tiles() + grower.first_tiles(depth)[node] + i % n_tiles;
+            int here =
+                i / n_tiles * grower.most_tiles() + grower.first_tiles(depth)[node] + i % n_tiles;
             if (splits[here].score > score) score = splits[here].score, cell = here;
         }
         block.share_best(score, cell);
@@ -547,7 +554,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) choose_splits(TILED_PARAMET
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1) partition_tiles(TILED_PARAMETERS) {
-    EACH_TILE (1) {
+    EACH_TILE(1) {
         const Tile tile(grower, item);
         const Split split = splits[most_columns * grower.most_tiles() + tile.node];
         if (split.score == NO_SCORE) continue;

@@ -6,7 +6,7 @@
 // (n_trees, n_rows), and the others for each slot.
 #define SORT_PARAMETERS                                                                        \
     i64 n_items, const Node *nodes, float *counts, const int *parents, i64 shift,              \
-        const int *roots, const int *leaves, const int *draws, const int *rows, \
+        const int *roots, const int *leaves, const int *draws, const int *rows,                \
         const i64 *offsets, u32 *entries, i64 row_bits, int *cursors, i64 n_trees, i64 n_rows, \
         i64 n_classes
 
@@ -18,7 +18,8 @@ extern "C" __global__ void count_entries(SORT_PARAMETERS) {
 
 extern "C" __global__ void clear_left_sizes(SORT_PARAMETERS) {
     i64 slot = thread_index();
-    if (thread_index() < n_items && nodes[slot].is_split()) LeftSize(counts, slot, n_classes).set(0);
+    if (thread_index() < n_items && nodes[slot].is_split())
+        LeftSize(counts, slot, n_classes).set(0);
 }
 
 extern "C" __global__ void add_left_sizes(SORT_PARAMETERS) {
@@ -46,7 +47,8 @@ extern "C" __global__ void sort_by_leaf(SORT_PARAMETERS) {
     if (cell >= n_items) return;
     for (i64 n_draws = draws[cell]; n_draws > 0; n_draws -= most) {
         int place = atomicAdd(cursors + leaves[cell], 1);
-        entries[offsets[cell / n_rows] + place] = rows[cell % n_rows] | (min(n_draws, most) - 1) << row_bits;
+        entries[offsets[cell / n_rows] + place] = rows[cell % n_rows] | (min(n_draws, most) - 1)
+                                                                            << row_bits;
     }
 }
 

@@ -26,9 +26,10 @@ extern "C" __global__ void copy_leaves(i64 n_cells, const float* counts, const i
 
 // One thread a row in a tree. Rows that share a leaf write the same values.
 extern "C" __global__ void decrement_counts(i64 n_cells, const float* copies, const int* requested,
-                                       const int* slots, const int* labels, const double* rates,
-                                       const double* draw_weights, i64 least_draws, i64 seed,
-                                       float* decremented, bool* cleared, i64 n_rows, i64 n_classes) {
+                                            const int* slots, const int* labels,
+                                            const double* rates, const double* draw_weights,
+                                            i64 least_draws, i64 seed, float* decremented,
+                                            bool* cleared, i64 n_rows, i64 n_classes) {
     i64 cell = thread_index();
     if (cell >= n_cells) return;
     i64 first = slots[cell] * n_classes;
@@ -46,11 +47,12 @@ extern "C" __global__ void decrement_counts(i64 n_cells, const float* copies, co
 }
 
 // One thread a row. `order` (n_trees, n_rows) is scratch for the ranks of its leaves.
-extern "C" __global__ void propose_relabels(i64 n_rows, const float* decremented, const int* requested,
-                                        const int* slots, const int* labels, const double* targets,
-                                        i64 soft, const double* reaches, const double* penalties,
-                                        i64 seed, int* proposals, i64 n_trees, i64 n_classes,
-                                        i64* order) {
+extern "C" __global__ void propose_relabels(i64 n_rows, const float* decremented,
+                                            const int* requested, const int* slots,
+                                            const int* labels, const double* targets, i64 soft,
+                                            const double* reaches, const double* penalties,
+                                            i64 seed, int* proposals, i64 n_trees, i64 n_classes,
+                                            i64* order) {
     i64 row = thread_index();
     if (row >= n_rows) return;
     int label = labels[row];
@@ -66,8 +68,9 @@ extern "C" __global__ void propose_relabels(i64 n_rows, const float* decremented
             n_opposed += requested[slot * n_classes + other];
         i64 cost = __float_as_uint((float)(leaf.total + penalties[label] * n_opposed));
         i64 luck = scramble(seed, row * n_trees + tree) >> (32 + TREE_BITS);
-        order[tree * n_rows + row] =
-            gain > 0 && moved <= reaches[label] ? cost << 32 | luck << TREE_BITS | tree : NO_RELABEL;
+        order[tree * n_rows + row] = gain > 0 && moved <= reaches[label]
+                                         ? cost << 32 | luck << TREE_BITS | tree
+                                         : NO_RELABEL;
     }
     while (excess > 0) {
         i64 rank = NO_RELABEL;
@@ -80,9 +83,9 @@ extern "C" __global__ void propose_relabels(i64 n_rows, const float* decremented
         order[chosen * n_rows + row] = NO_RELABEL, excess -= gain;
         int new_label = n_classes == 2 ? 1 - label : -1;
         for (i64 step = 0; step < n_trees && new_label < 0; ++step)
-            new_label =
-                Summary(decremented, slots[(chosen + step) % n_trees * n_rows + row], label, n_classes)
-                    .rival_label;
+            new_label = Summary(decremented, slots[(chosen + step) % n_trees * n_rows + row], label,
+                                n_classes)
+                            .rival_label;
         if (new_label < 0) return;
         int luck = rank >> TREE_BITS & 127;
         atomicMax(proposals + slot, (luck << CLASS_BITS | label) << CLASS_BITS | new_label);
@@ -91,7 +94,7 @@ extern "C" __global__ void propose_relabels(i64 n_rows, const float* decremented
 
 // One thread a slot.
 extern "C" __global__ void relabel_leaves(i64 n_slots, float* counts, const int* proposals,
-                                       const double* draw_weights, i64 soft, i64 n_classes) {
+                                          const double* draw_weights, i64 soft, i64 n_classes) {
     i64 slot = thread_index();
     if (slot >= n_slots || proposals[slot] < 0) return;
     int mask = (1 << CLASS_BITS) - 1, from = proposals[slot] >> CLASS_BITS & mask,
@@ -102,7 +105,8 @@ extern "C" __global__ void relabel_leaves(i64 n_slots, float* counts, const int*
         counts[to] = (float)(counts[to] + given * draw_weights[to]);
     } else {
         kept = rint(counts[to] / draw_weights[from]) * draw_weights[from];
-        counts[to] = (float)(fmax(given, floor(kept / draw_weights[to] + 1.001)) * draw_weights[to]);
+        counts[to] =
+            (float)(fmax(given, floor(kept / draw_weights[to] + 1.001)) * draw_weights[to]);
     }
     counts[from] = (float)kept;
 }

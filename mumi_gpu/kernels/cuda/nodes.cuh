@@ -19,7 +19,8 @@ struct alignas(2 * sizeof(Word)) Node {
         return Node{(Word)(SignedWord)(LEAF | winner | (mixed ? MIXED : 0)), 0};
     }
     __device__ static Node split(int shift, int offset, int feature, bool missing_right, Key key) {
-        return Node{(Word)key, (Word)(SignedWord)offset << shift | missing_right << (shift - 1) | feature};
+        return Node{(Word)key,
+                    (Word)(SignedWord)offset << shift | missing_right << (shift - 1) | feature};
     }
     __device__ bool is_split() const { return link; }
     __device__ int left_offset(int shift) const { return (int)((SignedWord)link >> shift); }
@@ -50,8 +51,11 @@ __device__ inline Node leaf_with(float* counts, const float* source, i64 n_class
     return Node::leaf(winner, n_present > 1);
 }
 
-// These three are for nodes that other blocks change during the launch, so they bypass the L1 cache.
-__device__ inline Node read_shared(const volatile Node* node) { return Node{node->first, node->link}; }
+// These three are for nodes that other blocks change during the launch, so they bypass the L1
+// cache.
+__device__ inline Node read_shared(const volatile Node* node) {
+    return Node{node->first, node->link};
+}
 
 __device__ inline bool is_pure_pair(const volatile Node* pair) {
     Word first = pair[0].first;

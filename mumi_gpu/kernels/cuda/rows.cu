@@ -11,8 +11,8 @@ __device__ inline double as_double(double value) { return value; }
 #endif
 
 // One thread a cell of keys (n_rows, n_features). With by_column, values is (n_features, n_rows).
-extern "C" __global__ void encode_rows(i64 n_cells, const Value* values, i64 by_column, Key* X_encoded,
-                                       int* overflow, i64 n_rows, i64 n_features) {
+extern "C" __global__ void encode_rows(i64 n_cells, const Value* values, i64 by_column,
+                                       Key* X_encoded, int* overflow, i64 n_rows, i64 n_features) {
     i64 cell = thread_index();
     if (cell >= n_cells) return;
     Value value = values[by_column ? cell % n_features * n_rows + cell / n_features : cell];
@@ -22,7 +22,8 @@ extern "C" __global__ void encode_rows(i64 n_cells, const Value* values, i64 by_
 }
 
 // One thread a row.
-extern "C" __global__ void hash_rows(i64 n_rows, const u32* X_encoded, u64* hashes, i64 n_features) {
+extern "C" __global__ void hash_rows(i64 n_rows, const u32* X_encoded, u64* hashes,
+                                     i64 n_features) {
     i64 row = thread_index();
     if (row >= n_rows) return;
     u64 total = 0;

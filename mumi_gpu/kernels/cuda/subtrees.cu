@@ -7,34 +7,41 @@ struct Subtree {
 __device__ inline double gini_gain(const double* inside, const double* outside, int n_classes,
                                    int own, double removed) {
     double n_inside = -removed, n_outside = 0, gain = 0;
-    for (int label = 0; label < n_classes; ++label) n_inside += inside[label], n_outside += outside[label];
+    for (int label = 0; label < n_classes; ++label)
+        n_inside += inside[label], n_outside += outside[label];
     if (n_inside <= 0) return 0;
     for (int label = 0; label < n_classes; ++label) {
-        double gap = (inside[label] - removed * (label == own)) / n_inside - outside[label] / n_outside;
+        double gap =
+            (inside[label] - removed * (label == own)) / n_inside - outside[label] / n_outside;
         gain += gap * gap;
     }
     return gain * (n_inside * n_outside / (n_inside + n_outside));
 }
 
 // One thread a row in a tree. `sums` (n_cells, 2, n_classes) is scratch.
-extern "C" __global__ void choose_subtrees(
-    i64 n_cells, const Node* nodes, const float* counts, const int* parents, i64 shift,
-    const int* roots, const i64* offsets, const u32* entries, i64 row_bits, const int* stored_labels,
-    const Key* X_encoded, const int* labels, const int* numbers, const double* weights,
-    double least_size, double chance_per_gain, i64 most_leaves, i64 min_leaf, i64 seed,
-    Subtree* chosen, i64 n_stored, i64 n_rows, i64 n_features, i64 n_classes, double* sums) {
+extern "C" __global__ void choose_subtrees(i64 n_cells, const Node* nodes, const float* counts,
+                                           const int* parents, i64 shift, const int* roots,
+                                           const i64* offsets, const u32* entries, i64 row_bits,
+                                           const int* stored_labels, const Key* X_encoded,
+                                           const int* labels, const int* numbers,
+                                           const double* weights, double least_size,
+                                           double chance_per_gain, i64 most_leaves, i64 min_leaf,
+                                           i64 seed, Subtree* chosen, i64 n_stored, i64 n_rows,
+                                           i64 n_features, i64 n_classes, double* sums) {
     const i64 cell = thread_index(), tree = cell / n_rows, row = cell % n_rows;
     if (cell >= n_cells) return;
     auto step = [&](Subtree node) {
         i64 child = node.slot + nodes[node.slot].step(shift, X_encoded + row * n_features);
         i64 middle = node.lo + LeftSize(counts, node.slot, n_classes).get();
-        return Subtree{child, node.depth + 1, child & 1 ? middle : node.lo, child & 1 ? node.hi : middle};
+        return Subtree{child, node.depth + 1, child & 1 ? middle : node.lo,
+                       child & 1 ? node.hi : middle};
     };
     // Add up the first leaves under a node, and return how many there were.
     auto add_leaves = [&](int top, double* totals) {
         for (int slot = top, n_leaves = 1;; ++slot, ++n_leaves) {
             while (nodes[slot].is_split()) slot += nodes[slot].left_offset(shift);
-            for (int label = 0; label < n_classes; ++label) totals[label] += counts[slot * n_classes + label];
+            for (int label = 0; label < n_classes; ++label)
+                totals[label] += counts[slot * n_classes + label];
             while (slot != top && slot & 1) slot = parent_of(parents, slot);
             if (slot == top || n_leaves == most_leaves) return n_leaves;
         }
@@ -42,7 +49,8 @@ extern "C" __global__ void choose_subtrees(
 
     Subtree node{roots[tree], 0, offsets[tree], offsets[tree + 1]}, leaf = node;
     while (nodes[leaf.slot].is_split()) leaf = step(leaf);
-    while (numbers && leaf.lo < leaf.hi && row_of(entries[leaf.lo], row_bits) != numbers[row]) ++leaf.lo;
+    while (numbers && leaf.lo < leaf.hi && row_of(entries[leaf.lo], row_bits) != numbers[row])
+        ++leaf.lo;
     if (numbers && leaf.lo == leaf.hi) {
         chosen[cell].slot = -1;
         return;
@@ -50,10 +58,12 @@ extern "C" __global__ void choose_subtrees(
 
     const u64 own_seed = scramble(seed, cell);
     double *inside = sums + 2 * cell * n_classes, *outside = inside + n_classes;
-    for (int label = 0; label < n_classes; ++label) inside[label] = counts[leaf.slot * n_classes + label];
+    for (int label = 0; label < n_classes; ++label)
+        inside[label] = counts[leaf.slot * n_classes + label];
     const double removed = fmin(weights[row], inside[labels[row]]);
     int rejected = leaf.depth;
-    for (int slot = leaf.slot, depth = leaf.depth, n_leaves = 1; depth && removed > 0 && n_leaves < most_leaves;) {
+    for (int slot = leaf.slot, depth = leaf.depth, n_leaves = 1;
+         depth && removed > 0 && n_leaves < most_leaves;) {
         for (int label = 0; label < n_classes; ++label) outside[label] = 0;
         n_leaves += add_leaves(slot ^ 1, outside);
         slot = parent_of(parents, slot), --depth;

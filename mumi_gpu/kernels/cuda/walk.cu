@@ -60,8 +60,8 @@ __device__ inline void descend(const Node* __restrict__ nodes, int shift, const 
 // One thread a cell of leaves (n_trees, n_rows): requests are small, and this gives them most
 // threads.
 extern "C" __global__ void find_leaves(i64 n_cells, const Node* __restrict__ nodes, i64 shift,
-                                       const int* roots, const Key* X_encoded, int* leaves, i64 n_rows,
-                                       i64 n_features) {
+                                       const int* roots, const Key* X_encoded, int* leaves,
+                                       i64 n_rows, i64 n_features) {
     i64 cell = thread_index();
     if (cell >= n_cells) return;
     const Key* row = X_encoded + cell % n_rows * n_features;
@@ -85,9 +85,10 @@ extern "C" __global__ void find_leaves(i64 n_cells, const Node* __restrict__ nod
 extern "C" __global__ void __launch_bounds__(256, 3)
     tally_votes(i64 n_rows, const Node* __restrict__ nodes, i64 shift, const int* roots,
                 const Key* X_encoded, const float* __restrict__ counts,
-                const double* __restrict__ weights, const double* __restrict__ cast_before, i64 soft, i64 early_exit, double* shares,
-                int* winners, i64 n_trees, i64 n_features, i64 n_classes, i64 first_tree,
-                i64 last_tree, const int* open_rows, int* next_rows, int* n_open) {
+                const double* __restrict__ weights, const double* __restrict__ cast_before,
+                i64 soft, i64 early_exit, double* shares, int* winners, i64 n_trees, i64 n_features,
+                i64 n_classes, i64 first_tree, i64 last_tree, const int* open_rows, int* next_rows,
+                int* n_open) {
     i64 first = (i64)blockIdx.x * blockDim.x, n = open_rows ? n_open[0] : n_rows;
     if (first >= n) return;
     Row row = load_rows(X_encoded, n_features, open_rows ? open_rows + first : nullptr, first,

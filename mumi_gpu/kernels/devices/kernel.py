@@ -6,7 +6,7 @@ from functools import cached_property
 from inspect import signature
 from typing import Any, TypeAlias
 
-Work: TypeAlias = tuple[int, int, int]
+Work: TypeAlias = tuple[int, ...]
 """Items that the CPU's threads share, GPU threads per item, and rough CPU nanoseconds for each."""
 
 
