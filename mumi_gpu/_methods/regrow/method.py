@@ -79,15 +79,13 @@ def _store(model: Model) -> RowStore:
 
 def _choose(model: Model, request: Request, index: LeafIndex, cell_size: int) -> Subtrees:
     forest, sampling, n_rows = model.forest, model.tree_params.sampling, len(request.digests)
-    # The index has only drawn rows, so a subtree spans more rows when trees draw fewer.
-    size = cell_size * (-math.expm1(-1) if sampling.bootstrap else 1.0)
     rates, weights = sampling.for_rows(request.host_labels, request.weights)
     in_bag = -np.expm1(-np.maximum(rates, 1e-9)) if index.draws_are_known else np.ones(n_rows)
     if (
-        in_bag.sum() * size > 2 * index.offsets[-1] / forest.n_original
+        in_bag.sum() * cell_size > 2 * index.offsets[-1] / forest.n_original
     ):  # they would cover the trees
         return index.roots(forest)
-    rule = Reach(size, _CHANCE_PER_GAIN, _MOST_LEAVES, model.tree_params.rule.min_leaf)
+    rule = Reach(float(cell_size), _CHANCE_PER_GAIN, _MOST_LEAVES, model.tree_params.rule.min_leaf)
     to_device = forest.device.to_device
     numbers, weights = (
         to_device(request.numbers.astype(np.int32)),
