@@ -45,8 +45,8 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         mean vote down to that of unseen rows.
     image_weight : float, default=1.0
         The vote of each new image tree, where an original tree has 1.
-    cell_size : int, default=256
-        The fewest remaining rows in a subtree that ``"regrow"`` replaces. Larger is slower and
+    cell_size : int, default=200
+        About how many drawn rows a subtree that ``"regrow"`` replaces has. Larger is slower and
         closer to retraining, which it equals at the size of the training set.
     voting : {"hard", "soft"}, default="hard"
         Whether a tree votes for its leaf's largest class, or splits its vote by the leaf's counts.
@@ -86,7 +86,7 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         method: str = "auto",
         n_image_trees: int | str = "auto",
         image_weight: float = 1.0,
-        cell_size: int = 256,
+        cell_size: int = 200,
         voting: str = "hard",
         device: str = "auto",
     ) -> None:
@@ -150,7 +150,7 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         method: str = "auto",
         n_image_trees: int | str = "auto",
         image_weight: float = 1.0,
-        cell_size: int = 256,
+        cell_size: int = 200,
         voting: str = "soft",
         device: str = "auto",
         random_state: int | np.random.RandomState | None = None,

@@ -51,5 +51,5 @@ def choose_subtrees(
     """Return (n_trees, n_rows, 4): each subtree's slot or -1, depth, and range of entries."""
     chosen = device.xp.empty((len(trees.roots), len(rows.labels), 4), np.int64)
     args = trees.shift, trees.roots, offsets, *entries, stored_labels, *rows, reach, seed, chosen
-    device.run(CHOOSE_SUBTREES, (*chosen.shape[:2], 3000), *forest, *args)
+    device.run(CHOOSE_SUBTREES, (*chosen.shape[:2], 6000), *forest, *args)
     return chosen

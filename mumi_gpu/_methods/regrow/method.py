@@ -23,8 +23,8 @@ from mumi_gpu._training.bags import index_rows
 from mumi_gpu.kernels import Array
 from mumi_gpu.kernels.subtrees import Leaving, Reach
 
-# A split is regrown with this chance for each unit of its gain that it owed to the row.
-_CHANCE_PER_GAIN = 2.0
+# See `Reach`. These and the default `cell_size` were set with the shadow test on Higgs rows.
+_CHANCE_PER_GAIN = 2.5
 _MOST_LEAVES = 160
 _LEAST_PER_BATCH = 4
 

@@ -148,7 +148,7 @@ def choose_subtrees(
                 own_seed,
                 sums,
             )
-            size = reach.size / math.sqrt(math.sqrt(1 - uniform(own_seed, 0)))
+            size = reach.size / math.sqrt(1 - uniform(own_seed, 0))
             while node[1] < rejected and node[3] - node[2] > size:
                 child = _step(words, shift, counts, X_encoded[row], node)
                 n_remaining, place = 0, child[2]

@@ -73,7 +73,7 @@ extern "C" __global__ void choose_subtrees(i64 n_cells, const Node* nodes, const
         for (int label = 0; label < n_classes; ++label) inside[label] += outside[label];
     }
 
-    const double size = least_size / sqrt(sqrt(1 - uniform(own_seed, 0)));
+    const double size = least_size / sqrt(1 - uniform(own_seed, 0));
     while (node.depth < rejected && node.hi - node.lo > size) {
         const Subtree child = step(node);
         i64 n_remaining = 0;
