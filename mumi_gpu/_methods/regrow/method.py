@@ -1,6 +1,5 @@
 """Replace the subtrees around the forgotten rows with ones grown on the remaining rows."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise

@@ -63,13 +63,6 @@ __device__ inline double portable_log2(double value) {
     return exponent + ratio * series * 2.8853900817779268;
 }
 
-// An entry of the leaf index has its row in its low bits.
-__device__ inline i64 row_of(u32 entry, int row_bits) { return entry & ((1ll << row_bits) - 1); }
-
-__device__ inline bool remains(i64 row, const int* labels, i64 n_rows) {
-    return row < n_rows && labels[row] >= 0;
-}
-
 // Return how many of `n` sorted values are below `value`.
 template <class T, class V>
 __device__ inline i64 count_below(const T* sorted, i64 n, V value) {

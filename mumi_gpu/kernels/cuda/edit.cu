@@ -1,5 +1,7 @@
 // Write, list, blank and merge the nodes of a forest.
 
+#include "nodes.cuh"
+
 // One thread a leaf.
 extern "C" __global__ void store_leaves(i64 n_items, Node* nodes, float* counts, const int* slots,
                                         const float* new_counts, i64 n_classes) {

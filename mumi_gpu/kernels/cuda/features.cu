@@ -1,5 +1,7 @@
 // What its leaves tell about a training row.
 
+#include "summary.cuh"
+
 #define N_LEAF_FEATURES 26
 #define N_POOLED (N_LEAF_FEATURES - 3)
 #define INNER 64

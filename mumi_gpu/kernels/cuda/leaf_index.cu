@@ -1,5 +1,8 @@
 // Build, read and update the leaf index.
 
+#include "nodes.cuh"
+#include "entries.cuh"
+
 #define VACANT 0xFFFFFFFFu
 
 // A counting sort in five stages. The first and last have a thread for each cell of `draws`

@@ -3,6 +3,8 @@
 // `slots` is (n_trees, n_rows), so neighbouring threads, which take neighbouring rows, read it
 // together.
 
+#include "summary.cuh"
+
 #define TREE_BITS 20
 #define CLASS_BITS 12
 #define NO_RELABEL 0x7FFFFFFFFFFFFFFFll

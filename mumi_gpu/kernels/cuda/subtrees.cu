@@ -1,5 +1,8 @@
 // Choose the subtree that must be regrown for a row to leave a tree. cpu/subtrees.py has the rule.
 
+#include "nodes.cuh"
+#include "entries.cuh"
+
 struct Subtree {
     i64 slot, depth, lo, hi;
 };

@@ -5,6 +5,8 @@
 //     memory.
 // REGISTER_CLASSES: how many vote sums a thread keeps in registers; with 0 they stay in `shares`.
 
+#include "nodes.cuh"
+
 #ifndef TILED
 #define TILED 0
 #endif

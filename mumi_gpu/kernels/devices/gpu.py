@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -45,8 +46,9 @@ def gpu_problem() -> str | None:
 def kernel_source(file: str, **macros: int) -> str:
     """Return all the text to compile. CuPy's disk cache would not notice a change in an include."""
     folder = resources.files("mumi_gpu.kernels") / "cuda"
-    texts = [(folder / name).read_text() for name in ("common.cuh", "nodes.cuh", f"{file}.cu")]
-    return "".join([*(f"#define {name} {value}\n" for name, value in macros.items()), *texts])
+    defines = "".join(f"#define {name} {value}\n" for name, value in macros.items())
+    text = '#include "common.cuh"\n' + (folder / f"{file}.cu").read_text()
+    return defines + re.sub(r'#include "(.+)"', lambda found: (folder / found[1]).read_text(), text)
 
 
 class _Card:
