@@ -1,7 +1,9 @@
 """Check what users give for each row: its label, its weight and its id."""
 
+import decimal
 import numbers
 import re
+import uuid
 from typing import Any
 
 import numpy as np
@@ -125,20 +127,24 @@ def _exact_below(real: Any) -> float:
 
 def _plain_id(value: Any, position: int) -> int | str:
     if isinstance(value, bytes):
-        value = value.decode()
+        value = value.decode(errors="backslashreplace")
     if isinstance(value, str):
         if not _INTEGER.fullmatch(value):
             return str(value)
-    elif isinstance(value, bool | np.bool_) or pd.isna(value):
+    elif isinstance(value, uuid.UUID | decimal.Decimal):
+        return _plain_id(str(value), position)
+    elif (
+        isinstance(value, bool | np.timedelta64)
+        or not isinstance(value, numbers.Real)
+        or pd.isna(value)
+    ):
         raise ValueError(f"ids must be numbers or text, got {value!r} at position {position}.")
-    elif isinstance(value, float | np.floating):
+    elif not isinstance(value, numbers.Integral):
         if abs(float(value)) >= _exact_below(type(value)):
             raise ValueError(
                 f"ids has {value!r} at position {position}, a float too large to tell neighbouring "
                 "ids apart. Read the ids as integers or text."
             )
         if value % 1:
-            return str(value)
-    elif not isinstance(value, numbers.Integral):
-        return _plain_id(str(value), position)  # as for a UUID
+            return str(float(value))
     return int(value) % 2**64 if -(2**63) <= int(value) < 2**64 else str(value)

@@ -34,36 +34,24 @@ class FittedForest(BaseEstimator):
     _lock: ReadWriteLock
 
     def __getstate__(self) -> dict[str, Any]:
-        if "_model" not in vars(self):
-            return dict(super().__getstate__())
-        with self._lock.planning:
-            fields = dict(super().__getstate__(), _model=state.flatten(self._model))
-        del fields["_lock"]
+        fields = dict(super().__getstate__())
+        if "_model" in fields:
+            del fields["_lock"]
+            fields["_model"] = _ModelOf(self)
         return fields
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         super().__setstate__(fields)
-        if "_model" in fields:
+        model: Any = fields.get("_model")
+        if isinstance(model, _ModelOf):  # from copy.copy; two locks must not guard one model
+            model = model.__deepcopy__({})
+        elif model is not None and not isinstance(model, Model):
+            header, arrays, classes = (*model, self.classes_)[:3]  # format 1 has only two
             on_cpu = self.device == "cpu" or gpu_problem() is not None
-            device, (header, arrays) = (
-                select_device("cpu" if on_cpu else "gpu", self.n_jobs),
-                fields["_model"],
-            )
-            self._model = state.restore(
-                header | {"trainer": self.trainer_}, arrays, self.classes_, device
-            )
-            self._lock = ReadWriteLock()
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Unlike a pickle, this stays in memory, and so keeps the rows."""
-        duplicate = memo[id(self)] = object.__new__(type(self))
-        if "_model" not in vars(self):
-            duplicate.__dict__.update(copy.deepcopy(vars(self), memo))
-            return duplicate
-        with self._lock.planning, self._model.forest.device.active():
-            memo[id(self._lock)] = ReadWriteLock()
-            duplicate.__dict__.update(copy.deepcopy(vars(self), memo))
-        return duplicate
+            device = select_device("cpu" if on_cpu else "gpu", self.n_jobs)
+            model = state.restore(header | {"trainer": self.trainer_}, arrays, classes, device)
+        if model is not None:
+            self._set_fitted(model, self.trainer_, fields.get("feature_names_in_"))
 
     def _set_fitted(self, model: Model, trainer: str, feature_names: Array | None) -> Self:
         self.__dict__.pop("feature_names_in_", None)
@@ -119,3 +107,22 @@ class FittedForest(BaseEstimator):
         if names is not None or table.shape[1] != self.n_features_in_ or hasattr(table, "columns"):
             validate_data(self, header_of(table), reset=False, skip_check_array=True)
         return table
+
+
+class _ModelOf:
+    """An estimator's model on its way into a pickle, without its rows, or into a copy, with them.
+
+    A ``__deepcopy__`` on the estimator would do, but wrappers that forward attributes take it over.
+    """
+
+    def __init__(self, estimator: FittedForest) -> None:
+        self.estimator = estimator
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self.estimator._lock.planning:
+            model = self.estimator._model
+            return tuple, ([*state.flatten(model), model.classes],)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Model:
+        with self.estimator._lock.planning, self.estimator._model.forest.device.active():
+            return copy.deepcopy(self.estimator._model, memo)

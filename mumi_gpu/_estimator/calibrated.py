@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.frozen import FrozenEstimator
 
 from mumi_gpu._data.vectors import as_ids, digest_ids
 from mumi_gpu._estimator import picking, requests
@@ -24,8 +25,8 @@ class MUMICalibratedClassifierCV(CalibratedClassifierCV):
         """
         check("errors", errors)
         started, ids = time.perf_counter(), as_ids(ids)
-        forests = [final_forest(member.estimator) for member in self.calibrated_classifiers_]
-        forests.sort(key=lambda forest: id(forest._lock))  # the order in which a fork locks them
+        # Once each, and in the order in which a fork locks them.
+        forests = sorted(set(forests_in(self)), key=lambda forest: id(forest._lock))
         digests = digest_ids(ids)
         unknown = np.all(
             [picking.find_ids(forest._fitted(), digests)[1] for forest in forests], axis=0
@@ -57,14 +58,13 @@ class MUMICalibratedClassifierCV(CalibratedClassifierCV):
         return forget_from(0, [])
 
 
-def final_forest(estimator: Any) -> Any:
-    """Return what stands at the end of nested pipelines, searches and frozen estimators."""
-    if type(estimator).__name__ == "FrozenEstimator":
-        return final_forest(estimator.estimator)
+def forests_in(estimator: Any) -> list[Any]:
+    """Return what stands at the ends of nested pipelines, searches and calibrated classifiers."""
+    if isinstance(estimator, FrozenEstimator):
+        return forests_in(estimator.estimator)
     if hasattr(estimator, "steps"):
-        return final_forest(estimator.steps[-1][1])
-    return (
-        final_forest(estimator.best_estimator_)
-        if hasattr(estimator, "best_estimator_")
-        else estimator
-    )
+        return forests_in(estimator.steps[-1][1])
+    if hasattr(estimator, "best_estimator_"):
+        return forests_in(estimator.best_estimator_)
+    members = getattr(estimator, "calibrated_classifiers_", ())
+    return [forest for member in members for forest in forests_in(member.estimator)] or [estimator]

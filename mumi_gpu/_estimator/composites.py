@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from mumi_gpu._data.tables import is_dask
 from mumi_gpu._data.vectors import as_ids, as_labels, as_weights
-from mumi_gpu._estimator.calibrated import MUMICalibratedClassifierCV, final_forest
+from mumi_gpu._estimator.calibrated import MUMICalibratedClassifierCV, forests_in
 from mumi_gpu._estimator.classifier import MUMIForestClassifier
 from mumi_gpu._estimator.picking import by_value
 
@@ -83,23 +83,31 @@ class _Adoption:
         self.replacements: dict[int, Any] = {}
         self.calibrated: list[Any] = []
 
-    def visit(self, estimator: Any, rows: _Rows, own_rows_only: bool = False) -> None:
+    def visit(self, estimator: Any, rows: _Rows, uses: Any = None) -> None:
+        """With `uses`, a model of ours picks its own rows out, and counts them there."""
         if isinstance(estimator, FrozenEstimator):
-            self.visit(estimator.estimator, rows, own_rows_only)
+            self.visit(estimator.estimator, rows, uses)
         elif isinstance(estimator, Pipeline):
-            self._visit_pipeline(estimator, rows, own_rows_only)
+            self._visit_pipeline(estimator, rows, uses)
         elif isinstance(estimator, CalibratedClassifierCV):
-            self._visit_calibrated(estimator, rows)
+            self._visit_calibrated(estimator, rows, uses)
         elif hasattr(estimator, "refit") and hasattr(estimator, "cv"):
             check_is_fitted(estimator)
             if not hasattr(estimator, "best_estimator_"):
                 raise ValueError("This search has no forest to adopt, since it has refit=False.")
-            self.visit(estimator.best_estimator_, rows, own_rows_only)
-            self._drop_fitted_template(estimator)
+            self.visit(estimator.best_estimator_, rows, uses)
+            candidates = (
+                value for params in estimator.cv_results_["params"] for value in params.values()
+            )
+            self._unfit(estimator.estimator, *candidates)
+            for column in filter(np.ma.isMaskedArray, estimator.cv_results_.values()):
+                # A masked array's own copy would share the candidates.
+                values = copy.deepcopy(column.data, self.replacements)
+                self.replacements[id(column)] = np.ma.array(values, mask=column.mask.copy())
         else:
-            self.replacements[id(estimator)] = self._adopted(estimator, rows, own_rows_only)
+            self.replacements[id(estimator)] = self._adopted(estimator, rows, uses)
 
-    def _adopted(self, forest: Any, rows: _Rows, own_rows_only: bool) -> MUMIForestClassifier:
+    def _adopted(self, forest: Any, rows: _Rows, uses: Any) -> MUMIForestClassifier:
         if not isinstance(forest, MUMIForestClassifier):
             return MUMIForestClassifier.from_forest(
                 forest,
@@ -110,13 +118,18 @@ class _Adoption:
                 **self.settings,
             )
         model = copy.deepcopy(forest).set_params(**self.settings)
-        if own_rows_only:
-            table = model._table(rows.X)
-            found = model._read(lambda state: by_value(state, table, rows.y, "ignore").numbers)
-            rows = rows.take(np.flatnonzero(found >= 0))
+        if uses is not None:
+            # Equal rows are interchangeable, so each goes to the forests as often as the others.
+            order = np.argsort(uses, kind="stable")
+            table, labels = model._table(_safe_indexing(rows.X, order)), rows.y[order]
+            own = order[
+                model._read(lambda state: by_value(state, table, labels, "ignore").numbers) >= 0
+            ]
+            uses[own] += 1
+            rows = rows._replace(sample_weight=None).take(own)
         return model.attach(rows.X, rows.y, ids=rows.ids, sample_weight=rows.sample_weight)
 
-    def _visit_pipeline(self, pipeline: Any, rows: _Rows, own_rows_only: bool) -> None:
+    def _visit_pipeline(self, pipeline: Any, rows: _Rows, uses: Any) -> None:
         X, steps = (
             rows.X,
             [step for step in pipeline.steps[:-1] if step[1] not in (None, "passthrough")],
@@ -131,7 +144,7 @@ class _Adoption:
         for _, step in steps:
             X = step.transform(X)
         try:
-            self.visit(pipeline.steps[-1][1], rows._replace(X=X), own_rows_only)
+            self.visit(pipeline.steps[-1][1], rows._replace(X=X), uses)
         except ValueError as error:
             if "TargetEncoder" not in {
                 type(value).__name__ for value in pipeline.get_params().values()
@@ -143,14 +156,16 @@ class _Adoption:
                 "transform."
             ) from error
 
-    def _visit_calibrated(self, calibrated: Any, rows: _Rows) -> None:
+    def _visit_calibrated(self, calibrated: Any, rows: _Rows, uses: Any) -> None:
         check_is_fitted(calibrated)
         members = [member.estimator for member in calibrated.calibrated_classifiers_]
-        if len(members) == 1 and not (calibrated.ensemble is True and calibrated.cv != "prefit"):
-            self.visit(members[0], rows)
-        elif isinstance(final_forest(members[0]), MUMIForestClassifier):
+        prefit = isinstance(members[0], FrozenEstimator) or calibrated.cv == "prefit"
+        if prefit or (len(members) == 1 and calibrated.ensemble is False):
+            self.visit(members[0], rows, uses)
+        elif isinstance(forests_in(calibrated)[0], MUMIForestClassifier):
+            uses = np.zeros(len(rows.y), int) if uses is None else uses
             for member in members:  # rows may have gone, so the folds cannot be drawn again
-                self.visit(member, rows, own_rows_only=True)
+                self.visit(member, rows, uses)
         else:
             folds = check_cv(calibrated.cv, rows.y, classifier=True).split(
                 rows.X, rows.y, self.groups
@@ -164,11 +179,11 @@ class _Adoption:
                     "they must be in the order of training, and a cv that shuffles needs an int as "
                     "its random_state."
                 ) from error
-        self._drop_fitted_template(calibrated)
+        self._unfit(calibrated.estimator)
         self.calibrated.append(calibrated)
 
-    def _drop_fitted_template(self, wrapper: Any) -> None:
-        """The estimator that was passed in to be cloned may itself have been fitted on the rows."""
-        template = wrapper.estimator
-        if id(final_forest(template)) not in self.replacements:
-            self.replacements[id(template)] = clone(template)
+    def _unfit(self, *templates: Any) -> None:
+        """An estimator that was passed in to be cloned may itself have been fitted on the rows."""
+        for template in templates:
+            if hasattr(template, "fit") and id(forests_in(template)[0]) not in self.replacements:
+                self.replacements[id(template)] = clone(template)

@@ -67,7 +67,7 @@ def train_model(
             _build_forest(source, device),
             _params_for(source, settings, store, supplied),
         )
-        _keep_replay(source, forest, store, params, n_trees=3)
+        _keep_replay(source, forest, store, params, most=3)
     return source, _assemble(source, forest, params, store, seed())
 
 
@@ -154,11 +154,9 @@ def _params_for(
 
 
 def _keep_replay(
-    source: Source, forest: Forest, store: RowStore, params: TreeParams, n_trees: int
+    source: Source, forest: Forest, store: RowStore, params: TreeParams, most: int | None
 ) -> bool:
-    if source.replay and verification.replays(
-        forest, store, params.sampling, source.replay, n_trees
-    ):
+    if source.replay and verification.replays(forest, store, params.sampling, source.replay, most):
         store.replay = source.replay
     return store.replay is not None
 
@@ -168,12 +166,13 @@ def _verified_params(
 ) -> TreeParams:
     """Raise unless the rows are the forest's, and give them the weights that it kept if it can."""
     labels, kept = store.host_labels(), source.row_weights
-    n_trees = forest.n_original if source.warm_start else 8
     if supplied.weights is None and kept is not None:
         # They are in the order of training, which only an exact match of the counts can confirm.
         store.index.weights = relative_weights(kept, labels)
     params = _params_for(source, settings, store, supplied)
-    if _keep_replay(source, forest, store, params, n_trees):
+    if _keep_replay(
+        source, forest, store, params, None if source.warm_start else forest.n_original
+    ):
         if source.replay is not None and source.replay.chances is not None:
             _check_chances(source.replay.chances, store, labels)
         return params
@@ -182,18 +181,22 @@ def _verified_params(
         params = _params_for(source, settings, store, supplied)
     # Before 1.8, scikit-learn's trees do not send all their own rows with NaN where they counted
     # them.
-    lenient = source.leaf_rows is not None and trainers.SKLEARN_VERSION < (1, 8) and store.has_nan()
-    n_unaccounted = max(len(tree.left) for tree in source.trees) // 8 + 2 if lenient else 0
+    inexact = source.leaf_rows is not None and trainers.SKLEARN_VERSION < (1, 8) and store.has_nan()
     guessed = supplied.weights is None and source.has_row_weights
     cause = verification.find_mismatch(
-        forest, store, params.sampling, n_unaccounted, every_tree=source.warm_start
+        forest,
+        store,
+        params.sampling,
+        0 * store.class_rows,
+        every_tree=source.warm_start,
+        inexact=inexact,
     )
     if guessed and (cause or kept is None or params.sampling.bootstrap):
         raise ValueError(
             "The forest was trained with sample_weight, and we cannot tell which row had which "
             "weight. Pass sample_weight, in the order of the rows."
         )
-    if cause is None and source.weighted is False and supplied.weights is None and not lenient:
+    if cause is None and source.weighted is False and supplied.weights is None and not inexact:
         cause = verification.find_class_mismatch(source.trees, store.class_rows)
     if cause is not None:
         if source.warm_start:

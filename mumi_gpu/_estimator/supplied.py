@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import bdtrc
 
 from mumi_gpu._data.row_index import RowIndex, copy_numbers
 from mumi_gpu._data.sources import RowSource, open_table
@@ -11,6 +12,7 @@ from mumi_gpu._data.tables import as_table, is_dask
 from mumi_gpu._data.vectors import as_ids, as_labels, as_weights, digest_ids, relative_weights
 from mumi_gpu._methods.base import CannotForgetError, Request
 from mumi_gpu._model import Model
+from mumi_gpu._training.trainers import SKLEARN_VERSION
 from mumi_gpu._training.verification import find_mismatch
 from mumi_gpu.kernels import Array, Device
 
@@ -90,7 +92,8 @@ def _match_digests(
             raise ValueError(
                 f"{name} holds {len(strays):,} rows that are forgotten, now or earlier, or were "
                 "never trained on with these values and this label, first at positions "
-                f"{strays[:5].tolist()}. Regrowing would teach them to the model."
+                f"{strays[:5].tolist()}. Regrowing would teach them to the model. If a step such "
+                "as PCA rounds them differently than it did, save the model with its rows instead."
             )
         raise ValueError(
             f"{name} has {len(digests):,} of the {n_expected:,} remaining training rows. It needs "
@@ -142,8 +145,14 @@ def _match_trees(
     class_rows = store.class_rows + model.masked + (0 if request is None else request.class_rows)
     sampling = params.sampling.given_rows(class_rows)
     more = None if request is None else (request.rows, request.host_labels)
-    # A masked row may have had a leaf to itself, and given another to a different class.
-    cause = find_mismatch(model.forest, store, sampling, 2 * model.n_forgotten, more)
+    cause = find_mismatch(
+        model.forest,
+        store,
+        sampling,
+        model.masked,
+        more,
+        inexact=SKLEARN_VERSION < (1, 8) and store.has_nan(),
+    )
     if cause is not None:
         raise ValueError(f"{name} cannot be the forest's remaining training rows: {cause}.")
     return model._replace(tree_params=params._replace(sampling=sampling, n_rows=0))
@@ -151,8 +160,6 @@ def _match_trees(
 
 def _check_for_forgotten(digests: Array, forgotten: Array, name: str, too_many: bool) -> None:
     """Refuse copies of forgotten rows, unless duplicates are common enough to explain them."""
-    from scipy.special import bdtrc
-
     strays, forgotten = np.flatnonzero(np.isin(digests, forgotten)), np.unique(forgotten)
     if not len(strays):
         return

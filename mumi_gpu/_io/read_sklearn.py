@@ -64,12 +64,17 @@ def read_sklearn(forest: Any, device: Device) -> Source:
     if _is_converted(members[0]):
         source.has_counts = all((member.n_node_samples > 0).all() for member in members)
         return with_cuml_sizes(source)
-    source.leaf_rows = leaf_rows
     if _kind(forest) == _BALANCED:
         # Each tree draws as many rows of every class, which is a bootstrap by class weight.
         source.settings["bootstrap"] = source.weighted = True
         source.tells_sampling, source.n_rows, source.draw_rate = False, None, None
-    elif n_rows:
+        unweighted = all(
+            tree.weighted_n_node_samples[0] == tree.n_node_samples[0] for tree in members
+        )
+        source.has_row_weights = not unweighted and forest.class_weight is None
+        return source
+    source.leaf_rows = leaf_rows
+    if n_rows:
         _read_weights(source, forest, n_draws or n_rows)
     else:
         source.weighted = forest.class_weight is not None
@@ -121,9 +126,12 @@ def _read_weights(source: Source, forest: Any, n_draws: int) -> None:
     totals = [member.tree_.weighted_n_node_samples[0] for member in forest.estimators_]
     plain_counts = np.allclose(totals, n_draws, rtol=1e-9, atol=0)
     by_class = forest.class_weight is not None
+    by_tree = forest.class_weight == "balanced_subsample" and forest.bootstrap
     source.weighted = by_class or weights is not None or not plain_counts
     if weights is not None:
-        source.has_row_weights = len(np.unique(weights)) > (len(forest.classes_) if by_class else 1)
+        source.has_row_weights = len(np.unique(weights)) > (
+            len(forest.classes_) if by_class and not by_tree else 1
+        )
     else:
         source.has_row_weights = not (by_class or plain_counts)
     seeds = [member.random_state for member in forest.estimators_]

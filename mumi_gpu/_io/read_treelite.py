@@ -115,6 +115,8 @@ def _guess_settings(source: Source) -> dict[str, Any]:
         settings["bootstrap"] = totals.shape[1] == 1 or not np.allclose(
             totals, totals[0], rtol=1e-6, atol=0
         )
+        if source.leaf_rows and np.ptp([rows.sum() for rows in source.leaf_rows]):
+            settings["bootstrap"] = True  # "balanced_subsample" evens out the totals
         sizes = source.leaf_rows or [tree.counts.sum(axis=1) for tree in source.trees]
         smallest = float(min(size[size > 0].min() for size in sizes))
         if not source.leaf_rows and settings["bootstrap"]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import bdtrc
 
 from mumi_gpu._data.replay import Replay
 from mumi_gpu._data.store import RowStore
@@ -13,7 +14,7 @@ from mumi_gpu._forest.trees import Trees
 from mumi_gpu._training.params import Sampling
 from mumi_gpu.kernels import Array, walk
 
-_CELLS_CHECKED = 1 << 21  # rows times trees
+_CELLS_CHECKED = 1 << 20  # rows times trees
 _LEAST_TREES = 3
 # Each split seeks out the luck of the bootstrap, so counts stray further than chance would, and
 # more at every level. Only the first nodes are compared, and on pure noise they stay within about
@@ -22,6 +23,10 @@ _TOP_NODES = 63
 _WORST_DEVIATION = 9.0
 _TREES_COMPARED = 7
 _LEAST_FREE_COUNTS = 6  # fewer could match by chance, with the rows in another order
+_OTHER_WEIGHTS_OR_ROWS = (
+    "If the forest was trained with sample_weight, pass the same weights, in the order of the "
+    "rows. Otherwise some rows or labels are not those of training"
+)
 
 
 class _Routed(NamedTuple):
@@ -38,7 +43,7 @@ class _Routed(NamedTuple):
 def _route(
     forest: Forest, store: RowStore, trees: Array, labels: Array, more: Encoded | None
 ) -> Iterator[_Routed]:
-    device, step = forest.device, max(2, 8 * _CELLS_CHECKED // len(labels))
+    device, step = forest.device, max(2, 16 * _CELLS_CHECKED // len(labels))
     for some in np.split(trees, range(step, len(trees), step)):
         walkable = forest.everything._replace(roots=forest.everything.roots[device.to_device(some)])
         leaves = device.to_host(store.find_leaves(walkable))
@@ -63,16 +68,12 @@ def _fitted_to(counts: Array, sums: Array) -> Array:
 
 
 def replays(
-    forest: Forest, store: RowStore, sampling: Sampling, replay: Replay, n_trees: int
+    forest: Forest, store: RowStore, sampling: Sampling, replay: Replay, most: int | None
 ) -> bool:
-    """Say whether these draws of these rows give exactly the counts of up to `n_trees` trees."""
+    """Say whether these draws give exactly the counts of up to `most` trees, or of all."""
     labels, weights = store.host_labels(), store.index.weights
     weights = 1.0 if weights is None or sampling.weights_draw else weights
-    trees = (
-        np.arange(forest.n_original)
-        if n_trees >= forest.n_original
-        else _spread(forest, len(labels), n_trees)
-    )
+    trees = np.arange(forest.n_original) if most is None else _spread(forest, len(labels), most)
     counts_are_draws, n_free = sampling.weights_draw and (sampling.draw_weights == 1).all(), 0
     for routed in _route(forest, store, trees, labels, None):
         sums = routed.sums(replay.draws(routed.tree) * weights)
@@ -89,34 +90,54 @@ def find_mismatch(
     forest: Forest,
     store: RowStore,
     sampling: Sampling,
-    n_unaccounted: float = 0,
+    masked: Array,
     more: tuple[Encoded, Array] | None = None,
     every_tree: bool = False,
+    inexact: bool = False,
 ) -> str | None:
     """Describe how the rows, in any order and with `more`, cannot have given the trees' counts.
 
-    Up to `n_unaccounted` of a tree's leaves may lack rows, and then the counts are not compared.
+    The trees may also show `masked` rows of each class. If they are `inexact`, they do not send all
+    their own rows where they counted them.
     """
     labels, weights = store.host_labels(), store.index.weights
     if more is not None:
         labels = np.append(labels, more[1])
-    trees = np.arange(forest.n_original) if every_tree else _spread(forest, len(labels), 48)
+    trees = np.arange(forest.n_original) if every_tree else _spread(forest, len(labels), 64)
+    comparable, n_absent = sampling.has_counts and not inexact, np.zeros(len(labels), np.int32)
     verdicts: list[bool] = []
     for routed in _route(forest, store, trees, labels, more and more[0]):
-        sums = routed.sums(weights)
-        holds = routed.counts > 0
+        sums, holds = routed.sums(weights), routed.counts > 0
+        # A masked row may have had a leaf to itself, and given another to a different class.
         n_unreached = np.count_nonzero(holds & (sums == 0))
-        if n_unreached > n_unaccounted:
+        if n_unreached > 2 * masked.sum() + inexact * (holds.sum() // 4 + 2):
             return _explain(routed, sums, n_unreached / holds.sum())
-        if sampling.has_counts and not n_unaccounted and len(verdicts) < _TREES_COMPARED:
-            verdicts.append(_strays(forest, routed, sums, weights, sampling))
+        n_absent += ~holds.ravel()[routed.cells]
+        if comparable and len(verdicts) < _TREES_COMPARED:
+            verdicts.append(_strays(forest, routed, sums, weights, sampling, masked))
     if 2 * sum(verdicts) > len(verdicts):
-        return (
-            "the leaves' counts are not what these rows would give. If the forest was trained with "
-            "sample_weight, pass the same weights, in the order of the rows; otherwise these are "
-            "other rows, or only some of them"
+        return f"the leaves' counts are not what these rows would give. {_OTHER_WEIGHTS_OR_ROWS}"
+    if comparable and (sampling.weights_draw or not sampling.bootstrap):
+        unseen = _never_drawn(
+            n_absent, len(trees), sampling.for_rows(labels, weights), sampling, masked
         )
+        if len(unseen) > masked.sum() // 20:
+            return (
+                f"too few trees have any sign of {len(unseen):,} of them, first at positions "
+                f"{unseen[:5].tolist()}. {_OTHER_WEIGHTS_OR_ROWS}"
+            )
     return None
+
+
+def _never_drawn(
+    n_absent: Array, n_trees: int, draws: tuple[Array, Array], sampling: Sampling, masked: Array
+) -> Array:
+    """Return the rows whose class is absent from their leaves in more trees than are out-of-bag."""
+    rates, draw_weights = draws
+    missed = np.exp(-0.9 * rates * (draw_weights > 0)) if sampling.bootstrap else draw_weights == 0
+    missed = np.minimum(missed + (0.2 if masked.any() else 0.02), 1)
+    rows = np.flatnonzero(n_absent > missed * n_trees)
+    return rows[bdtrc(n_absent[rows] - 1, n_trees, missed[rows]) < 1e-5 / len(rates)]
 
 
 def find_class_mismatch(trees: Sequence[Trees], class_rows: Array) -> str | None:
@@ -133,11 +154,17 @@ def find_class_mismatch(trees: Sequence[Trees], class_rows: Array) -> str | None
 
 
 def _strays(
-    forest: Forest, routed: _Routed, sums: Array, weights: Array | None, sampling: Sampling
+    forest: Forest,
+    routed: _Routed,
+    sums: Array,
+    weights: Array | None,
+    sampling: Sampling,
+    masked: Array,
 ) -> bool:
     """Say whether a tree's counts are too far from those that the rows lead one to expect."""
-    expected = sums * _fitted_to(routed.counts, sums)
-    if not sampling.bootstrap:
+    per_row = sampling.rates * sampling.draw_weights
+    expected = sums * (per_row if masked.any() else _fitted_to(routed.counts, sums))
+    if not (sampling.bootstrap or masked.any()):
         return bool((np.abs(routed.counts - expected) > 1e-3 * expected).any())
     variance = expected * sampling.draw_weights
     if weights is not None and not sampling.weights_draw:
@@ -147,9 +174,15 @@ def _strays(
         tree._replace(counts=cells[slots - slots[0]]).subtree_counts()[:_TOP_NODES]
         for cells in (routed.counts, expected, variance)
     )
+    # Masked rows may still be counted, and may have moved some counts to other classes.
+    moved = (masked @ per_row) / 4
+    unexplained = seen - mean - np.clip(seen - mean, -moved, moved + masked * per_row)
     # Measured in draws, a count is about Poisson, and twice its root has a deviation of 1.
     draws_per_weight = mean / np.maximum(variance, 1e-300)
-    roots = [np.sqrt(part * draws_per_weight + 0.375) for part in (seen, mean)]
+    roots = [
+        np.sqrt(np.maximum(part, 0) * draws_per_weight + 0.375)
+        for part in (mean + unexplained, mean)
+    ]
     return bool(2 * np.abs(roots[0] - roots[1]).max() > _WORST_DEVIATION)
 
 

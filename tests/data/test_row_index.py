@@ -43,6 +43,7 @@ IDS = {
     "categories": lambda n: pd.Series(n).astype("category"),
     "one column": lambda n: pd.DataFrame({"id": n}),
     "Polars": lambda n: pl.Series(n),
+    "raw bytes": lambda n: [b"\xff" + uuid.UUID(int=int(i)).bytes for i in n],
     "UUID": lambda n: [uuid.UUID(int=int(i)) for i in n],
 }
 
@@ -65,11 +66,14 @@ def test_an_id_is_the_same_however_a_table_stored_it():
     assert len({int(digest_ids(as_ids(form))[0]) for form in forms}) == 1
     others = [7, "07", 7.5, -7, "c-7", 2**53 + 1, 2**53, 2**64 + 7]
     assert len(set(digest_ids(as_ids(others)))) == len(others)
+    assert digest_ids(np.float32([0.1])) == digest_ids(as_ids(np.float32([0.1]).tolist()))
     # Files with rows hold these.
     assert digest_ids(as_ids([7, "c-1041"])).tolist() == [1346066267577507604, 13490585849131678526]
 
 
-@pytest.mark.parametrize("bad", [None, np.nan, pd.NA, True, 1e17, np.float32(2**25)], ids=str)
+@pytest.mark.parametrize(
+    "bad", [None, np.nan, pd.NA, True, 1e17, np.float32(2**25), pd.Timestamp(0)], ids=str
+)
 def test_an_id_that_names_nobody_is_refused(bad):
     with pytest.raises(ValueError, match="at position 1"):
         digest_ids(as_ids([1, bad]))

@@ -1,5 +1,6 @@
 """`adopt` on pipelines, searches and calibrated classifiers."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -13,11 +14,11 @@ from sklearn.decomposition import PCA
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler, TargetEncoder
 
 from mumi_gpu import MUMIForestClassifier, adopt
-from mumi_gpu._estimator.calibrated import final_forest
+from mumi_gpu._estimator.calibrated import forests_in
 from tests.helpers import assert_same_state, blobs, snapshot
 
 X, y = blobs(300, 12, 3)
@@ -53,6 +54,16 @@ CASES = {
     "one forest": (
         lambda: CalibratedClassifierCV(_pipeline(), ensemble=False),
         lambda result: result,
+    ),
+    "calibrated twice": (
+        lambda: CalibratedClassifierCV(CalibratedClassifierCV(_pipeline(), cv=2), cv=2),
+        lambda r: r,
+    ),
+    "frozen last": (
+        lambda: _pipeline(
+            CalibratedClassifierCV(FrozenEstimator(_pipeline().fit(RAW, y)[-1]), ensemble=True)
+        ),
+        lambda r: r[-1],
     ),
     "frozen": (
         lambda: CalibratedClassifierCV(FrozenEstimator(_pipeline().fit(RAW, y))),
@@ -96,7 +107,7 @@ def test_the_forests_of_a_calibrated_model_change_together():
     labels = np.where(np.isin(np.arange(300), [0, 1, 298, 299]), 3, y)
     fitted = CalibratedClassifierCV(_forest(), cv=KFold(3)).fit(X, labels)
     result = adopt(fitted, X, labels, ids=IDS)
-    forests = [final_forest(member.estimator) for member in result.calibrated_classifiers_]
+    forests = forests_in(result)
     before = list(map(snapshot, forests))
     with pytest.raises(ValueError, match="last rows of a class"):
         result.unlearn(ids=["c-0", "c-70"])  # only the last forest has no other rows of class 3
@@ -133,3 +144,29 @@ def test_a_step_that_rounds_a_lone_row_differently():
     assert pipeline[-1].unlearn(ids=["c-0"]).n_forgotten == 2
     adopted = adopt(make_pipeline(PCA(8), _forest()).fit(X, y), X, y, ids=IDS)
     assert adopted[-1].unlearn(ids=["c-0"]).n_forgotten == 2
+
+
+def test_equal_rows_keep_one_id_each_after_a_restart():
+    rows, labels = np.r_[X[:-1], X[:1]], np.r_[y[:-1], y[:1]]
+    result = adopt(
+        CalibratedClassifierCV(_forest(), cv=3).fit(rows, labels), rows, labels, ids=range(300)
+    )
+    result = adopt(pickle.loads(pickle.dumps(result)), rows, labels, ids=range(300))
+    assert [result.unlearn(ids=[row]).n_forgotten for row in (299, 0)] == [2, 2]
+
+
+def test_a_fitted_candidate_of_a_search_is_not_kept():
+    search = GridSearchCV(Pipeline([("last", _forest())]), {"last": [_forest().fit(X, y)]}, cv=2)
+    assert b"sklearn.tree._tree" not in pickle.dumps(adopt(search.fit(X, y), X, y))
+
+
+@pytest.mark.parametrize(
+    "copier", [copy.copy, lambda model: copy.deepcopy(FrozenEstimator(model)).estimator]
+)
+def test_a_copy_in_memory_has_its_own_rows(copier):
+    model = adopt(_forest().fit(X, y), X, y, ids=IDS)
+    assert (
+        copier(model).unlearn(ids=["c-0"]).n_forgotten
+        == model.unlearn(ids=["c-0"]).n_forgotten
+        == 2
+    )

@@ -1,5 +1,6 @@
 """Supplied rows are checked against the forest: its own pass in any order, and others do not."""
 
+import copy
 import functools
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import treelite
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from imblearn.ensemble import BalancedRandomForestClassifier
 from sklearn.datasets import make_classification
 from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
 
@@ -19,7 +21,7 @@ ORDER = np.random.default_rng(0).permutation(3000)
 
 @functools.cache
 def _forest(max_depth):
-    return RandomForestClassifier(40, max_depth=max_depth, random_state=0).fit(X, y)
+    return RandomForestClassifier(64, max_depth=max_depth, random_state=0).fit(X, y)
 
 
 WRONG = {
@@ -87,9 +89,9 @@ def test_a_forests_own_rows_pass_in_any_order(seed):
     params |= {"max_features": pick("sqrt", None), "min_samples_leaf": pick(1, 10)}
     params |= {"max_samples": pick(None, 20, 0.5)} if params["bootstrap"] else {}
     params |= {"class_weight": pick(None, None, "balanced", "balanced_subsample")}
-    weights = pick(None, rng.integers(4, size=len(y)), rng.lognormal(size=len(y)))
+    weights = pick(None, rng.integers(len(y) < 3000, 4, size=len(y)), rng.lognormal(size=len(y)))
     forest = pick(RandomForestClassifier, ExtraTreesClassifier)(
-        pick(1, 8), random_state=0, **params
+        pick(1, 8, 40), random_state=0, **params
     )
     forest.fit(X, y, weights)
     for order in (np.arange(len(y)), rng.permutation(len(y))):
@@ -171,3 +173,69 @@ def test_weights_by_row_and_by_subsample_both_carry_over():
         model.unlearn(X[:60], y[:60])
         totals.append(sum(tree.counts.sum(axis=0) for tree in model._model.forest.read_all()))
         np.testing.assert_allclose(totals[1], 0.98 * totals[0], rtol=0.04)
+
+
+@pytest.mark.parametrize("method", ["local", "global"])
+@pytest.mark.parametrize(("max_depth", "n_masked"), [(6, 10), (None, 300)])
+def test_masked_rows_do_not_blind_the_check(method, max_depth, n_masked):
+    model = adopt(_forest(max_depth), method=method, n_image_trees=3)
+    model.unlearn(X[:n_masked], y[:n_masked])
+    for case, ((rows, labels), _) in WRONG.items():
+        if max_depth and case == "the other half":
+            continue  # it differs in fewer leaves than the masked rows could account for
+        with pytest.raises(ValueError, match="cannot be the forest's"):
+            model.attach(rows[n_masked:], labels[n_masked:])
+    assert model.attach(X[n_masked:], y[n_masked:]).holds_rows_
+
+
+@pytest.mark.parametrize("method", ["local", "global"])
+@pytest.mark.parametrize("max_depth", [3, None])
+def test_the_right_rows_pass_after_most_of_a_class_or_region_is_masked(method, max_depth):
+    for rows in (np.flatnonzero(y)[50:], np.flatnonzero(X[:, 0] > 0.5), np.arange(1500)):
+        model = adopt(_forest(max_depth), method=method, n_image_trees=3)
+        for part in np.array_split(rows, 4):
+            model.unlearn(X[part], y[part])
+        assert model.attach(np.delete(X, rows, axis=0), np.delete(y, rows)).holds_rows_
+
+
+def test_one_changed_label_is_found():
+    leaves = (
+        _forest(None).apply(X).T
+    )  # a row that is never alone, so that every leaf is still reached
+    sizes = [
+        tree.tree_.n_node_samples[own] for tree, own in zip(_forest(None), leaves, strict=True)
+    ]
+    easy = np.min(sizes, axis=0).argmax()
+    with pytest.raises(ValueError, match=rf"any sign of 1 of them, first at positions \[{easy}\]"):
+        adopt(_forest(None), X, y ^ (np.arange(3000) == easy))
+
+
+def test_a_few_foreign_trees_are_found():
+    forest = copy.deepcopy(_forest(6))
+    forest.estimators_[21] = RandomForestClassifier(1, max_depth=6, random_state=0).fit(
+        X_other, y_other
+    )[0]
+    with pytest.raises(ValueError, match="tree 21"):
+        adopt(forest, X, y)
+
+
+@pytest.mark.parametrize(
+    "forest",
+    [
+        BalancedRandomForestClassifier(5),
+        RandomForestClassifier(5, class_weight="balanced_subsample"),
+    ],
+    ids=["imbalanced-learn", "by subsample"],
+)
+def test_mild_weights_are_asked_for_beside_class_weights(forest):
+    weights = np.where((y == 1) & (X[:, 0] > 0), 3.0, 1.0)
+    forest.set_params(max_depth=6, random_state=0).fit(X, y, weights)
+    if hasattr(forest, "_sample_weight") or forest.class_weight is None:
+        with pytest.raises(ValueError, match="sample_weight"):
+            adopt(forest, X[ORDER], y[ORDER])
+    assert adopt(forest, X[ORDER], y[ORDER], sample_weight=weights[ORDER]).holds_rows_
+
+
+def test_a_treelite_model_with_balanced_subsamples_has_a_bootstrap():
+    forest = RandomForestClassifier(6, class_weight="balanced_subsample", random_state=0).fit(X, y)
+    assert adopt(treelite.sklearn.import_model(forest), X, y).bootstrap
