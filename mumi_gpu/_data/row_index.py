@@ -52,7 +52,7 @@ class RowIndex:
         """Return the remaining rows with these ids, and which of the ids have none."""
         assert self._by_id is not None and self.ids is not None
         rows = self._by_id.find_all(ids)
-        return rows, ~np.isin(ids, self.ids[rows])
+        return rows, ~is_among(ids, self.ids[rows])
 
     def shared_between_ids(self, rows: Array) -> Array:
         """Say which rows have a duplicate that is not among them and that has another id."""
@@ -63,7 +63,7 @@ class RowIndex:
             return np.zeros(len(rows), bool)
         owners = np.unique(np.c_[self.digests[duplicates], self.ids[duplicates]], axis=0)[:, 0]
         shared, staying = owners[1:][owners[1:] == owners[:-1]], np.setdiff1d(duplicates, rows)
-        return np.isin(self.digests[rows], np.intersect1d(shared, self.digests[staying]))
+        return is_among(self.digests[rows], np.intersect1d(shared, self.digests[staying]))
 
     def in_digest_order(self) -> Array:
         """Return the remaining rows, sorted so that their order tells nothing."""
@@ -110,6 +110,10 @@ def digests_of(hashes: Array, labels: Array) -> Array:
     for row in range(len(hashes)):
         digests[row] = scramble(hashes[row], labels[row]) | np.uint64(1)
     return digests
+
+
+def is_among(digests: Array, others: Array) -> Array:
+    return np.isin(digests, others, kind="sort")  # NumPy 2.0's other way overflows on 64 bits
 
 
 def copy_numbers(digests: Array) -> Array:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import bdtrc
 
-from mumi_gpu._data.row_index import RowIndex, copy_numbers
+from mumi_gpu._data.row_index import RowIndex, copy_numbers, is_among
 from mumi_gpu._data.sources import RowSource, open_table
 from mumi_gpu._data.store import RowStore, digest_source
 from mumi_gpu._data.tables import as_table, is_dask
@@ -160,7 +160,7 @@ def _match_trees(
 
 def _check_for_forgotten(digests: Array, forgotten: Array, name: str, too_many: bool) -> None:
     """Refuse copies of forgotten rows, unless duplicates are common enough to explain them."""
-    strays, forgotten = np.flatnonzero(np.isin(digests, forgotten)), np.unique(forgotten)
+    strays, forgotten = np.flatnonzero(is_among(digests, forgotten)), np.unique(forgotten)
     if not len(strays):
         return
     copies = copy_numbers(digests)

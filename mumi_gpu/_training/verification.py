@@ -73,7 +73,7 @@ def replays(
     """Say whether these draws give exactly the counts of up to `most` trees, or of all."""
     labels, weights = store.host_labels(), store.index.weights
     weights = 1.0 if weights is None or sampling.weights_draw else weights
-    trees = np.arange(forest.n_original) if most is None else _spread(forest, len(labels), most)
+    trees = np.arange(forest.n_original) if most is None else _spread(forest, 2 * len(labels), most)
     counts_are_draws, n_free = sampling.weights_draw and (sampling.draw_weights == 1).all(), 0
     for routed in _route(forest, store, trees, labels, None):
         sums = routed.sums(replay.draws(routed.tree) * weights)

@@ -131,7 +131,7 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_stream_of_removals_ends_as_retraining_does(kind):
     gaps = []
-    for seed in range(2):
+    for seed in range(3):
         (X, y), rows, weights = make_collisions(2500, 10 * seed), np.arange(120), np.ones(2500)
         if kind == "near-copies":
             X, y, rows = near_copies(X, y, np.random.default_rng(seed), 8)

@@ -17,7 +17,10 @@ def test_the_leaves_count_exactly_the_remaining_draws(device, seed, sizes, weigh
     params = {"min_samples_leaf": 1 + seed % 3, "max_samples": (None, 90)[seed % 2]}
     weights = 1.0 + np.arange(150) % 4 if weighted else None
     forest = RandomForestClassifier(4, random_state=seed, **params).fit(X, y, weights)
-    model, gone = adopt(forest, X, y, ids=range(150), device=device, cell_size=6), 0
+    model, gone = (
+        adopt(forest, X, y, ids=range(150), sample_weight=weights, device=device, cell_size=6),
+        0,
+    )
     for size in sizes:
         model.unlearn(ids=range(gone, gone := gone + size))
         assert_tidy(model)

@@ -1,6 +1,8 @@
 """Write, list, blank and merge the nodes of a forest."""
 
-from mumi_gpu.kernels.cpu.common import Array, at, atomic_add, compiled, inlined, integer
+import numpy as np
+
+from mumi_gpu.kernels.cpu.common import Array, at, atomic_add, compiled, inlined, integer, prefetch
 from mumi_gpu.kernels.cpu.nodes import (
     FREE,
     ROOT,
@@ -141,9 +143,16 @@ def merge_siblings(
     old_counts: Array,
     n_merges: Array,
 ) -> None:
-    words = nodes.reshape(-1)
+    words, places = nodes.reshape(-1), np.empty(leaves.shape[1] + 1, np.int32)
     for tree in range(start, stop):
-        for place in range(leaves.shape[1]):
+        n_places = 0
+        for place in range(leaves.shape[1]):  # without a branch, which could not be predicted
+            leaf = leaves[tree, place]
+            mergeable = (leaf >= 0) & is_pure_pair(words, max(integer(leaf), 0) >> 1)
+            prefetch(parents, (integer(leaf) >> 1) * mergeable)
+            places[at(n_places)], leaves[tree, place] = place, leaf if mergeable else -1
+            n_places += mergeable
+        for place in places[:n_places]:
             leaf = integer(leaves[tree, place])
             while leaf >= 0 and is_pure_pair(words, leaf >> 1) and parents[leaf >> 1] != ROOT:
                 merge, parent = atomic_add(n_merges, 0, 1), parent_of(parents, leaf)
