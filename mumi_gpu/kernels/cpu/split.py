@@ -23,6 +23,7 @@ from mumi_gpu.kernels.cpu.common import (
     summing,
     uniform,
 )
+from mumi_gpu.kernels.cpu.histogram import Histogram, fill_histogram, new_histogram
 from mumi_gpu.kernels.cpu.sort import HISTOGRAMS, LANES, count_least, sort_keys
 
 _LOWEST = 0x00800000  # the keys of minus and plus infinity
@@ -64,7 +65,8 @@ class Node(NamedTuple):
     column: Array
     entries: Array
     spare: Array
-    histograms: Array
+    histograms: Array  # the sort's
+    by_value: Histogram
 
 
 @compiled
@@ -81,6 +83,7 @@ def new_node(n_samples: int, n_classes: int) -> Node:
         np.empty(room, np.uint64),
         np.empty(room, np.uint64),
         np.empty(HISTOGRAMS, np.uint32),
+        new_histogram(n_classes),
     )
 
 
@@ -166,6 +169,34 @@ def _scan(node: Node, n_classes: int, low: int, high: int, entropy: bool) -> tup
     return best, best_size
 
 
+@inlined
+def _scan_values(
+    node: Node, n_values: int, n_classes: int, low: int, high: int, entropy: bool
+) -> tuple[float, int, int, int]:
+    best, best_size, best_place, size, used = -np.inf, 0, 0, 0, node.by_value.used
+    for label in range(n_classes):
+        node.left[label] = 0
+    for place in range(n_values - 1):
+        slot, left, right, n_left, total = np.uint32(used[place]), 0.0, 0.0, 0.0, 0.0
+        size += node.by_value.sizes[slot]
+        for label in range(n_classes):
+            weight = node.left[label] = node.left[label] + node.by_value.weights[slot, label]
+            left, right = (
+                left + _term(weight, entropy),
+                right + _term(node.totals[label] - weight, entropy),
+            )
+            n_left, total = n_left + weight, total + node.totals[label]
+        score = _purity(left, right, n_left, total - n_left, entropy)
+        if (score > best) & (low <= size) & (size <= high):
+            best, best_size, best_place = score, size, place
+    return (
+        best,
+        best_size,
+        integer(used[best_place] >> at(32)),
+        integer(used[best_place + 1] >> at(32)),
+    )
+
+
 @summing
 def _weigh(column: Array, weights: Array, n: int, key: Any) -> tuple[float, float]:
     """Return the weight of the samples with this key, and the first class's part of it."""
@@ -186,6 +217,9 @@ def _best_cut(
         n_left, first = _weigh(node.column, node.weights, n, np.uint32(least))
         score = _score_two(node.totals[0], node.totals[1], n_left, first)
         return score if low <= n_least <= high else -np.inf, n_least, least, most
+    n_values = fill_histogram(node.by_value, node.column, node.labels, node.weights, n, n_classes)
+    if n_values:
+        return _scan_values(node, n_values, n_classes, low, high, entropy)
     sort_keys(node.column, n, least, most, n_least > 0, node.entries, node.spare, node.histograms)
     score, size = (
         _scan_two(node, low, high) if plain else _scan(node, n_classes, low, high, entropy)
