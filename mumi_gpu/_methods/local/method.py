@@ -43,7 +43,10 @@ class Local(Method):
         most = min(_SAMPLE_ROWS, (32 << 20) // model.forest.n_features) // model.forest.n_classes
         chances = min(out_of_bag.RECENT_ROWS, max(1, most)) / np.maximum(store.class_rows, 1)
         labels, index = store.host_labels(), store.index
-        chosen = np.flatnonzero(index.digests * 2.0**-64 < np.append(chances, 0)[labels])
+        chosen = np.flatnonzero(
+            index.digests < np.uint64(min(int(chances.max() * 2**64), 2**64 - 1))
+        )
+        chosen = chosen[index.digests[chosen] * 2.0**-64 < np.append(chances, 0)[labels[chosen]]]
         if not len(chosen):
             return state
         rows, _ = store.take(chosen)
