@@ -3,6 +3,7 @@
 import argparse
 import copy
 import functools
+import pickle
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,7 @@ def _ways(training: Labelled, rows: Any, seed: int) -> dict[str, Any]:
         name: copy.deepcopy(trained).set_params(method=method)
         for name, method in (("default", "auto"), ("local", "local"))
     }
+    models["after load"] = pickle.loads(pickle.dumps(trained)).attach(X, y)
     for model in models.values():
         model.unlearn(X[rows], y[rows])
     return models | {"retraining": trained.fit(np.delete(X, rows, axis=0), np.delete(y, rows))}

@@ -326,20 +326,13 @@ def chart(results: pd.DataFrame, path: Path) -> None:
     ratios = [time[0] / ours[0] for (_, time), ours in zip(best, results["ours"], strict=True)]
     figure = Figure((10, 0.27 * len(results) + 1), layout="constrained")
     ax = figure.subplots()
-    bars = ax.barh(
-        results["task"],
-        np.array(ratios) - 1,
-        left=1,
-        color=["C0" if r >= 1 else "C3" for r in ratios],
-    )
-    ax.bar_label(
-        bars,
-        [f"{ratio:,.1f}x {name}" for ratio, (name, _) in zip(ratios, best, strict=True)],
-        padding=3,
-    )
+    colours = ["C0" if ratio >= 1 else "C3" for ratio in ratios]
+    ax.barh(results["task"], np.array(ratios) - 1, left=1, color=colours)
+    for place, (ratio, (name, _)) in enumerate(zip(ratios, best, strict=True)):
+        ax.text(1.05 * max(ratio, 1), place, f"{ratio:,.1f}x {name}", va="center")
     ax.set(
         xscale="log",
-        xlim=(min(1, min(ratios) / 2), 500 * max(ratios)),
+        xlim=(min(1, min(ratios) / 2), 30 * max(ratios)),
         title=f"Speed over the fastest peer ({hardware()})",
     )
     ax.axvline(1, color="black", lw=1)

@@ -1,6 +1,8 @@
 """The cuML trainer and adapter: on cuML's conventions, and on the real package if installed."""
 
+import contextlib
 import sys
+from types import SimpleNamespace
 
 import dask
 import dask.array as da
@@ -321,3 +323,23 @@ def test_real_cuml_trains_and_forgets(cuml):
     model.unlearn(X[:300], y[:300])
     assert model.trainer_ == "cuml"
     assert audit(model, (X[:300], y[:300]), held_out).passed
+
+
+def test_real_cuml_as_sklearn_is_adopted(cuml, monkeypatch, small):
+    X, y = small
+    trees = cuml_like.RandomForestClassifier(n_estimators=5, max_depth=6).fit(X, y).model
+    real = cuml.ensemble.RandomForestClassifier(n_estimators=5, max_depth=6)
+    vars(real).update(
+        _treelite_model_bytes=trees.serialize_bytes(), classes_=np.arange(2), n_classes_=2
+    )
+    vars(real).update(n_features_in_=28, n_outputs_=1, _n_samples=300, _n_samples_bootstrap=300)
+    if not HAS_GPU:  # the conversion enters a CUDA stream, and needs nothing else of a GPU
+        monkeypatch.setattr(
+            "cuml.internals.outputs.Stream", SimpleNamespace(ptds=contextlib.nullcontext())
+        )
+    converted = real.as_sklearn()
+    assert np.isnan(converted.estimators_[0].tree_.weighted_n_node_samples).all()
+    model = adopt(converted, X, y)
+    np.testing.assert_allclose(model.predict_proba(X), converted.predict_proba(X), atol=1e-6)
+    model.unlearn(X[:5], y[:5])
+    assert all(value in X[5:, feature] for feature, value in _splits(model))
