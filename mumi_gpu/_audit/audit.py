@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from mumi_gpu._audit.report import AuditReport
 from mumi_gpu._audit.statistics import AUC_TOLERANCE, Measure, bias_and_distance, matched_auc
 from mumi_gpu._data.tables import is_dask
-from mumi_gpu._data.vectors import as_labels, could_be_classes, encode_labels
+from mumi_gpu._data.vectors import as_labels, as_pair, could_be_classes, encode_labels
 from mumi_gpu._estimator import MUMIForestClassifier
 from mumi_gpu._estimator.picking import as_batch, by_value
 from mumi_gpu.kernels import Array, Device
@@ -85,13 +85,11 @@ def compare_with_references(
 
 
 def _labelled(model: Any, rows: tuple[Any, Any], name: str) -> tuple[Any, Array]:
-    if not isinstance(rows, tuple | list) or len(rows) != 2:
-        raise ValueError(f"{name} must be a pair (X, y), got a {type(rows).__name__}.")
     columns, n_features = (
         getattr(model, "feature_names_in_", None),
         getattr(model, "n_features_in_", 1),
     )
-    X, y = as_batch(rows[0], rows[1], columns, n_features)
+    X, y = as_batch(*as_pair(rows, name), columns, n_features)
     if not X.shape[0]:
         raise ValueError(f"{name} has no rows.")
     return X, as_labels(y, X.shape[0], name)

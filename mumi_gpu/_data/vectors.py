@@ -24,6 +24,12 @@ def on_host(vector: Any) -> Any:
     return vector.get() if is_cupy(vector) else vector
 
 
+def as_pair(rows: Any, name: str) -> tuple[Any, Any]:
+    if not isinstance(rows, tuple | list) or len(rows) != 2:
+        raise ValueError(f"{name} must be a pair (X, y), got a {type(rows).__name__}.")
+    return rows[0], rows[1]
+
+
 def as_labels(y: Any, n_rows: int, name: str = "y") -> Array:
     """Return one label a row, on the host."""
     if y is None:
@@ -82,11 +88,16 @@ def as_weights(sample_weight: Any, n_rows: int) -> Array | None:
     return weights
 
 
+def class_means(values: Array, labels: Array, n_classes: int = 0) -> Array:
+    sums, sizes = np.bincount(labels, values, n_classes), np.bincount(labels, minlength=n_classes)
+    return sums / np.maximum(sizes, 1)
+
+
 def relative_weights(weights: Array | None, labels: Array) -> Array | None:
     """Scale weights to a mean of 1 in each class, whose level the trees tell; None if all are 1."""
     if weights is None:
         return None
-    means = (np.bincount(labels, weights) / np.maximum(np.bincount(labels), 1))[labels]
+    means = class_means(weights, labels)[labels]
     relative = np.divide(weights, means, out=np.ones(len(weights)), where=means > 0)
     return None if np.allclose(relative, 1, rtol=1e-6, atol=0) else relative.astype(np.float32)
 

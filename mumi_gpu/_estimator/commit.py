@@ -5,7 +5,7 @@ import numpy as np
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.trees import Trees
-from mumi_gpu._methods import METHODS
+from mumi_gpu._methods import METHODS, new_states, saved_states
 from mumi_gpu._methods.base import Changes, Edit, Method, Request, emptied_classes
 from mumi_gpu._model import Model
 from mumi_gpu.kernels import Array
@@ -20,9 +20,8 @@ def commit(
         model.row_index.forget(request.numbers, request.digests, journal)
         if model.store is not None:
             model.store.wipe(request.numbers, journal)
-    model, changes = edit(
-        journal
-    )  # last, since it may end in the wait that the commit needs anyway
+    # Last, since it may end in the wait that the commit needs anyway.
+    model, changes = edit(journal)
     model.forest.drop_numbers()
     if not method.removes:
         return model._replace(masked=model.masked + request.class_rows), changes
@@ -39,8 +38,7 @@ def commit(
         changes["image_trees_removed"] = len(model.forest.weights) - model.forest.n_original
         model = _with_classes(model, ~emptied)
     if borrowed:
-        states = {name: each.saved_state(model) for name, each in METHODS.items()}
-        model = model._replace(store=None, states=states)
+        model = model._replace(store=None, states=saved_states(model))
     return model, changes
 
 
@@ -48,7 +46,7 @@ def _with_classes(model: Model, kept: Array) -> Model:
     """Drop classes from a forest whose trees were all just regrown, which leaves no row masked."""
     assert model.store is not None
     old, store = model.forest, model.store.with_classes(kept)
-    trees = Trees.join([old.read(tree)[0] for tree in range(old.n_original)]).with_classes(kept)
+    trees = Trees.join(old.first_trees(old.n_original).read_all()).with_classes(kept)
     forest = Forest.build(
         trees, np.ones(old.n_original), old.n_original, old.n_features, old.device
     )
@@ -66,5 +64,5 @@ def _with_classes(model: Model, kept: Array) -> Model:
         model.seed,
         model.n_forgotten,
         np.zeros(forest.n_classes, np.int64),
-        {name: method.new_state(forest.n_classes) for name, method in METHODS.items()},
+        new_states(forest.n_classes),
     )

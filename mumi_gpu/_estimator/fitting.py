@@ -10,14 +10,14 @@ from sklearn.utils.multiclass import check_classification_targets
 from mumi_gpu._data.row_index import MaskedRows
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.tables import feature_names_of, is_dask
-from mumi_gpu._data.vectors import encode_labels, relative_weights
+from mumi_gpu._data.vectors import class_means, encode_labels, relative_weights
 from mumi_gpu._estimator.supplied import Supplied, example_of, read_supplied
 from mumi_gpu._forest.forest import Forest, check_limits
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._io.inference import has_whole_counts, infer_params
 from mumi_gpu._io.readers import read_forest
 from mumi_gpu._io.source import Source
-from mumi_gpu._methods import METHODS
+from mumi_gpu._methods import new_states
 from mumi_gpu._model import Model
 from mumi_gpu._training import trainers, verification
 from mumi_gpu._training.params import TreeParams
@@ -147,8 +147,8 @@ def _params_for(
     weighted = True if supplied.weights is not None else source.weighted
     weights = source.row_weights if supplied.weights is None else supplied.weights
     if weights is not None:
-        sums = np.bincount(store.host_labels(), weights / weights.mean(), len(store.class_rows))
-        source = replace(source, class_chances=sums / np.maximum(store.class_rows, 1))
+        chances = class_means(weights / weights.mean(), store.host_labels(), len(store.class_rows))
+        source = replace(source, class_chances=chances)
     source = replace(source, weighted=weighted, has_row_weights=store.index.weights is not None)
     return infer_params(source, settings, store.class_rows.astype(np.float64))
 
@@ -176,12 +176,10 @@ def _verified_params(
         if source.replay is not None and source.replay.chances is not None:
             _check_chances(source.replay.chances, store, labels)
         return params
-    if supplied.weights is None and not source.has_row_weights:
+    if supplied.weights is None and store.index.weights is not None and not source.has_row_weights:
         store.index.weights = None  # they were only the classes'
         params = _params_for(source, settings, store, supplied)
-    # Before 1.8, scikit-learn's trees do not send all their own rows with NaN where they counted
-    # them.
-    inexact = source.leaf_rows is not None and trainers.SKLEARN_VERSION < (1, 8) and store.has_nan()
+    inexact = source.leaf_rows is not None and verification.may_misroute(store)
     guessed = supplied.weights is None and source.has_row_weights
     cause = verification.find_mismatch(
         forest,
@@ -230,5 +228,5 @@ def _assemble(
         seed,
         n_removed=0,
         masked=np.zeros(n_classes, np.int64),
-        states={name: method.new_state(n_classes) for name, method in METHODS.items()},
+        states=new_states(n_classes),
     )

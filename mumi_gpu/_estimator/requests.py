@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from mumi_gpu._data.vectors import encode_labels
+from mumi_gpu._data.vectors import as_pair, encode_labels
 from mumi_gpu._estimator import picking, supplied
 from mumi_gpu._estimator.base import FittedForest
 from mumi_gpu._estimator.commit import commit
@@ -153,9 +153,7 @@ def _exclude(model: Model, request: Request, journal: Journal) -> None:
 
 
 def _with_retained(estimator: FittedForest, model: Model, retained: Any, request: Request) -> Model:
-    if not isinstance(retained, tuple | list) or len(retained) != 2:
-        raise ValueError(f"retained must be a pair (X, y), got a {type(retained).__name__}.")
-    (X, y), forest = retained, model.forest
+    (X, y), forest = as_pair(retained, "retained"), model.forest
     table = estimator._table(supplied.example_of(X, "retained"), "retained")
     rows = supplied.read_supplied(forest.device, X, table, y, forest.double, hold=False)
     return supplied.with_remaining_rows(

@@ -9,11 +9,17 @@ from mumi_gpu._data.row_index import RowIndex, copy_numbers, is_among
 from mumi_gpu._data.sources import RowSource, open_table
 from mumi_gpu._data.store import RowStore, digest_source
 from mumi_gpu._data.tables import as_table, is_dask
-from mumi_gpu._data.vectors import as_ids, as_labels, as_weights, digest_ids, relative_weights
+from mumi_gpu._data.vectors import (
+    as_ids,
+    as_labels,
+    as_weights,
+    class_means,
+    digest_ids,
+    relative_weights,
+)
 from mumi_gpu._methods.base import CannotForgetError, Request
 from mumi_gpu._model import Model
-from mumi_gpu._training.trainers import SKLEARN_VERSION
-from mumi_gpu._training.verification import find_mismatch
+from mumi_gpu._training.verification import find_mismatch, may_misroute
 from mumi_gpu.kernels import Array, Device
 
 
@@ -109,7 +115,7 @@ def _check_weights(store: RowStore, known: Array | None) -> Array | None:
     """Return the supplied weights on the scale of the known ones, with which they must agree."""
     labels, ones = store.host_labels(), np.ones(len(store.labels), np.float32)
     given, expected = (ones if part is None else part for part in (store.index.weights, known))
-    given = given * (np.bincount(labels, expected) / np.maximum(np.bincount(labels), 1))[labels]
+    given = given * class_means(expected, labels)[labels]
     # The model cannot tell which of some equal rows had which weight.
     groups = np.unique(store.index.digests, return_inverse=True)[1]
     if not np.allclose(
@@ -151,7 +157,7 @@ def _match_trees(
         sampling,
         model.masked,
         more,
-        inexact=SKLEARN_VERSION < (1, 8) and store.has_nan(),
+        inexact=may_misroute(store),
     )
     if cause is not None:
         raise ValueError(f"{name} cannot be the forest's remaining training rows: {cause}.")

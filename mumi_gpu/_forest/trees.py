@@ -102,13 +102,6 @@ def weakest_split(trees: Sequence[Trees], entropy: bool) -> float:
     return max(0.0, float(np.median(gains))) if gains else 0.0
 
 
-def owners_of(offsets: Array, n_items: int, xp: Array) -> Array:
-    """Return, for each item, which of the non-empty ranges between `offsets` holds it."""
-    starts = xp.zeros(n_items, np.int32)
-    starts[offsets[1:-1]] = 1
-    return xp.cumsum(starts, dtype=np.int32)
-
-
 def offsets_of(sizes: Array, xp: Array) -> Array:
     return xp.concatenate([xp.zeros(1, np.int64), xp.cumsum(sizes, dtype=np.int64)])
 

@@ -12,6 +12,7 @@ from mumi_gpu._data.tables import Encoded
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._training.params import Sampling
+from mumi_gpu._training.trainers import SKLEARN_VERSION
 from mumi_gpu.kernels import Array, walk
 
 _CELLS_CHECKED = 1 << 20  # rows times trees
@@ -84,6 +85,11 @@ def replays(
             return False
         n_free += int(np.count_nonzero(sums)) - (1 if counts_are_draws else forest.n_classes)
     return n_free >= _LEAST_FREE_COUNTS
+
+
+def may_misroute(store: RowStore) -> bool:
+    """Before 1.8, scikit-learn's trees do not send all rows with NaN where they counted them."""
+    return SKLEARN_VERSION < (1, 8) and store.has_nan()
 
 
 def find_mismatch(
