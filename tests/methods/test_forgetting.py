@@ -49,17 +49,10 @@ def _trial(setting, seed):
     return X, y, trained, _references(X, y, range(300), seed, **params)
 
 
-def _tenth_cases():
-    for setting in SETTINGS:
-        for method in BOUNDS:
-            for way in ("at once", "row by row"):
-                reason = SHORTFALLS.get((setting, method, way))
-                marks = [pytest.mark.xfail(reason=reason, raises=AssertionError)] if reason else []
-                yield pytest.param(setting, method, way, marks=marks)
-
-
-@pytest.mark.parametrize(("setting", "method", "way"), list(_tenth_cases()))
-def test_a_tenth_is_forgotten_as_by_retraining(setting, method, way):
+@pytest.mark.parametrize("way", ["at once", "row by row"])
+@pytest.mark.parametrize("method", BOUNDS)
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_a_tenth_is_forgotten_as_by_retraining(request, setting, method, way):
     found = []
     for seed in range(6 if setting == "mixed leaves" else 3):  # those are the noisiest
         X, y, trained, references = _trial(setting, seed)
@@ -74,6 +67,14 @@ def test_a_tenth_is_forgotten_as_by_retraining(setting, method, way):
     mean, (bias, distance, auc) = pd.DataFrame(found).mean(), BOUNDS[method]
     assert abs(mean["score gap"]) < 0.015
     assert mean["distance"] < distance
+    if reason := SHORTFALLS.get((setting, method, way)):
+        # The checks up to the marker must hold even here, so that a shortfall cannot grow unseen.
+        assert abs(mean["bias"]) < 0.03
+        if way == "at once":
+            assert abs(found[0]["bias"]) < bias
+            assert abs(found[0]["bias near"]) < bias + 0.005
+            assert abs(found[0]["AUC gap"]) < 0.05
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
     assert abs(mean["bias"]) < bias
     assert abs(mean["bias near"]) < bias + 0.005
     assert abs(mean["AUC gap"]) < auc
