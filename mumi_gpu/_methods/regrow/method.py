@@ -1,31 +1,24 @@
 """Replace the subtrees around the forgotten rows with ones grown on the remaining rows."""
 
-from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
-from mumi_gpu._data.leaf_index import LeafIndex, Ranges, Subtrees, outermost
-from mumi_gpu._data.sources import RowTask
+from mumi_gpu._data.leaf_index import LeafIndex, Subtrees, outermost
 from mumi_gpu._data.store import RowStore
-from mumi_gpu._forest import editing
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu._forest.trees import Trees, offsets_of
 from mumi_gpu._methods.base import Changes, Edit, Method, Request, emptied_classes
 from mumi_gpu._methods.regrow.grid import Grid
 from mumi_gpu._model import Model
 from mumi_gpu._training import growth
 from mumi_gpu._training.bags import index_rows
-from mumi_gpu.kernels import Array
+from mumi_gpu._training.regrowth import regrow
 from mumi_gpu.kernels.subtrees import Leaving, Reach
 
 # See `Reach`. These and the default `cell_size` were set with the shadow test on Higgs rows.
 _CHANCE_PER_GAIN = 2.5
 _MOST_LEAVES = 160
-_LEAST_PER_BATCH = 4
 
 
 class Regrow(Method):
@@ -54,19 +47,16 @@ class Regrow(Method):
         grid: Grid | None = store.derived.get("grid")
         move_thresholds = None if grid is None else grid.drop_forgotten_values(store, journal)
         edges = None if grid is None else grid.edges
-        parts = _grow(model, index, subtrees, edges, bool(settings.verbose))
-        trees, sizes, left_sizes, writers = zip(*parts, strict=True) if parts else ((),) * 4
+        seeds = growth.tree_seeds(model.next_seed, 0, len(subtrees.slots))
+        replace = regrow(
+            forest, store, index, model.tree_params, subtrees, seeds, edges, bool(settings.verbose)
+        )
 
         def apply(journal: Journal) -> tuple[Model, Changes]:
-            edited, xp = forest, forest.device.xp
             if move_thresholds is not None:
                 move_thresholds(forest, journal)
-            if parts:
-                grown = Trees.join(trees, xp), np.concatenate(sizes), xp.concatenate(left_sizes)
-                edited = editing.replace_subtrees(forest, subtrees.slots, *grown, journal)
-            for write in writers:
-                write(journal)
-            return model._replace(forest=edited), {"subtrees_regrown": len(subtrees.slots)}
+            changes = {"subtrees_regrown": len(subtrees.slots)}
+            return model._replace(forest=replace(journal)), changes
 
         return apply
 
@@ -129,44 +119,3 @@ def _draw_again(model: Model, journal: Journal) -> LeafIndex:
     index = index_rows(model.forest, store, model.tree_params.sampling, model.seed)
     store.derived["leaf_index"] = index
     return index
-
-
-def _batches(sizes: Array, budget: int, least: int) -> list[slice]:
-    """Join neighbouring subtrees into batches of about `budget` entries, or at `least` so many."""
-    budget = max(budget, least * int(np.median(sizes))) if sizes.sum() > budget else budget
-    firsts = np.flatnonzero(np.diff(offsets_of(sizes, np)[:-1] // budget, prepend=-1))
-    return [slice(*ends) for ends in pairwise([*firsts.tolist(), len(sizes)])]
-
-
-def _grow(
-    model: Model, index: LeafIndex, subtrees: Subtrees, grid: Array | None, progress: bool
-) -> list[tuple[Trees, Array, Array, Callable[[Journal], None]]]:
-    """Return each batch's trees, their sizes and left sizes, and the edit of the index."""
-    if not len(subtrees.slots):
-        return []
-    store, device, params = _store(model), model.forest.device, model.tree_params
-    n_classes, sizes = model.forest.n_classes, subtrees.stops - subtrees.starts
-    budget = growth.samples_per_batch(device, n_classes, 0 if grid is None else len(grid))
-    fetched = store.source.most_fetched()
-    # Threads share a batch's trees, so it needs several, unless its rows must be fetched.
-    batches = _batches(sizes, min(budget, fetched), _LEAST_PER_BATCH * (budget <= fetched))
-    seeds, waiting = growth.tree_seeds(model.next_seed, 0, len(sizes)), list[Ranges]()
-
-    def tasks() -> Iterator[RowTask]:
-        for some in batches:
-            waiting.append(ranges := index.read(store, subtrees.some(some)))
-            max_depths, offsets = (
-                params.max_depth - subtrees.depths[some],
-                offsets_of(sizes[some], np),
-            )
-            batch = growth.TreeBatch(
-                ranges.samples, offsets, seeds[some], max_depths, n_classes, params.rule, grid
-            )
-            yield ranges.samples.rows, partial(growth.grow, batch)
-
-    results, parts = store.map_rows(tasks()), []
-    for grown in tqdm(results, "subtrees", len(batches), leave=False) if progress else results:
-        write = index.writer(device, waiting.pop(0), device.to_device(grown.order))
-        trees = Trees(*map(device.to_device, grown.trees))
-        parts.append((trees, grown.sizes, device.to_device(grown.left_sizes), write))
-    return parts
