@@ -28,7 +28,7 @@ class TreeBatch(NamedTuple):
 class Grown(NamedTuple):
     trees: Trees
     sizes: Array  # on the host: the nodes of each tree
-    left_sizes: Array  # for each split, the samples that go left
+    left_sizes: Array  # for each split, the entries of the leaf index that go left
     order: Array  # the samples, leaf by leaf within each tree
 
 
@@ -97,4 +97,4 @@ def grow_whole(
 
 def samples_per_batch(device: Device, n_classes: int, n_binned_features: int = 0) -> int:
     """Return how many samples can be grown at once."""
-    return max(1, device.working_bytes() // (96 + 8 * n_classes + 4 * n_binned_features))
+    return max(1, device.working_bytes() // (128 + 8 * n_classes + 4 * n_binned_features))

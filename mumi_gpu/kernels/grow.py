@@ -17,6 +17,7 @@ __all__ = ["Nodes", "Samples", "SplitRule", "grow_trees"]
 BLOCKS = (32, 512)
 _RUN = 4
 _SPLIT_WORDS = 3
+_TASK_WORDS = 8
 _COLUMN_BYTES = 1 << 30
 _TILED_STAGES = ("sum_tiles", "score_tiles")
 
@@ -45,7 +46,7 @@ class Nodes(NamedTuple):
     missing_right: Array
     threshold: Array
     counts: Array
-    left_sizes: Array  # the samples that go left
+    left_sizes: Array  # the entries that go left, once samples are spread evenly over their range
 
 
 class _Levels:
@@ -60,7 +61,7 @@ class _Levels:
         self.n_tiles = 2 * self.n_large + 1
         self.n_queued = self.xp.zeros((3, 5), np.int32)
         self.queues = (
-            self.xp.empty((2, sum(self.capacities), 4), np.int32),
+            self.xp.empty((2, sum(self.capacities), _TASK_WORDS), np.int32),
             self.xp.empty((2, self.n_large + self.n_tiles), np.int32),
             self.n_queued,
             *self.limits,

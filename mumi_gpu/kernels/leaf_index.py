@@ -101,6 +101,6 @@ def write_ranges(
     sizes: Array,
     new_entries: Array,
 ) -> None:
-    """Fill each range with the first `sizes` of its `new_entries`, and then with vacant entries."""
+    """Spread the first `sizes` of each range's `new_entries` evenly over it, among vacant ones."""
     work = len(starts), 1, 2 * len(new_entries) // len(starts)
     device.run(WRITE_RANGES, work, entries, starts, offsets, sizes, new_entries)

@@ -14,7 +14,6 @@ from mumi_gpu.kernels.cpu.common import (
     inlined,
     integer,
     prefetch,
-    scramble,
     single_value,
 )
 from mumi_gpu.kernels.cpu.small_node import NOT_SMALL, best_small_split, new_scratch
@@ -23,6 +22,7 @@ from mumi_gpu.kernels.cpu.split import (
     Samples,
     SplitRule,
     best_split,
+    child_seed,
     gains_enough,
     new_node,
     open_node,
@@ -80,8 +80,9 @@ def _cache_rows(samples: Samples, lo: int, hi: int, n_features: int, cache: Arra
 def _grow_tree(
     table: Samples,
     n_samples: int,
+    n_entries: int,
     n_features: int,
-    seed: Any,
+    root_seed: Any,
     max_depth: int,
     rule: SplitRule,
     node: Node,
@@ -91,12 +92,12 @@ def _grow_tree(
     tree: _Tree,
 ) -> int:
     stack[0, 0], stack[0, 1], stack[0, 2], stack[0, 3] = 0, 0, n_samples, 0
-    n_waiting = n_nodes = 1
+    stack[0, 4], n_waiting, n_nodes = root_seed, 1, 1
     samples, cached_from = table, n_samples
     while n_waiting:
         n_waiting -= 1
         task = stack[n_waiting]
-        index, lo, hi, depth = task[0], task[1], task[2], task[3]
+        index, lo, hi, depth, seed = task[0], task[1], task[2], task[3], np.uint64(task[4])
         tree.left[index] = tree.feature[index] = tree.left_sizes[index] = 0
         tree.missing_right[index], tree.threshold[index] = False, 0
         n_classes = open_node(table, lo, hi, node, tree.counts[index])
@@ -107,30 +108,27 @@ def _grow_tree(
             if ((hi - lo) | 1) * n_features <= len(cache):
                 _cache_rows(table, lo, hi, n_features, cache)
                 samples, cached_from = Samples(cache, (hi - lo) | 1, *table[2:]), lo
-        node_seed = scramble(scramble(seed, lo), hi)
         score, feature, cut, missing_right = 0.0, NOT_SMALL, 0, False
         if n_classes == 2:
             score, feature, cut, missing_right = best_small_split(
-                samples, lo, hi - lo, n_features, rule, node_seed, small[0], small[1]
+                samples, lo, hi - lo, n_features, rule, seed, small[0], small[1]
             )
         if feature == NOT_SMALL:
             score, feature, cut, missing_right = best_split(
-                samples, lo, hi - lo, node, n_classes, n_features, rule, node_seed
+                samples, lo, hi - lo, node, n_classes, n_features, rule, seed
             )
         if feature < 0 or not gains_enough(score, node, n_classes, rule):
             continue
         middle = _partition(samples, tree.order, lo, hi, feature, cut, missing_right)
-        tree.left[index], tree.feature[index], tree.left_sizes[index] = (
-            n_nodes,
-            feature,
-            middle - lo,
-        )
+        tree.left[index], tree.feature[index] = n_nodes, feature
+        tree.left_sizes[index] = middle * n_entries // n_samples - lo * n_entries // n_samples
         tree.missing_right[index], tree.threshold[index] = missing_right, single_value(cut)
         for label in range(tree.counts.shape[1]):
             tree.counts[index, label] = 0
         for side in range(2):
             stack[n_waiting, 0], stack[n_waiting, 3] = n_nodes, depth + 1
             stack[n_waiting, 1], stack[n_waiting, 2] = (middle, hi) if side else (lo, middle)
+            stack[n_waiting, 4] = child_seed(seed, side)
             n_waiting, n_nodes = n_waiting + 1, n_nodes + 1
     return n_nodes
 
@@ -182,7 +180,7 @@ def grow_trees(
     cache = np.empty(min(_CACHED_CELLS, room * n_features) * caching, np.uint32)
     starts, own_labels = np.empty(room, np.int64), np.empty(room, np.uint32)
     own_weights, constant = np.empty(room, np.float32), np.zeros((n_features, 2), np.int64)
-    node, stack = new_node(room, counts.shape[1]), np.empty((room, 4), np.int64)
+    node, stack = new_node(room, counts.shape[1]), np.empty((room, 5), np.int64)
     small = new_scratch()
     for step in range(2 * n_trees):
         tree = step % n_trees
@@ -200,6 +198,7 @@ def grow_trees(
         n_nodes[tree] = _grow_tree(
             Samples(cells, stride, starts, own_weights, own_labels, first, constant),
             n_samples,
+            offsets[tree + 1] - first,
             n_features,
             seeds[tree],
             max_depths[tree],

@@ -115,5 +115,8 @@ def write_ranges(
 ) -> None:
     for item in range(start, stop):
         own, new = entries[starts[item] :], new_entries[offsets[item] :]
-        for place in range(offsets[item + 1] - offsets[item]):
-            own[place] = new[place] if place < sizes[item] else VACANT
+        n_entries = offsets[item + 1] - offsets[item]
+        for place in range(n_entries):
+            own[place] = VACANT
+        for sample in range(sizes[item]):
+            own[at(sample * n_entries // sizes[item])] = new[sample]

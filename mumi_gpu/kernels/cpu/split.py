@@ -105,6 +105,12 @@ def shuffled(seed: Any, place: int, n_features: int) -> int:
 
 
 @inlined
+def child_seed(seed: Any, side: int) -> Any:
+    """A node's seed follows from its path alone, so it outlasts changes elsewhere in the tree."""
+    return scramble(~np.uint64(seed), side)
+
+
+@inlined
 def _term(weight: float, entropy: bool) -> float:
     if entropy:
         return weight * portable_log2(weight) if weight > 0 else 0.0

@@ -14,7 +14,7 @@ extern "C" __global__ void queue_roots(GROWER_PARAMETERS) {
     int tree = thread_index();
     if (tree >= n_trees) return;
     n_nodes[tree] = 1;
-    GROWER.push(0, Task{tree, 0, 0, sizes[tree]});
+    GROWER.push(0, Task{seeds[tree], tree, 0, 0, sizes[tree]});
 }
 
 // One block a node of one tile.
@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) grow_nodes(GROWER_PARAMETER
         bool any_varied = false;
         const int most_visits = grower.may_split(task, block.totals) ? n_features : 0;
         for (int visit = 0; visit < most_visits && (visit < max_features || !any_varied); ++visit) {
-            const int column = shuffled(grower.seed_of(task), visit, n_features);
+            const int column = shuffled(task.seed, visit, n_features);
             for (int side = 0; side < 2; ++side) {
                 __syncthreads();
                 for (int i = threadIdx.x; i < n; i += blockDim.x)
@@ -85,7 +85,7 @@ struct Tile {
                               int column) const {
         if (!grower.may_split(task, totals + (i64)node * grower.n_classes)) return -1;
         flags += node * (2 + grower.n_features) + 2;
-        const u64 seed = grower.seed_of(task);
+        const u64 seed = task.seed;
         int feature = shuffled(seed, column / 2, grower.n_features);
         // If none of the first `max_features` varies, the next that does takes the first's place.
         for (int visit = 1; column < 2 && !(flags[feature] & VARIES); ++visit) {

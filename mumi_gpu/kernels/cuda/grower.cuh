@@ -8,6 +8,7 @@ enum Counter { SMALL, MEDIUM, LARGE, TILES, LARGEST, N_COUNTERS };
 enum Flag { VARIES = 1, HAS_MISSING = 2 };
 
 struct Task {
+    u64 seed;
     int tree, node, lo, hi;
 };
 
@@ -28,7 +29,7 @@ struct Split {
         i64 small_size, i64 tile_size, i64 depth
 #define GROWER                                                                                    \
     Grower {                                                                                      \
-        X_encoded, rows, labels, weights, offsets, seeds, max_depths, (int)max_features,          \
+        X_encoded, rows, labels, weights, offsets, sizes, max_depths, (int)max_features,          \
             (int)min_split, (int)min_leaf, min_gain, entropy != 0, random_splits != 0, n_nodes,   \
             order, left, feature, missing_right, threshold, counts, left_sizes, n_samples,        \
             n_features, (int)n_classes, queues, tiles, n_queued, (int)small_size, (int)tile_size, \
@@ -49,6 +50,8 @@ __device__ inline int shuffled(u64 seed, i64 place, i64 n_features) {
     value += (i64)(uniform(seed, 3) * n_features);
     return value < n_features ? value : value - n_features;
 }
+
+__device__ inline u64 child_seed(u64 seed, int side) { return scramble(~seed, side); }
 
 __device__ inline double term(double weight, bool entropy) {
     return entropy ? (weight > 0 ? weight * portable_log2(weight) : 0) : weight * weight;
@@ -72,8 +75,7 @@ struct Grower {
     const int *rows, *labels;
     const float* weights;
     const i64* offsets;
-    const u64* seeds;
-    const int* max_depths;
+    const int *sizes, *max_depths;
     int max_features, min_split, min_leaf;
     double min_gain;
     bool entropy, random_splits;
@@ -113,8 +115,8 @@ struct Grower {
     }
 
     __device__ i64 start_of(Task task) const { return offsets[task.tree] + task.lo; }
-    __device__ u64 seed_of(Task task) const {
-        return scramble(scramble(seeds[task.tree], task.lo), task.hi);
+    __device__ int entries_before(int tree, i64 sample) const {
+        return sample * (offsets[tree + 1] - offsets[tree]) / sizes[tree];
     }
     __device__ u32 key_of(int sample, int column) const {
         return X_encoded[rows[sample] * n_features + column];
@@ -150,9 +152,8 @@ struct Grower {
         if (random_splits) {
             u32 least = sorted[side ? n_missing : 0] >> 32;
             u32 most = sorted[side ? n - 1 : n - 1 - n_missing] >> 32;
-            u64 seed = seed_of(task);
-            cut = between(least, most, uniform(seed, 2 * column + 4));
-            if (side != (n_missing && least < most && uniform(seed, 2 * column + 5) < 0.5))
+            cut = between(least, most, uniform(task.seed, 2 * column + 4));
+            if (side != (n_missing && least < most && uniform(task.seed, 2 * column + 5) < 0.5))
                 return Split{NO_SCORE};
         }
 
@@ -212,12 +213,14 @@ struct Grower {
             counts[node * n_classes + label] = splits ? 0 : (float)totals[label];
         if (threadIdx.x) return splits;
         const int child = left[node] = splits ? atomicAdd(n_nodes + task.tree, 2) : 0;
-        feature[node] = splits ? best.feature : 0, left_sizes[node] = splits ? best.n_left : 0;
+        const int middle = task.lo + (splits ? best.n_left : 0);
+        feature[node] = splits ? best.feature : 0;
+        left_sizes[node] = entries_before(task.tree, middle) - entries_before(task.tree, task.lo);
         missing_right[node] = splits && best.missing_right;
         ((u32*)threshold)[node] = splits ? single_bits(best.key) : 0;
         if (splits) {
-            push(depth + 1, Task{task.tree, child, task.lo, task.lo + best.n_left});
-            push(depth + 1, Task{task.tree, child + 1, task.lo + best.n_left, task.hi});
+            push(depth + 1, Task{child_seed(task.seed, 0), task.tree, child, task.lo, middle});
+            push(depth + 1, Task{child_seed(task.seed, 1), task.tree, child + 1, middle, task.hi});
         }
         return splits;
     }

@@ -80,5 +80,8 @@ extern "C" __global__ void write_ranges(i64 n_entries, u32* entries, const i64* 
     const i64 place = thread_index();
     if (place >= n_entries) return;
     const i64 range = owner_of(offsets, n_ranges, place), within = place - offsets[range];
-    entries[starts[range] + within] = within < sizes[range] ? new_entries[place] : VACANT;
+    const i64 room = offsets[range + 1] - offsets[range];
+    const i64 sample = (within * sizes[range] + room - 1) / room;  // the first from here on
+    const bool is_used = sample < sizes[range] && sample * room / sizes[range] == within;
+    entries[starts[range] + within] = is_used ? new_entries[offsets[range] + sample] : VACANT;
 }
