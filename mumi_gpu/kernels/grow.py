@@ -1,21 +1,26 @@
 """Grow a batch of trees."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mumi_gpu.kernels.cpu import grow as cpu
+from mumi_gpu.kernels.cpu.binned_split import BINS, TOTALS, Pool, Records
 from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels.cpu.grow import Recording
+from mumi_gpu.kernels.cpu.sort import LANES
 from mumi_gpu.kernels.cpu.split import SplitRule
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.gpu import GpuCall
 from mumi_gpu.kernels.devices.kernel import Kernel
 
-__all__ = ["Nodes", "Samples", "SplitRule", "grow_trees"]
+__all__ = ["Nodes", "Recording", "Samples", "SplitRule", "grow_trees"]
 
 # Threads in a block for small nodes, and for the others. A thread takes `_RUN` samples.
 BLOCKS = (32, 512)
 _RUN = 4
+MOST_SORTED = _RUN * BLOCKS[0]  # a limit on the rule's, so that a small node takes one warp
 _SPLIT_WORDS = 3
 _TASK_WORDS = 8
 _COLUMN_BYTES = 1 << 30
@@ -49,6 +54,35 @@ class Nodes(NamedTuple):
     left_sizes: Array  # the entries that go left, once samples are spread evenly over their range
 
 
+def new_records(xp: Any, n_records: int, n_columns: int, n_classes: int) -> Records:
+    return Records(
+        xp.zeros((n_records, TOTALS + n_classes + 1)),
+        xp.zeros((n_records, n_columns), np.int32),
+        xp.zeros((n_records, n_columns * LANES), np.uint32),
+        xp.zeros((n_records, n_columns * BINS * (n_classes + 1))),
+    )
+
+
+@functools.cache
+def _nothing_recorded() -> list[Array]:
+    return [np.zeros(0, np.uint64), np.zeros(0, np.int32), *new_records(np, 0, 0, 0)]
+
+
+def _block_shape(call: GpuCall, n_blocks: int, block: int) -> dict[str, Any]:
+    # Blocks loop over their work, so this many fill the card however much there is.
+    most = call.gpu.card.attributes["MultiProcessorCount"] * min(32, 2048 // block)
+    words = 2 * call.args.counts.shape[1] + (_RUN + 3) * block + 2
+    return {"n_threads": block * min(n_blocks, most), "block": block, "shared_bytes": 8 * words}
+
+
+def binned_launch(call: GpuCall, n_blocks: int) -> tuple[Records, dict[str, Any]]:
+    """Return a record for each block that works on large nodes, and the shape of their launch."""
+    n_columns, n_classes = call.args.rule.max_features, call.args.counts.shape[1]
+    most = max(1, _COLUMN_BYTES // (8 * n_columns * BINS * (n_classes + 2)))
+    shape = _block_shape(call, min(n_blocks, most), BLOCKS[1])
+    return new_records(call.gpu.xp, shape["n_threads"] // BLOCKS[1], n_columns, n_classes), shape
+
+
 class _Levels:
     """Launch level after level. The queues stay on the device, and are read only now and then."""
 
@@ -56,6 +90,8 @@ class _Levels:
         args, self.xp, self.call = call.args, call.gpu.xp, call
         self.n_samples, self.n_classes = len(args.rows), args.counts.shape[1]
         self.limits = [_RUN * block for block in BLOCKS]
+        if args.rule.most_sorted:  # then no node is tiled
+            self.limits = [args.rule.most_sorted, self.n_samples + args.rule.most_sorted]
         self.n_large = self.n_samples // (self.limits[1] + 1)
         self.capacities = [self.n_samples, self.n_samples // (self.limits[0] + 1), self.n_large]
         self.n_tiles = 2 * self.n_large + 1
@@ -79,24 +115,27 @@ class _Levels:
             largest, n_levels = int(self.n_queued[depth % 3, 4]), max(n_levels, depth)
 
     def _launch(self, stage: str, n_blocks: int, block: int, *extra: Any) -> None:
-        # Blocks loop over their queue, so this many fill the card whatever its length.
-        most = self.call.gpu.card.attributes["MultiProcessorCount"] * min(32, 2048 // block)
-        words = 2 * self.n_classes + (_RUN + 3) * block + 2
-        self.call.launch(
-            *self.queues,
-            *extra,
-            stage=stage,
-            n_threads=block * min(n_blocks, most),
-            block=block,
-            shared_bytes=8 * words,
-        )
+        shape = _block_shape(self.call, n_blocks, block)
+        self.call.launch(*self.queues, *extra, stage=stage, **shape)
 
     def _grow_level(self, depth: int, largest: int) -> None:
         n_nodes = len(self.call.args.sizes) << min(depth, 31)
         if largest > self.limits[1]:
             self._grow_large_nodes(depth, largest, min(n_nodes, self.n_large))
         for kind, block in enumerate(BLOCKS[: 1 + (largest > self.limits[0])]):
-            self._launch("grow_nodes", min(n_nodes, self.capacities[kind]), block, depth, kind)
+            if kind and self.call.args.rule.most_sorted:
+                self._grow_binned_nodes(depth)
+            else:
+                self._launch("grow_nodes", min(n_nodes, self.capacities[kind]), block, depth, kind)
+
+    @functools.cached_property
+    def _binned(self) -> tuple[Array, Records, dict[str, Any]]:
+        old_order = self.xp.empty(self.n_samples, np.int32)
+        return old_order, *binned_launch(self.call, self.capacities[1])
+
+    def _grow_binned_nodes(self, depth: int) -> None:
+        *scratch, shape = self._binned
+        self.call.launch(*self.queues, depth, *scratch, stage="grow_binned_nodes", **shape)
 
     def _grow_large_nodes(self, depth: int, largest: int, n_nodes: int) -> None:
         args, xp, block = self.call.args, self.xp, BLOCKS[1]
@@ -144,6 +183,7 @@ def grow_trees(
     seeds: Array,
     max_depths: Array,
     rule: SplitRule,
+    recording: Recording | None = None,
 ) -> Nodes:
     """Grow a tree on each range of `samples`, none of which is longer than `largest`."""
     xp, n_trees, room = device.xp, len(seeds), 2 * len(samples.rows)
@@ -158,5 +198,9 @@ def grow_trees(
         left_sizes=xp.empty(room, np.int32),
     )
     work = n_trees, 1, 30 * rule.max_features * room // n_trees
-    device.run(GROW_TREES, work, X_encoded, *samples, largest, seeds, max_depths, rule, *nodes)
+    if recording is None:
+        keys, none, *records = device.constants(_nothing_recorded)
+        recording = Recording(keys, none, Records(*records), Pool(none, 0, none, none, 0))
+    args = *samples, largest, seeds, max_depths, rule, recording, *nodes
+    device.run(GROW_TREES, work, X_encoded, *args)
     return nodes

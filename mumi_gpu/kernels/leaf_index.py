@@ -44,6 +44,15 @@ WRITE_RANGES = Kernel(
     lambda args: (len(args.starts),),
     launch=lambda call: call.launch(n_threads=len(call.args.new_entries)),
 )
+_BLOCK = 64
+INSERT_ENTRIES = Kernel(
+    cpu.insert_entries,
+    lambda args: (*args.X_encoded.shape, args.counts.shape[1]),
+    {"WORD_BYTES": "nodes", "KEY_BYTES": "X_encoded"},
+    launch=lambda call: call.launch(
+        n_threads=_BLOCK * len(call.args.roots), block=_BLOCK, shared_bytes=8
+    ),
+)
 
 
 def sort_by_leaf(
@@ -104,3 +113,23 @@ def write_ranges(
     """Spread the first `sizes` of each range's `new_entries` evenly over it, among vacant ones."""
     work = len(starts), 1, 2 * len(new_entries) // len(starts)
     device.run(WRITE_RANGES, work, entries, starts, offsets, sizes, new_entries)
+
+
+def insert_entries(
+    device: Device,
+    forest: Slots,
+    trees: Walkable,
+    offsets: Array,
+    entries: Entries,
+    X_encoded: Array,
+    numbers: Array,
+    draws: Array,
+) -> bool:
+    """Put rows into their leaves' ranges, by moving the entries up to the nearest vacant one.
+
+    `draws` is (n_trees, n_rows). Returns whether every tree had room.
+    """
+    is_full = device.xp.zeros(1, np.int32)
+    args = trees.shift, trees.roots, offsets, *entries, X_encoded, numbers, draws, is_full
+    device.run(INSERT_ENTRIES, (*draws.shape, 1000), forest.nodes, forest.counts, *args)
+    return not is_full[0]

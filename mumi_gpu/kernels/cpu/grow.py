@@ -4,10 +4,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mumi_gpu.kernels.cpu.binned_split import (
+    N_VISITED,
+    NO_RECORD,
+    STATE,
+    TOTALS,
+    UNCHANGED,
+    Pool,
+    Records,
+    Scratch,
+    best_binned_split,
+    child_link,
+    fill_record,
+    new_binned_scratch,
+    record_at,
+)
 from mumi_gpu.kernels.cpu.common import (
     MISSING,
     Array,
     at,
+    atomic_add,
     atomic_max,
     compiled,
     helper,
@@ -24,12 +40,23 @@ from mumi_gpu.kernels.cpu.split import (
     best_split,
     child_seed,
     gains_enough,
+    may_split,
     new_node,
+    new_samples,
     open_node,
 )
 
 _MOST_TRANSPOSED = 64 << 20  # bytes for each thread
 _CACHED_CELLS = 1 << 17
+
+
+class Recording(NamedTuple):
+    """What it takes to grow nodes above `most_sorted`, and to keep their records."""
+
+    row_keys: Array
+    root_links: Array  # for each tree of the batch
+    records: Records
+    pool: Pool
 
 
 class _Tree(NamedTuple):
@@ -46,7 +73,14 @@ class _Tree(NamedTuple):
 
 @inlined
 def _partition(
-    samples: Samples, order: Array, lo: int, hi: int, feature: int, cut: int, missing_right: bool
+    samples: Samples,
+    order: Array,
+    lo: int,
+    hi: int,
+    feature: int,
+    cut: int,
+    missing_right: bool,
+    with_keys: bool,
 ) -> int:
     """Move the samples that go left to the front, and return where the others begin."""
     cells, starts = samples.cells[at(feature * samples.stride) :], samples.starts
@@ -58,6 +92,8 @@ def _partition(
         weights[here], weights[there] = weights[there], weights[here]
         labels[here], labels[there] = labels[there], labels[here]
         order[here], order[there] = order[there], order[here]
+        if with_keys:
+            samples.keys[here], samples.keys[there] = samples.keys[there], samples.keys[here]
         middle += (key <= cut) & ((key != MISSING) | (not missing_right))
     return middle
 
@@ -76,6 +112,18 @@ def _cache_rows(samples: Samples, lo: int, hi: int, n_features: int, cache: Arra
         samples.starts[at(sample)] = sample - lo
 
 
+@inlined
+def _take_record(pool: Pool, link: int, n_rows: int) -> int:
+    """If the pool runs out, its count turns negative, and the caller must start again."""
+    if link == NO_RECORD:
+        return NO_RECORD
+    top = atomic_add(pool.n_free, 0, np.int32(-1)) if n_rows >= pool.least_rows else 0
+    place = pool.links[link] = pool.free[top - 1] if top > 0 else NO_RECORD
+    for side in range(0 if place == NO_RECORD else 2):
+        pool.links[child_link(pool, place, side)] = NO_RECORD
+    return integer(place)
+
+
 @helper
 def _grow_tree(
     table: Samples,
@@ -83,8 +131,11 @@ def _grow_tree(
     n_entries: int,
     n_features: int,
     root_seed: Any,
+    root_link: int,
     max_depth: int,
     rule: SplitRule,
+    recording: Recording,
+    binned: Scratch,
     node: Node,
     small: tuple[Array, Array],
     stack: Array,
@@ -92,7 +143,7 @@ def _grow_tree(
     tree: _Tree,
 ) -> int:
     stack[0, 0], stack[0, 1], stack[0, 2], stack[0, 3] = 0, 0, n_samples, 0
-    stack[0, 4], n_waiting, n_nodes = root_seed, 1, 1
+    stack[0, 4], stack[0, 5], n_waiting, n_nodes = root_seed, root_link, 1, 1
     samples, cached_from = table, n_samples
     while n_waiting:
         n_waiting -= 1
@@ -101,7 +152,14 @@ def _grow_tree(
         tree.left[index] = tree.feature[index] = tree.left_sizes[index] = 0
         tree.missing_right[index], tree.threshold[index] = False, 0
         n_classes = open_node(table, lo, hi, node, tree.counts[index])
-        if n_classes < 2 or hi - lo < max(rule.min_split, 2 * rule.min_leaf) or depth >= max_depth:
+        is_large = hi - lo > rule.most_sorted > 0
+        place = _take_record(recording.pool, task[5], hi - lo)
+        if is_large:
+            head = record_at(recording.records, place, binned).head
+            head[N_VISITED], head[STATE], head[-1] = 0, UNCHANGED, hi - lo
+            for label in range(len(node.left)):
+                head[TOTALS + label] = node.left[label]
+        if not may_split(n_classes > 1, hi - lo, max_depth - depth, rule):
             continue
         if lo < cached_from:  # nodes are taken from right to left
             samples = table
@@ -109,7 +167,11 @@ def _grow_tree(
                 _cache_rows(table, lo, hi, n_features, cache)
                 samples, cached_from = Samples(cache, (hi - lo) | 1, *table[2:]), lo
         score, feature, cut, missing_right = 0.0, NOT_SMALL, 0, False
-        if n_classes == 2:
+        if is_large:
+            record = record_at(recording.records, place, binned)
+            fill_record(samples, lo, hi - lo, n_features, seed, record, binned)
+            score, feature, cut, missing_right = best_binned_split(record, rule, binned)
+        elif n_classes == 2:
             score, feature, cut, missing_right = best_small_split(
                 samples, lo, hi - lo, n_features, rule, seed, small[0], small[1]
             )
@@ -119,7 +181,7 @@ def _grow_tree(
             )
         if feature < 0 or not gains_enough(score, node, n_classes, rule):
             continue
-        middle = _partition(samples, tree.order, lo, hi, feature, cut, missing_right)
+        middle = _partition(samples, tree.order, lo, hi, feature, cut, missing_right, is_large)
         tree.left[index], tree.feature[index] = n_nodes, feature
         tree.left_sizes[index] = middle * n_entries // n_samples - lo * n_entries // n_samples
         tree.missing_right[index], tree.threshold[index] = missing_right, single_value(cut)
@@ -129,6 +191,7 @@ def _grow_tree(
             stack[n_waiting, 0], stack[n_waiting, 3] = n_nodes, depth + 1
             stack[n_waiting, 1], stack[n_waiting, 2] = (middle, hi) if side else (lo, middle)
             stack[n_waiting, 4] = child_seed(seed, side)
+            stack[n_waiting, 5] = child_link(recording.pool, place, side)
             n_waiting, n_nodes = n_waiting + 1, n_nodes + 1
     return n_nodes
 
@@ -157,6 +220,7 @@ def grow_trees(
     seeds: Array,
     max_depths: Array,
     rule: SplitRule,
+    recording: Recording,
     n_nodes: Array,
     order: Array,
     left: Array,
@@ -178,10 +242,9 @@ def grow_trees(
     # A copy of whole rows pays only if a subtree reads much of each.
     caching = not by_column and n_features <= 12 * rule.max_features
     cache = np.empty(min(_CACHED_CELLS, room * n_features) * caching, np.uint32)
-    starts, own_labels = np.empty(room, np.int64), np.empty(room, np.uint32)
-    own_weights, constant = np.empty(room, np.float32), np.zeros((n_features, 2), np.int64)
-    node, stack = new_node(room, counts.shape[1]), np.empty((room, 5), np.int64)
-    small = new_scratch()
+    own = new_samples(cells, stride, room, n_features, rule)
+    node, stack = new_node(room, counts.shape[1]), np.empty((room, 6), np.int64)
+    small, binned = new_scratch(), new_binned_scratch(recording.records)
     for step in range(2 * n_trees):
         tree = step % n_trees
         if (step < n_trees and sizes[tree] * n_trees < 1.5 * len(rows)) or atomic_max(
@@ -190,19 +253,26 @@ def grow_trees(
             continue
         first, n_samples, root = offsets[tree], integer(sizes[tree]), 2 * offsets[tree]
         for sample in range(n_samples):
-            starts[sample] = integer(rows[first + sample]) * row_stride
-            own_labels[sample], own_weights[sample] = (
+            own.starts[sample] = integer(rows[first + sample]) * row_stride
+            own.labels[sample], own.weights[sample] = (
                 labels[first + sample],
                 weights[first + sample],
             )
+        for sample in range(n_samples if n_samples > rule.most_sorted > 0 else 0):
+            own.keys[sample] = recording.row_keys[rows[first + sample]]
         n_nodes[tree] = _grow_tree(
-            Samples(cells, stride, starts, own_weights, own_labels, first, constant),
+            Samples(
+                cells, stride, own.starts, own.weights, own.labels, own.keys, first, own.constant
+            ),
             n_samples,
             offsets[tree + 1] - first,
             n_features,
             seeds[tree],
+            integer(recording.root_links[tree]) if rule.most_sorted else NO_RECORD,
             max_depths[tree],
             rule,
+            recording,
+            binned,
             node,
             small,
             stack,

@@ -94,6 +94,15 @@ def write_split(
 
 
 @inlined
+def has_split(
+    words: Array, shift: int, slot: int, feature: int, missing_right: bool, key: int
+) -> bool:
+    link = signed(words[at(2 * slot + 1)])
+    same_test = link & ((1 << shift) - 1) == integer(missing_right) << (shift - 1) | feature
+    return link != 0 and same_test and integer(words[at(2 * slot)]) == key
+
+
+@inlined
 def left_size(counts: Array, split: int) -> int:
     return integer(np.float32(counts[at(split), 0]).view(np.uint32)) - _SIGN
 

@@ -14,6 +14,22 @@ _FEW = 192
 
 
 @intrinsic
+def lanes_below(_: Any, keys: Any, first: Any, key: Any) -> Any:
+    """Count the keys below `key` among `LANES` of them from `first`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector, mask = ir.VectorType(ir.IntType(32), LANES), ir.IntType(LANES)
+        data = context.make_array(keys)(context, builder, args[0]).data
+        lanes = builder.bitcast(builder.gep(data, [args[1]]), vector.as_pointer())
+        own = builder.insert_element(vector(None), args[2], vector.element(0))
+        own = builder.shuffle_vector(own, own, vector(None))
+        below = builder.bitcast(builder.icmp_unsigned("<", builder.load(lanes, align=4), own), mask)
+        return builder.ctpop(builder.zext(below, ir.IntType(64)))
+
+    return types.int64(keys, types.intp, types.uint32), generate
+
+
+@intrinsic
 def _count_below(_: Any, keys: Any, n: Any, first: Any, ranks: Any) -> Any:
     """For `LANES` keys from `first`, count the smaller ones among the first `n`, as one vector."""
 

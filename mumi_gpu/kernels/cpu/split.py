@@ -27,7 +27,7 @@ from mumi_gpu.kernels.cpu.histogram import Histogram, fill_histogram, new_histog
 from mumi_gpu.kernels.cpu.sort import HISTOGRAMS, LANES, count_least, sort_keys
 
 _LOWEST = 0x00800000  # the keys of minus and plus infinity
-_HIGHEST = 0xFF800000
+HIGHEST = 0xFF800000
 
 
 class SplitRule(NamedTuple):
@@ -39,6 +39,7 @@ class SplitRule(NamedTuple):
     min_gain: float
     entropy: bool
     random_splits: bool
+    most_sorted: int = 0  # if not 0, a node with more rows takes a split from `binned_split`
 
 
 class Samples(NamedTuple):
@@ -49,6 +50,7 @@ class Samples(NamedTuple):
     starts: Array  # where each sample's row begins there
     weights: Array
     labels: Array
+    keys: Array  # the rows' hashes, if the rule has `most_sorted`
     offset: int  # the samples of earlier trees
     constant: Array  # (n_features, 2): the last range, after `offset`, in which each did not vary
 
@@ -67,6 +69,19 @@ class Node(NamedTuple):
     spare: Array
     histograms: Array  # the sort's
     by_value: Histogram
+
+
+@compiled
+def new_samples(cells: Array, stride: int, room: int, n_features: int, rule: SplitRule) -> Samples:
+    starts, weights, labels = (
+        np.empty(room, np.int64),
+        np.empty(room, np.float32),
+        np.empty(room, np.uint32),
+    )
+    keys = np.empty(room if rule.most_sorted else 0, np.uint64)
+    return Samples(
+        cells, stride, starts, weights, labels, keys, 0, np.zeros((n_features, 2), np.int64)
+    )
 
 
 @compiled
@@ -111,17 +126,17 @@ def child_seed(seed: Any, side: int) -> Any:
 
 
 @inlined
-def _term(weight: float, entropy: bool) -> float:
+def term(weight: float, entropy: bool) -> float:
     if entropy:
         return weight * portable_log2(weight) if weight > 0 else 0.0
     return weight * weight
 
 
 @inlined
-def _purity(left: float, right: float, n_left: float, n_right: float, entropy: bool) -> float:
+def purity(left: float, right: float, n_left: float, n_right: float, entropy: bool) -> float:
     """Score a split from each side's sum of terms: minus its weighted impurity, plus a constant."""
     if entropy:
-        return (left - _term(n_left, True)) + (right - _term(n_right, True))
+        return (left - term(n_left, True)) + (right - term(n_right, True))
     return (left * n_right + right * n_left) / (n_left * n_right)
 
 
@@ -130,7 +145,7 @@ def _score_two(all_first: float, all_second: float, n_left: float, first: float)
     """Return the Gini score of two classes, when `first` of the weight on the left is the first."""
     second = n_left - first
     left, right = first**2 + second**2, (all_first - first) ** 2 + (all_second - second) ** 2
-    return _purity(left, right, n_left, all_first + all_second - n_left, False)
+    return purity(left, right, n_left, all_first + all_second - n_left, False)
 
 
 @inlined
@@ -167,9 +182,9 @@ def _scan(node: Node, n_classes: int, low: int, high: int, entropy: bool) -> tup
         if size >= low and (entry ^ node.entries[at(size)]) >> at(32):
             left = right = 0.0
             for label in range(n_classes):
-                left += _term(node.left[label], entropy)
-                right += _term(node.totals[label] - node.left[label], entropy)
-            score = _purity(left, right, n_left, total - n_left, entropy)
+                left += term(node.left[label], entropy)
+                right += term(node.totals[label] - node.left[label], entropy)
+            score = purity(left, right, n_left, total - n_left, entropy)
             if score > best:
                 best, best_size = score, size
     return best, best_size
@@ -188,11 +203,11 @@ def _scan_values(
         for label in range(n_classes):
             weight = node.left[label] = node.left[label] + node.by_value.weights[slot, label]
             left, right = (
-                left + _term(weight, entropy),
-                right + _term(node.totals[label] - weight, entropy),
+                left + term(weight, entropy),
+                right + term(node.totals[label] - weight, entropy),
             )
             n_left, total = n_left + weight, total + node.totals[label]
-        score = _purity(left, right, n_left, total - n_left, entropy)
+        score = purity(left, right, n_left, total - n_left, entropy)
         if (score > best) & (low <= size) & (size <= high):
             best, best_size, best_place = score, size, place
     return (
@@ -237,8 +252,8 @@ def _best_cut(
 @inlined
 def between(lower: int, upper: int, share: float) -> int:
     """Return the key of a threshold that sends `lower` left and `upper` right."""
-    if upper == _HIGHEST:
-        return _HIGHEST - 1
+    if upper == HIGHEST:
+        return HIGHEST - 1
     value = single_value(lower) * (1 - share) + single_value(upper) * share
     key = integer(single_key(value))
     return max(lower, min(key - (single_value(key) > value), upper - 1))
@@ -267,7 +282,7 @@ def _read_column(
     cells, starts = samples.cells[at(feature * samples.stride) :], samples.starts[at(lo) :]
     for sample in range(n):
         column[sample] = cells[at(starts[sample])]
-    least, most, n_missing = np.uint32(_HIGHEST - 1), np.uint32(0), np.uint32(0)
+    least, most, n_missing = np.uint32(HIGHEST - 1), np.uint32(0), np.uint32(0)
     for sample in range(n):
         key = column[sample]
         least, most = min(least, np.uint32(key - 1)), max(most, key)  # MISSING wraps around
@@ -287,6 +302,11 @@ def is_known_constant(samples: Samples, feature: int, lo: int, n: int) -> bool:
 def note_constant(samples: Samples, feature: int, lo: int, n: int) -> None:
     samples.constant[at(feature), 0] = samples.offset + lo
     samples.constant[at(feature), 1] = samples.offset + lo + n
+
+
+@inlined
+def may_split(is_mixed: bool, n_rows: int, depth_left: int, rule: SplitRule) -> bool:
+    return is_mixed and n_rows >= max(rule.min_split, 2 * rule.min_leaf) and depth_left > 0
 
 
 @helper
@@ -325,11 +345,11 @@ def best_split(
             )
         for side in range(first_side, first_side + n_sides):
             for sample in range(n if n_missing else 0):
-                if column[sample] == MISSING or column[sample] == _HIGHEST:
-                    column[sample] = _LOWEST if side else _HIGHEST
+                if column[sample] == MISSING or column[sample] == HIGHEST:
+                    column[sample] = _LOWEST if side else HIGHEST
             lowest, highest = (
                 _LOWEST if side else least,
-                _HIGHEST if n_missing and not side else most,
+                HIGHEST if n_missing and not side else most,
             )
             low, high = max(rule.min_leaf, side * (n_missing + 1)), n - rule.min_leaf
             if rule.random_splits:
@@ -352,6 +372,6 @@ def gains_enough(score: float, node: Node, n_classes: int, rule: SplitRule) -> b
     total = terms = 0.0
     for label in range(n_classes):
         total += node.totals[label]
-        terms += _term(node.totals[label], rule.entropy)
-    unsplit = terms - _term(total, True) if rule.entropy else terms / total
+        terms += term(node.totals[label], rule.entropy)
+    unsplit = terms - term(total, True) if rule.entropy else terms / total
     return score - unsplit + 1e-9 * total >= rule.min_gain

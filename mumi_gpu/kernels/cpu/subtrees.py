@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mumi_gpu.kernels.cpu.common import Array, at, compiled, inlined, integer, scramble, uniform
-from mumi_gpu.kernels.cpu.leaf_index import remains, row_of
-from mumi_gpu.kernels.cpu.nodes import is_split, left_child, left_size, next_slot, parent_of
+from mumi_gpu.kernels.cpu.leaf_index import remains, row_of, step_down
+from mumi_gpu.kernels.cpu.nodes import is_split, left_child, parent_of
 
 
 class Reach(NamedTuple):
@@ -91,16 +91,6 @@ def _highest_rejected(
     return rejected
 
 
-@inlined
-def _step(
-    words: Array, shift: int, counts: Array, cells: Array, node: tuple[int, ...]
-) -> tuple[int, ...]:
-    """Follow a row from a node, which is a slot, a depth and a range of entries."""
-    slot, depth, lo, hi = node
-    child, middle = next_slot(words, shift, slot, cells, 0, True), lo + left_size(counts, slot)
-    return (child, depth + 1, middle, hi) if child & 1 else (child, depth + 1, lo, middle)
-
-
 @compiled
 def choose_subtrees(
     start: int,
@@ -127,7 +117,7 @@ def choose_subtrees(
         for row in range(len(labels)):
             leaf = node = integer(roots[tree]), integer(0), offsets[tree], offsets[tree + 1]
             while is_split(words, leaf[0]):
-                leaf = _step(words, shift, counts, X_encoded[row], leaf)
+                leaf = step_down(words, shift, counts, X_encoded[row], leaf)
             n_found = 0
             for place in range(leaf[2], leaf[3] if len(numbers) else 0):
                 n_found += row_of(entries[at(place)], row_bits) == numbers[row]
@@ -150,7 +140,7 @@ def choose_subtrees(
             )
             size = reach.size / math.sqrt(1 - uniform(own_seed, 0))
             while node[1] < rejected and node[3] - node[2] > size:
-                child = _step(words, shift, counts, X_encoded[row], node)
+                child = step_down(words, shift, counts, X_encoded[row], node)
                 n_remaining, place = 0, child[2]
                 while place < child[3] and n_remaining < reach.min_leaf:
                     n_remaining += remains(row_of(entries[at(place)], row_bits), stored_labels)

@@ -4,3 +4,19 @@ __device__ inline i64 row_of(u32 entry, int row_bits) { return entry & ((1ll << 
 __device__ inline bool remains(i64 row, const int* labels, i64 n_rows) {
     return row < n_rows && labels[row] >= 0;
 }
+
+__device__ inline float weight_of(i64 draws, float draw_weight) {
+    return (float)((double)draws * draw_weight);
+}
+
+// A node, with its range of entries.
+struct Subtree {
+    i64 slot, depth, lo, hi;
+
+    __device__ Subtree step(const Node* nodes, int shift, const float* counts, i64 n_classes,
+                            const Key* row) const {
+        i64 child = slot + nodes[slot].step(shift, row);
+        i64 middle = lo + LeftSize(counts, slot, n_classes).get();
+        return Subtree{child, depth + 1, child & 1 ? middle : lo, child & 1 ? hi : middle};
+    }
+};

@@ -7,6 +7,8 @@
 // so that it can use the whole card.
 
 #include "block.cuh"
+#include "split.cuh"
+#include "binned_split.cuh"
 #include "grower.cuh"
 
 // One thread a tree.
@@ -14,7 +16,9 @@ extern "C" __global__ void queue_roots(GROWER_PARAMETERS) {
     int tree = thread_index();
     if (tree >= n_trees) return;
     n_nodes[tree] = 1;
-    GROWER.push(0, Task{seeds[tree], tree, 0, 0, sizes[tree]});
+    const int link = root_links ? root_links[tree] : NO_RECORD;
+    if (link != NO_RECORD) links[link] = NO_RECORD;
+    GROWER.push(0, Task{seeds[tree], tree, 0, 0, sizes[tree], link});
 }
 
 // One block a node of one tile.
@@ -50,6 +54,45 @@ extern "C" __global__ void __launch_bounds__(512, 1) grow_nodes(GROWER_PARAMETER
         }
         if (grower.finish(task, block.totals, best))
             grower.partition(block, task, samples, n, best, nullptr);
+    }
+}
+
+// One block a node above `most_sorted`, however large.
+extern "C" __global__ void __launch_bounds__(512, 1)
+    grow_binned_nodes(GROWER_PARAMETERS, int* old_order, SCRATCH_PARAMETERS) {
+    const Grower grower = GROWER;
+    const Block block(n_classes);
+    for (int item = blockIdx.x; item < grower.counters(depth)[MEDIUM]; item += gridDim.x) {
+        const Task task = grower.queue(depth, MEDIUM)[item];
+        const int n = task.hi - task.lo;
+        int* samples = old_order + grower.start_of(task);
+        for (int i = threadIdx.x; i < n; i += blockDim.x)
+            samples[i] = order[grower.start_of(task) + i];
+        if (threadIdx.x == 0 && task.link != NO_RECORD && n >= least_rows) {
+            // If the pool runs out, its count turns negative, and the caller must start again.
+            const int top = atomicAdd(n_free, -1);
+            if (top > 0) {
+                int* children = links + child_link(n_roots, links[task.link] = free[top - 1], 0);
+                children[0] = children[1] = NO_RECORD;
+            }
+        }
+        __syncthreads();
+        const int place = task.link == NO_RECORD ? NO_RECORD : links[task.link];
+        const Record record = RECORD(place);
+        auto sample_at = [&](int i) {
+            return Sample{rows[samples[i]], labels[samples[i]], weights[samples[i]]};
+        };
+        if (threadIdx.x == 0) record.head[STATE] = UNCHANGED;
+        record.add_up(block, sample_at, n);
+        Split best{NO_SCORE};
+        if (grower.may_split(task, block.totals)) {
+            record.fill(block, sample_at, n, X_encoded, n_features, row_keys, task.seed);
+            best = record.best_split(block, min_leaf, entropy);
+        }
+        if (!grower.finish(task, block.totals, best, child_link(n_roots, place, 0))) continue;
+        if (threadIdx.x < 2) block.indices[threadIdx.x] = 0;
+        for (int first = 0; first < n; first += RUN * blockDim.x)
+            grower.partition(block, task, samples + first, n - first, best, block.indices);
     }
 }
 

@@ -1,32 +1,21 @@
 // The steps of growing one node, which the kernels in grow.cu share.
 
-#define LOWEST 0x00800000u
-#define HIGHEST 0xFF800000u
-#define NO_SCORE (-1e300)
-
 enum Counter { SMALL, MEDIUM, LARGE, TILES, LARGEST, N_COUNTERS };
 enum Flag { VARIES = 1, HAS_MISSING = 2 };
 
 struct Task {
     u64 seed;
-    int tree, node, lo, hi;
-};
-
-struct Split {
-    double score;
-    int feature, n_left;
-    u32 key;
-    int missing_right;
+    int tree, node, lo, hi, link;
 };
 
 #define GROWER_PARAMETERS                                                                          \
     i64 n_threads, const u32 *X_encoded, const int *rows, const int *labels, const float *weights, \
         const i64 *offsets, const int *sizes, i64 largest, const u64 *seeds,                       \
-        const int *max_depths, i64 max_features, i64 min_split, i64 min_leaf, double min_gain,     \
-        i64 entropy, i64 random_splits, int *n_nodes, int *order, int *left, int *feature,         \
-        bool *missing_right, float *threshold, float *counts, int *left_sizes, i64 n_trees,        \
-        i64 n_samples, i64 n_features, i64 n_classes, Task *queues, int *tiles, int *n_queued,     \
-        i64 small_size, i64 tile_size, i64 depth
+        const int *max_depths, RULE_PARAMETERS, const u64 *row_keys, const int *root_links,        \
+        RECORD_PARAMETERS, int *n_nodes, int *order, int *left, int *feature, bool *missing_right, \
+        float *threshold, float *counts, int *left_sizes, i64 n_trees, i64 n_samples,              \
+        i64 n_features, i64 n_classes, Task *queues, int *tiles, int *n_queued, i64 small_size,    \
+        i64 tile_size, i64 depth
 #define GROWER                                                                                    \
     Grower {                                                                                      \
         X_encoded, rows, labels, weights, offsets, sizes, max_depths, (int)max_features,          \
@@ -35,33 +24,6 @@ struct Split {
             n_features, (int)n_classes, queues, tiles, n_queued, (int)small_size, (int)tile_size, \
             (int)depth                                                                            \
     }
-
-__device__ inline int shuffled(u64 seed, i64 place, i64 n_features) {
-    int bits = 1;
-    while (1ll << bits < n_features) ++bits;
-    i64 mask = (1ll << bits) - 1, value = place;
-    do {
-        for (int round = 0; round < 3; ++round) {
-            i64 noise = scramble(seed, round) >> 1;
-            value = (value * ((noise & mask) | 1) + (noise >> 32)) & mask;
-            value ^= value >> ((bits + 1) / 2);
-        }
-    } while (value >= n_features);
-    value += (i64)(uniform(seed, 3) * n_features);
-    return value < n_features ? value : value - n_features;
-}
-
-__device__ inline u64 child_seed(u64 seed, int side) { return scramble(~seed, side); }
-
-__device__ inline double term(double weight, bool entropy) {
-    return entropy ? (weight > 0 ? weight * portable_log2(weight) : 0) : weight * weight;
-}
-
-__device__ inline double purity(double left, double right, double n_left, double n_right,
-                                bool entropy) {
-    if (entropy) return (left - term(n_left, true)) + (right - term(n_right, true));
-    return (left * n_right + right * n_left) / (n_left * n_right);
-}
 
 __device__ inline u32 between(u32 lower, u32 upper, double share) {
     if (upper == HIGHEST) return HIGHEST - 1;
@@ -131,10 +93,8 @@ struct Grower {
     }
 
     __device__ bool may_split(Task task, const double* totals) const {
-        int n_present = 0, n = task.hi - task.lo;
-        for (int label = 0; label < n_classes; ++label) n_present += totals[label] > 0;
-        return n_present > 1 && n >= min_split && n / 2 >= min_leaf &&
-               depth < max_depths[task.tree];
+        return ::may_split(totals, n_classes, task.hi - task.lo, max_depths[task.tree] - depth,
+                           min_split, min_leaf);
     }
 
     // Score the thresholds in the tile of a sorted column that begins at `first`. `before` has each
@@ -201,7 +161,8 @@ struct Grower {
     }
 
     // Write the node, as a split if the best one gains enough, and say whether it does.
-    __device__ bool finish(Task task, const double* totals, Split best) const {
+    __device__ bool finish(Task task, const double* totals, Split best,
+                           int left_link = NO_RECORD) const {
         double total = 0, terms = 0;
         for (int label = 0; label < n_classes; ++label)
             total += totals[label], terms += term(totals[label], entropy);
@@ -219,8 +180,10 @@ struct Grower {
         missing_right[node] = splits && best.missing_right;
         ((u32*)threshold)[node] = splits ? single_bits(best.key) : 0;
         if (splits) {
-            push(depth + 1, Task{child_seed(task.seed, 0), task.tree, child, task.lo, middle});
-            push(depth + 1, Task{child_seed(task.seed, 1), task.tree, child + 1, middle, task.hi});
+            push(depth + 1,
+                 Task{child_seed(task.seed, 0), task.tree, child, task.lo, middle, left_link});
+            push(depth + 1, Task{child_seed(task.seed, 1), task.tree, child + 1, middle, task.hi,
+                                 left_link + (left_link != NO_RECORD)});
         }
         return splits;
     }

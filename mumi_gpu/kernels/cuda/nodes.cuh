@@ -24,6 +24,10 @@ struct alignas(2 * sizeof(Word)) Node {
     }
     __device__ bool is_split() const { return link; }
     __device__ int left_offset(int shift) const { return (int)((SignedWord)link >> shift); }
+    __device__ bool has_split(int shift, int feature, bool missing_right, Key key) const {
+        return link && first == key &&
+               link == split(shift, left_offset(shift), feature, missing_right, key).link;
+    }
     __device__ int vote() const { return first & CLASS_MASK; }
     __device__ bool is_mixed() const { return first & MIXED; }
 

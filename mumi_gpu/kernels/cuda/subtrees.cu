@@ -3,10 +3,6 @@
 #include "nodes.cuh"
 #include "entries.cuh"
 
-struct Subtree {
-    i64 slot, depth, lo, hi;
-};
-
 __device__ inline double gini_gain(const double* inside, const double* outside, int n_classes,
                                    int own, double removed) {
     double n_inside = -removed, n_outside = 0, gain = 0;
@@ -34,10 +30,7 @@ extern "C" __global__ void choose_subtrees(i64 n_cells, const Node* nodes, const
     const i64 cell = thread_index(), tree = cell / n_rows, row = cell % n_rows;
     if (cell >= n_cells) return;
     auto step = [&](Subtree node) {
-        i64 child = node.slot + nodes[node.slot].step(shift, X_encoded + row * n_features);
-        i64 middle = node.lo + LeftSize(counts, node.slot, n_classes).get();
-        return Subtree{child, node.depth + 1, child & 1 ? middle : node.lo,
-                       child & 1 ? node.hi : middle};
+        return node.step(nodes, shift, counts, n_classes, X_encoded + row * n_features);
     };
     // Add up the first leaves under a node, and return how many there were.
     auto add_leaves = [&](int top, double* totals) {

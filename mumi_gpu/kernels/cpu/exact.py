@@ -1,0 +1,213 @@
+"""Find where rows that leave or arrive would make a fresh fit grow another tree."""
+
+from typing import Any, NamedTuple
+
+from mumi_gpu.kernels.cpu.binned_split import (
+    ADJUSTED,
+    N_VISITED,
+    NO_RECORD,
+    STALE,
+    STATE,
+    TOTALS,
+    UNCHANGED,
+    Pool,
+    Records,
+    Scratch,
+    any_varies,
+    best_binned_split,
+    bin_of,
+    child_link,
+    fill_record,
+    new_binned_scratch,
+    rank_row,
+    record_at,
+)
+from mumi_gpu.kernels.cpu.common import Array, at, compiled, helper, inlined, integer, prefetch
+from mumi_gpu.kernels.cpu.leaf_index import remains, row_of, step_down, weight_of
+from mumi_gpu.kernels.cpu.nodes import has_split, is_split, next_slot
+from mumi_gpu.kernels.cpu.split import Samples, SplitRule, child_seed, may_split, new_samples
+
+
+class Rows(NamedTuple):
+    """Every row of the store."""
+
+    X_encoded: Array
+    labels: Array
+    draw_weights: Array
+    keys: Array
+
+
+class Change(NamedTuple):
+    numbers: Array
+    labels: Array
+    draws: Array  # (n_trees, n_rows), negative if the rows leave
+
+
+class _Job(NamedTuple):
+    words: Array
+    counts: Array
+    shift: int
+    entries: Array
+    row_bits: int
+    rows: Rows
+    max_depth: int
+    rule: SplitRule
+    records: Records
+    pool: Pool
+
+
+@inlined
+def _adjust(record: Records, rows: Rows, number: int, label: int, draws: int, seed: Any) -> None:
+    head, sign = record.head, 1 if draws > 0 else -1
+    weight, n_classes = weight_of(draws, rows.draw_weights[number]), len(head) - TOTALS - 1
+    head[TOTALS + label] += weight
+    head[-1] += sign
+    head[STATE] = ADJUSTED
+    stratum, priority = rank_row(seed, rows.keys[number])
+    # The row gives a threshold, or it may vary a feature that was passed over as constant.
+    if priority >= head[stratum] or (sign > 0 and head[N_VISITED] > len(record.features)):
+        head[N_VISITED] = 0
+    for column in range(len(record.features) if head[N_VISITED] else 0):
+        first = bin_of(record, column, rows.X_encoded[number, record.features[column]])
+        record.bins[first + at(label)] += weight
+        record.bins[first + at(n_classes)] += sign
+
+
+@helper
+def _read_node(rows: Rows, entries: Array, row_bits: int, samples: Samples, totals: Array) -> int:
+    n = 0
+    for cell in range(len(totals)):
+        totals[cell] = 0
+    for place in range(len(entries)):
+        ahead = row_of(entries[at(min(place + 16, len(entries) - 1))], row_bits)
+        prefetch(rows.labels, ahead)
+        prefetch(rows.draw_weights, ahead)
+        prefetch(rows.keys, ahead)
+        row = row_of(entries[place], row_bits)
+        if remains(row, rows.labels):
+            draws = (integer(entries[place]) >> row_bits) + 1
+            weight = samples.weights[at(n)] = weight_of(draws, rows.draw_weights[at(row)])
+            label = samples.labels[at(n)] = rows.labels[at(row)]
+            samples.starts[at(n)] = row * rows.X_encoded.shape[1]
+            samples.keys[at(n)] = rows.keys[at(row)]
+            totals[at(label)] += weight
+            n += 1
+    totals[-1] = n
+    return n
+
+
+@inlined
+def _can_split(record: Records, depth_left: int, rule: SplitRule) -> bool:
+    n_present = 0
+    for label in range(TOTALS, len(record.head) - 1):
+        n_present += record.head[label] > 0
+    return may_split(n_present > 1, integer(record.head[-1]), depth_left, rule)
+
+
+@helper
+def _is_stale(
+    job: _Job, node: tuple[int, ...], seed: Any, place: int, samples: Samples, scratch: Scratch
+) -> bool:
+    """Say whether a fresh fit would not make this node, whose record is at `place`."""
+    (slot, depth, lo, hi), rule, record = node, job.rule, record_at(job.records, place, scratch)
+    head, n_features = record.head, job.rows.X_encoded.shape[1]
+    was_split, depth_left = is_split(job.words, slot), job.max_depth - depth
+    if place == NO_RECORD:
+        if hi - lo <= rule.most_sorted or not was_split:
+            return True
+        head[N_VISITED] = 0
+    elif head[-1] <= rule.most_sorted:
+        return True
+    elif not _can_split(record, depth_left, rule):
+        return was_split
+    if not head[N_VISITED] or (
+        head[N_VISITED] < n_features and not any_varies(record, len(record.features))
+    ):
+        n = _read_node(job.rows, job.entries[lo:hi], job.row_bits, samples, head[TOTALS:])
+        # A node that has outgrown having no record gets one by being regrown.
+        outgrown = place == NO_RECORD and n > 2 * job.pool.least_rows
+        if n <= rule.most_sorted or outgrown or not _can_split(record, depth_left, rule):
+            return True
+        own = Samples(
+            samples.cells,
+            1,
+            samples.starts,
+            samples.weights,
+            samples.labels,
+            samples.keys,
+            lo,
+            samples.constant,
+        )
+        fill_record(own, 0, n, n_features, seed, record, scratch)
+    _, feature, key, missing_right = best_binned_split(record, rule, scratch)
+    if feature < 0:
+        return was_split
+    return not has_split(job.words, job.shift, slot, feature, missing_right, key)
+
+
+@helper
+def _check_tree(
+    job: _Job,
+    tree: int,
+    root: tuple[int, ...],
+    root_seed: Any,
+    change: Change,
+    samples: Samples,
+    scratch: Scratch,
+    found: Array,
+) -> None:
+    words, shift, rows, pool, draws = job.words, job.shift, job.rows, job.pool, change.draws[tree]
+    for row, number in enumerate(change.numbers):
+        slot, seed, place = root[0], root_seed, integer(pool.links[tree])
+        while draws[row] and place != NO_RECORD:
+            record = record_at(job.records, place, scratch)
+            _adjust(record, rows, number, change.labels[row], draws[row], seed)
+            slot = next_slot(words, shift, slot, rows.X_encoded[number], 0, True)
+            seed, place = child_seed(seed, slot & 1), pool.links[child_link(pool, place, slot & 1)]
+    for row, number in enumerate(change.numbers):
+        node, seed, link, found[row, 0] = root, root_seed, tree, -1
+        while draws[row]:
+            place = NO_RECORD if link == NO_RECORD else integer(pool.links[link])
+            head = record_at(job.records, place, scratch).head
+            if place == NO_RECORD or head[STATE] == ADJUSTED:
+                is_stale = _is_stale(job, node, seed, place, samples, scratch)
+                head[STATE] = STALE if is_stale else UNCHANGED
+            if head[STATE] == STALE or not is_split(words, node[0]):
+                kept = NO_RECORD if head[STATE] == STALE else place
+                for field, value in enumerate((*node, integer(seed), link, kept)):
+                    found[row, field] = value
+                break
+            node = step_down(words, shift, job.counts, rows.X_encoded[number], node)
+            seed, link = child_seed(seed, node[0] & 1), child_link(pool, place, node[0] & 1)
+
+
+@compiled
+def find_stale_nodes(
+    start: int,
+    stop: int,
+    nodes: Array,
+    counts: Array,
+    shift: int,
+    roots: Array,
+    offsets: Array,
+    entries: Array,
+    row_bits: int,
+    rows: Rows,
+    change: Change,
+    seeds: Array,
+    max_depth: int,
+    rule: SplitRule,
+    records: Records,
+    pool: Pool,
+    found: Array,
+) -> None:
+    job = _Job(
+        nodes.reshape(-1), counts, shift, entries, row_bits, rows, max_depth, rule, records, pool
+    )
+    scratch, room = new_binned_scratch(records), 0
+    for tree in range(start, stop):
+        room = max(room, offsets[tree + 1] - offsets[tree])
+    samples = new_samples(rows.X_encoded.reshape(-1), 1, room, rows.X_encoded.shape[1], rule)
+    for tree in range(start, stop):
+        root = integer(roots[tree]), integer(0), offsets[tree], offsets[tree + 1]
+        _check_tree(job, tree, root, seeds[tree], change, samples, scratch, found[tree])
