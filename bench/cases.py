@@ -57,7 +57,7 @@ def make_case(seed: int) -> Case:
     tree_params = TreeParams(
         SplitRule(n_tried, 2, settings["min_samples_leaf"], 0.0, entropy, False),
         settings["max_depth"] or NO_DEPTH_LIMIT,
-        Sampling(True, True, "known", True, False, rates, draw_weights, sizes.astype(float)),
+        Sampling(True, True, "known", True, False, rates, draw_weights, ones, sizes.astype(float)),
         binned=False,
         n_rows=0,
     )

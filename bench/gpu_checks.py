@@ -64,6 +64,18 @@ def check_kernels() -> None:
             for model in models:
                 model.set_params(method=method).unlearn(rows[start:stop], labels[start:stop])
             _assert_equal(models, probes, method)
+        for model in models:
+            for some in (slice(0, 1), slice(1, 3)):  # the first makes room for the second
+                model.learn(rows[some], labels[some])
+        _assert_equal(models, probes, "learn")
+    settings = {"method": "exact", "max_depth": 6, "random_state": 0}
+    models = [
+        MUMIForestClassifier(2, device=name, **settings).fit(X, many) for name in ("cpu", "gpu")
+    ]
+    for call in ("unlearn", "learn"):
+        for model in models:
+            getattr(model, call)(X[:20], many[:20])
+        _assert_equal(models, probes, f"an exact {call}")
 
 
 def check_main_job(data: Split, n_trees: int) -> Iterator[str]:

@@ -22,6 +22,12 @@ class Model(NamedTuple):
     states: dict[str, Any]  # each method's own, by its name
 
     @property
+    def rows(self) -> RowStore:
+        """The store of a model that is known to have one."""
+        assert self.store is not None
+        return self.store
+
+    @property
     def n_forgotten(self) -> int:
         return self.n_removed + int(self.masked.sum())
 

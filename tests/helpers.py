@@ -62,14 +62,15 @@ def assert_tidy(model):
     assert not nodes[~reached].any()
     assert not counts[~reached].any()
     np.testing.assert_array_equal(parents != FREE, reached[::2])
-    if model.holds_rows_ and "leaf_index" in model._model.store.derived:
-        _assert_index_is_sorted(forest, model._model.store, counts)
+    derived = model._model.store.derived if model.holds_rows_ else {}
+    if index := derived.get("leaf_index") or getattr(derived.get("exact"), "index", None):
+        _assert_index_is_sorted(forest, model._model.store, index, counts)
 
 
-def _assert_index_is_sorted(forest, store, counts):
+def _assert_index_is_sorted(forest, store, index, counts):
     """Each remaining row's entry lies in the range of the leaf that the row reaches."""
-    index, labels = store.derived["leaf_index"], store.host_labels()
-    entries = forest.device.to_host(index._entries.entries)
+    labels = store.host_labels()
+    entries = forest.device.to_host(index.entries.entries)
     rows = np.minimum(entries & ((1 << index._row_bits) - 1), len(labels))
     leaves = forest.device.to_host(store.find_leaves(forest.original))
     for number in range(forest.n_original):

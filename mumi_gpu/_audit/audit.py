@@ -127,7 +127,10 @@ def _retrain(model: Any, retained: tuple[Any, Any], seed: int) -> Any:
     rows = model._read(lambda state: by_value(state, table, y, "raise"))
     # The model keeps weights relative to their class, whose level is in its sampling.
     assert rows.weights is not None
-    weights = np.where(rows.numbers < 0, 1, rows.weights) * sampling.levels()[rows.host_labels]
+    weights = np.where(rows.numbers < 0, 1, rows.weights)
+    if model.method == "exact":
+        return reference.fit(X, y, sample_weight=weights)
+    weights = weights * sampling.levels()[rows.host_labels]
     if model.max_samples is not None:  # as a fraction, some versions take it of the total weight
         reference.set_params(max_samples=max(1, round(sampling.mean_rate() * len(weights))))
     return reference.set_params(class_weight=None).fit(X, y, sample_weight=weights)

@@ -7,7 +7,7 @@ import numpy as np
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu.kernels.cpu.common import Array, at, compiled, inlined, integer, scramble
 
-_END = -1
+_END, _UNCHAINED = -1, -2
 
 
 class _Lookup:
@@ -27,9 +27,14 @@ class _Lookup:
 
     def remove(self, rows: Array, journal: Journal) -> None:
         journal.record(partial(self._restore, rows, self.values[rows]))
-        _unchain(*self._chains, self.values, np.sort(rows))
+        _unchain(*self._chains, self.values, rows)
 
-    def _restore(self, rows: Array, values: Array) -> None:
+    def add(self, rows: Array, values: Array, journal: Journal) -> None:
+        journal.record(partial(self._restore, rows, 0))
+        self.values[rows] = values
+        _link(*self._chains, self.values, rows)
+
+    def _restore(self, rows: Array, values: Array | int) -> None:
         self.values[rows] = values
         self._chains = _chain(self.values)
 
@@ -54,14 +59,16 @@ class RowIndex:
         rows = self._by_id.find_all(ids)
         return rows, ~is_among(ids, self.ids[rows])
 
-    def shared_between_ids(self, rows: Array) -> Array:
-        """Say which rows have a duplicate that is not among them and that has another id."""
-        if self.ids is None:
+    def differ_from_copies(self, rows: Array, column: Array | None) -> Array:
+        """Say which rows have a copy that is not among them, and copies that differ in `column`."""
+        if column is None:
             return np.zeros(len(rows), bool)
         duplicates = self._by_digest.find_all(self.digests[rows])
         if len(duplicates) == len(rows):
             return np.zeros(len(rows), bool)
-        owners = np.unique(np.c_[self.digests[duplicates], self.ids[duplicates]], axis=0)[:, 0]
+        owners = np.unique(
+            np.c_[self.digests[duplicates], column[duplicates].view(f"u{column.itemsize}")], axis=0
+        )[:, 0]
         shared, staying = owners[1:][owners[1:] == owners[:-1]], np.setdiff1d(duplicates, rows)
         return is_among(self.digests[rows], np.intersect1d(shared, self.digests[staying]))
 
@@ -70,6 +77,55 @@ class RowIndex:
         columns = [column for column in (self.ids, self.weights) if column is not None]
         order = np.lexsort([*columns, self.digests]) if columns else self.digests.argsort()
         return order[len(order) - self.n_remaining :]
+
+    def row_keys(self, rows: Array | None = None) -> Array:
+        """Return a hash of each row, or of some, that tells copies apart by their order."""
+        among = np.arange(len(self.digests)) if rows is None else rows
+        if rows is not None and 8 * len(rows) < len(self.digests):
+            among = np.union1d(self._by_digest.find_all(self.digests[rows]), rows)
+        elif rows is not None:
+            return self.row_keys()[rows]
+        identities = self._identities(among)
+        keys = digests_of(identities, copy_numbers(identities)) * (self.digests[among] != 0)
+        return keys if rows is None else keys[among.searchsorted(rows)]
+
+    def last_copies(self, rows: Array, journal: Journal) -> Array:
+        """Return as many of each row's last copies, having swapped ids with them."""
+        copies = self._by_digest.find_all(self.digests[rows])[::-1]
+        if len(copies) == len(rows):
+            return rows
+        last = copies[_Lookup(self._identities(copies)).match(self._identities(rows))]
+        if self._by_id is not None:
+            staying, going = np.setdiff1d(rows, last), np.setdiff1d(last, rows)
+            by_identity = [part[self._identities(part).argsort()] for part in (staying, going)]
+            swapped = np.concatenate(by_identity)
+            ids = self._by_id.values[np.concatenate(by_identity[::-1])]
+            self._by_id.remove(swapped, journal)
+            self._by_id.add(swapped, ids, journal)
+        return last.astype(np.int32)
+
+    def _identities(self, rows: Array) -> Array:
+        weights = np.ones(len(rows), np.float32) if self.weights is None else self.weights[rows]
+        return digests_of(self.digests[rows], weights.view(np.uint32).astype(np.int64))
+
+    def add(
+        self,
+        rows: Array,
+        digests: Array,
+        weights: Array | None,
+        ids: Array | None,
+        journal: Journal,
+    ) -> None:
+        """Give unused numbers to new rows."""
+        if weights is not None and self.weights is None:
+            journal.assign(self, "weights", (self.digests != 0).astype(np.float32))
+        journal.assign(self, "n_remaining", self.n_remaining + len(rows))
+        self._by_digest.add(rows, digests, journal)
+        if self._by_id is not None:
+            self._by_id.add(rows, ids, journal)
+        if self.weights is not None:
+            journal.keep(self.weights, rows)
+            self.weights[rows] = 1 if weights is None else weights
 
     def forget(self, rows: Array, digests: Array, journal: Journal) -> None:
         journal.assign(self, "n_remaining", self.n_remaining - len(rows))
@@ -175,14 +231,26 @@ def _find_all(heads: Array, following: Array, values: Array, wanted: Array) -> A
 
 
 @compiled
-def _unchain(heads: Array, following: Array, values: Array, rows: Array) -> None:
+def _link(heads: Array, following: Array, values: Array, rows: Array) -> None:
     for row in rows:
         bucket = _bucket(values[row], heads)
-        if heads[bucket] == row:
-            heads[bucket] = following[row]
-        else:
-            before = heads[bucket]
-            while following[before] != row:
-                before = following[before]
-            following[before] = following[row]
-        values[row], following[row] = 0, _END
+        following[row], heads[bucket] = heads[bucket], row
+
+
+@compiled
+def _unchain(heads: Array, following: Array, values: Array, rows: Array) -> None:
+    """Sweep each chain once, however many of its rows go."""
+    buckets = np.empty(len(rows), np.int64)
+    for place, row in enumerate(rows):
+        buckets[place], values[row] = _bucket(values[row], heads), 0
+    for place, bucket in enumerate(buckets):
+        last, row = _END, _END if following[rows[place]] == _UNCHAINED else heads[bucket]
+        while row != _END:
+            after = following[row]
+            if values[row]:
+                last = row
+            elif last == _END:
+                heads[bucket], following[row] = after, _UNCHAINED
+            else:
+                following[last], following[row] = after, _UNCHAINED
+            row = after

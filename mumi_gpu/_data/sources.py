@@ -39,9 +39,11 @@ class RowSource(ABC):
     def map_blocks(self, task: Callable[..., Any], *columns: Array) -> list[Any]:
         """Return ``task(device, rows, *parts)`` for each block, with its part of each column."""
 
-    @abstractmethod
     def map_rows(self, tasks: Iterable[RowTask]) -> Iterator[Any]:
         """Run each task where its rows can be had, and yield the results in order."""
+        for rows, task in tasks:
+            fetched, within = renumber(self.device.to_host(rows))
+            yield task(self.device, self.take(fetched), self.device.to_device(within))
 
     @abstractmethod
     def take(self, rows: Array) -> Encoded:
@@ -58,24 +60,50 @@ class RowSource(ABC):
     def wipe(self, rows: Array, journal: Journal) -> None:  # noqa: B027
         """Overwrite our copy of these rows, if we have one."""
 
+    def extended(self, n_more: int) -> "RowSource":
+        """Return these rows, followed by blank ones that `put` can fill."""
+        return ExtendedRows(self, DeviceRows(self.device, (n_more, self.shape[1]), self.double))
+
+    def put(self, rows: slice, values: Encoded) -> None:
+        raise NotImplementedError
+
 
 class DeviceRows(RowSource):
     """Our own copy, as keys."""
 
-    def __init__(self, device: Device, table: Any, double: bool, name: str) -> None:
-        super().__init__(device, table.shape, double)
-        single, overflow = device.xp.empty(table.shape, np.uint32), device.xp.zeros(1, np.int32)
-        self.rows = Encoded(device.xp.empty(table.shape, np.uint64) if double else single, single)
+    def __init__(self, device: Device, shape: tuple[int, int], double: bool) -> None:
+        super().__init__(device, shape, double)
+        single = device.xp.zeros(shape, np.uint32)
+        self.rows = Encoded(device.xp.zeros(shape, np.uint64) if double else single, single)
+
+    @classmethod
+    def of_table(cls, device: Device, table: Any, double: bool, name: str) -> Self:
+        source, overflow = cls(device, table.shape, double), device.xp.zeros(1, np.int32)
 
         def fill(batch: slice) -> None:
-            part = encode(device, table, batch, double, overflow)
-            for target, keys in zip(self._arrays(), part, strict=False):
-                target[batch] = keys
+            source.put(batch, encode(device, table, batch, double, overflow))
 
         batches = device.batches(table.shape[0], 12 * table.shape[1])
         device.run_each(fill, batches, uploads=not is_on_gpu(table))
         if overflow[0]:
             refuse_overflow(device, table, name)
+        return source
+
+    @classmethod
+    def of_source(cls, source: RowSource, n_more: int) -> Self:
+        """Copy rows from wherever they are, and add blank ones."""
+        n_rows, n_features = source.shape
+        copy = cls(source.device, (n_rows + n_more, n_features), source.double)
+        for batch in source.device.batches(n_rows, 12 * n_features):
+            copy.put(batch, source.take(np.arange(batch.start, batch.stop)))
+        return copy
+
+    def extended(self, n_more: int) -> Self:
+        return self.of_source(self, n_more)
+
+    def put(self, rows: slice, values: Encoded) -> None:
+        for target, keys in zip(self._arrays(), values, strict=False):
+            target[rows] = keys
 
     def _arrays(self) -> tuple[Array, ...]:
         return self.rows[: 1 + self.double]
@@ -126,11 +154,6 @@ class TableRows(RowSource):
             for batch in self._batches()
         ]
 
-    def map_rows(self, tasks: Iterable[RowTask]) -> Iterator[Any]:
-        for rows, task in tasks:
-            fetched, within = renumber(self.device.to_host(rows))
-            yield task(self.device, self.take(fetched), self.device.to_device(within))
-
     def take(self, rows: Any) -> Encoded:
         return encode(self.device, self.table, rows, self.double)
 
@@ -165,6 +188,59 @@ class HostRows(TableRows):
                 array[cells] = 0
 
 
+class ExtendedRows(RowSource):
+    """Rows that are kept elsewhere, followed by those that were added, which are on the device."""
+
+    def __init__(self, first: RowSource, added: DeviceRows) -> None:
+        self.first, self.added, self.n_first = first, added, first.shape[0]
+        super().__init__(
+            first.device, (self.n_first + added.shape[0], first.shape[1]), first.double
+        )
+        self.is_referenced, self.is_remote = first.is_referenced, first.is_remote
+
+    def map_blocks(self, task: Callable[..., Any], *columns: Array) -> list[Any]:
+        return [
+            *self.first.map_blocks(task, *(column[: self.n_first] for column in columns)),
+            *self.added.map_blocks(task, *(column[self.n_first :] for column in columns)),
+        ]
+
+    def take(self, rows: Array) -> Encoded:
+        (first, added), order = self._split(rows), self._order(rows)
+        parts = zip(self.first.take(first), self.added.take(added), strict=True)
+        both = Encoded(*map(self.device.xp.concatenate, parts))
+        return both.take(self.device.to_device(order))
+
+    def most_fetched(self) -> int:
+        return self.first.most_fetched()
+
+    def export(self, rows: Array) -> Any:
+        first, added = self._split(rows)
+        parts = self.first.export(first), self.added.export(added)
+        both = (
+            sparse.vstack([parts[0], sparse.csr_array(parts[1])], "csr")
+            if sparse.issparse(parts[0])
+            else np.vstack(parts)
+        )
+        return both[self._order(rows)]
+
+    def wipe(self, rows: Array, journal: Journal) -> None:
+        for source, own in zip((self.first, self.added), self._split(rows), strict=True):
+            source.wipe(own, journal)
+
+    def extended(self, n_more: int) -> Self:
+        return type(self)(self.first, self.added.extended(n_more))
+
+    def put(self, rows: slice, values: Encoded) -> None:
+        self.added.put(slice(rows.start - self.n_first, rows.stop - self.n_first), values)
+
+    def _split(self, rows: Array) -> tuple[Array, Array]:
+        return rows[rows < self.n_first], rows[rows >= self.n_first] - self.n_first
+
+    def _order(self, rows: Array) -> Array:
+        """Return where each row is once they are split."""
+        return (rows >= self.n_first).argsort(kind="stable").argsort()
+
+
 def open_table(device: Device, table: Any, double: bool, hold: bool, name: str = "X") -> RowSource:
     """Check a table's values. To `hold` it is to keep the caller's later edits from it."""
     n_bytes = table.shape[0] * table.shape[1] * (12 if double else 4)
@@ -172,7 +248,7 @@ def open_table(device: Device, table: Any, double: bool, hold: bool, name: str =
     if is_read_only_map(table) and hold:
         return TableRows(device, table, double, name)
     if fits and (n_bytes <= _DENSE_BYTES or not sparse.issparse(table)):
-        return DeviceRows(device, table, double, name)
+        return DeviceRows.of_table(device, table, double, name)
     return (HostRows if hold else TableRows)(device, table, double, name)
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from operator import setitem
 from typing import Any, Self
 
 import numpy as np
 
 from mumi_gpu._data.replay import Replay
 from mumi_gpu._data.row_index import RowIndex, digests_of
-from mumi_gpu._data.sources import RowSource, RowTask
+from mumi_gpu._data.sources import DeviceRows, RowSource, RowTask
 from mumi_gpu._data.tables import Encoded
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu.kernels import Array, Device, walk
@@ -17,7 +18,7 @@ from mumi_gpu.kernels.rows import hash_rows
 
 
 class RowStore:
-    """Rows keep their numbers for good. A forgotten one has the label -1, and zeros elsewhere."""
+    """Rows keep their numbers for good. One forgotten or yet to come has zeros and the label -1."""
 
     def __init__(
         self,
@@ -30,6 +31,7 @@ class RowStore:
         self.source, self.index, self.replay = source, index, replay
         self.labels = source.device.to_device(labels.astype(np.int32))
         self.class_rows = np.bincount(labels[labels >= 0], minlength=n_classes)
+        self.n_used, self.expects_rows = len(labels), False
         # What methods build on first use, by name. Each is None or has a `wipe(rows, journal)`.
         self.derived: dict[str, Any] = {}
 
@@ -92,13 +94,85 @@ class RowStore:
         if self.replay is not None and self.replay.chances is not None:
             journal.assign(self, "replay", None)  # it has the rows' weights
 
-    def with_classes(self, kept: Array) -> Self:
-        """Renumber the labels, and with them the digests, for the classes in a mask."""
-        labels = np.append(np.cumsum(kept) - 1, -1)[self.host_labels()].astype(np.int32)
+    def add(
+        self,
+        values: Encoded,
+        labels: Array,
+        digests: Array,
+        weights: Array | None,
+        ids: Array | None,
+        journal: Journal,
+    ) -> Array:
+        """Put rows into room that the store has, and return their numbers."""
+        span = slice(self.n_used, self.n_used + len(labels))
+        rows = np.arange(span.start, span.stop, dtype=np.int32)
+        journal.assign(self, "n_used", span.stop)
+        journal.record(lambda: self.source.wipe(rows, Journal()))
+        self.source.put(span, values)
+        journal.record(partial(setitem, self.labels, span, -1))
+        self.labels[span] = self.device.to_device(labels)
+        class_rows = self.class_rows + np.bincount(labels, minlength=len(self.class_rows))
+        journal.assign(self, "class_rows", class_rows)
+        self.index.add(rows, digests, weights, ids, journal)
+        return rows
+
+    def with_room_for(self, n_rows: int) -> Self:
+        """Return this store, or if it is too full a larger one, whose indexes are built anew."""
+        n_lacking = self.n_used + n_rows - len(self.labels)
+        if n_lacking <= 0:
+            return self
+        return self._moved(self.source.extended(n_lacking + _spare_rows(self.n_used + n_rows)))
+
+    def on_device(self) -> Self:
+        """Return a store with our own dense copy of the rows, and room for more."""
+        (n_rows, n_features), is_there = self.source.shape, isinstance(self.source, DeviceRows)
+        if not is_there and 4 * n_rows * n_features > self.device.spare_bytes():
+            raise ValueError(
+                "method='exact' keeps the rows as a dense table on the "
+                f"{self.device.name.upper()}, and {n_rows:,} x {n_features:,} values do not fit "
+                "there."
+            )
+        return self._moved(DeviceRows.of_source(self.source, _spare_rows(n_rows)))
+
+    def relabelled(self, new_labels: Array, n_classes: int) -> Self:
+        """Give each class its number in `new_labels`, which changes the digests too."""
+        labels = np.append(new_labels, -1)[self.host_labels()].astype(np.int32)
         self.check_unchanged()
-        digests = digest_source(self.source, labels) * (labels >= 0)
-        index = RowIndex(digests, self.index.weights, self.index.ids)
-        return type(self)(self.source, labels, index, int(kept.sum()))
+        columns = digest_source(self.source, labels), self.index.weights, self.index.ids
+        index = RowIndex(
+            *(None if column is None else column * (labels >= 0) for column in columns)
+        )
+        return self._successor(self.source, labels, index, n_classes, None)
+
+    def _moved(self, source: RowSource) -> Self:
+        more, old = (0, source.shape[0] - len(self.labels)), self.index
+        columns = old.digests, old.weights, old.ids
+        index = RowIndex(*(None if column is None else np.pad(column, more) for column in columns))
+        labels = np.pad(self.host_labels(), more, constant_values=-1)
+        store = self._successor(source, labels, index, len(self.class_rows), self.replay)
+        store.expects_rows = True
+        return store
+
+    def _successor(
+        self,
+        source: RowSource,
+        labels: Array,
+        index: RowIndex,
+        n_classes: int,
+        replay: Replay | None,
+    ) -> Self:
+        store = type(self)(source, labels, index, n_classes, replay)
+        store.n_used, store.expects_rows = self.n_used, self.expects_rows
+        store.derived = {
+            name: part
+            for name, part in self.derived.items()
+            if getattr(part, "outlasts_store", False)
+        }
+        return store
+
+
+def _spare_rows(n_rows: int) -> int:
+    return n_rows // 16 + 64
 
 
 def digest_source(source: RowSource, labels: Array) -> Array:

@@ -75,13 +75,18 @@ def encode_labels(labels: Array, classes: Array, name: str = "y", lenient: bool 
     return indices.astype(np.int32)
 
 
-def as_weights(sample_weight: Any, n_rows: int) -> Array | None:
+def narrowed(classes: Array) -> Array:
+    """The width of a text array would tell the length of a label that has gone."""
+    return np.array(classes.tolist()) if classes.dtype.kind in "US" else classes
+
+
+def as_weights(sample_weight: Any, n_rows: int, all_zero: bool = False) -> Array | None:
     if sample_weight is None:
         return None
     weights = np.asarray(on_host(sample_weight), np.float64)
     if weights.shape != (n_rows,):
         raise ValueError(f"sample_weight must have shape ({n_rows},), got {weights.shape}.")
-    if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.any()):
+    if not (np.isfinite(weights).all() and weights.min() >= 0 and (all_zero or weights.any())):
         raise ValueError(
             "sample_weight must be finite and non-negative, and not all weights can be zero."
         )

@@ -64,7 +64,8 @@ class FittedForest(BaseEstimator):
 
     def _replace_model(self, model: Model, journal: Journal) -> None:
         if model.classes is not self._model.classes:
-            if isinstance(self.class_weight, dict):
+            # An exact model keeps its settings, as a fresh fit would.
+            if isinstance(self.class_weight, dict) and not model.tree_params.is_exact:
                 gone = set(self.classes_.tolist()) - set(model.classes.tolist())
                 kept = {label: w for label, w in self.class_weight.items() if label not in gone}
                 journal.assign(self, "class_weight", kept)

@@ -14,9 +14,12 @@ from mumi_gpu._data.tables import is_dask
 from mumi_gpu._data.vectors import as_labels, as_weights, encode_labels, on_host
 from mumi_gpu._estimator import fitting, prediction, requests, supplied
 from mumi_gpu._estimator.base import FittedForest
+from mumi_gpu._estimator.exact_fitting import train_exact_model
+from mumi_gpu._estimator.learning import learning
 from mumi_gpu._estimator.settings import check, check_settings
 from mumi_gpu._io import export, storage
 from mumi_gpu._io.readers import read_forest
+from mumi_gpu._methods.exact import equals_a_refit, with_trainer
 from mumi_gpu._methods.receipt import Receipt
 from mumi_gpu._training.trainers import FOREST_SETTINGS
 from mumi_gpu.kernels import Device, select_device
@@ -36,9 +39,11 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         CPU threads for all work: -1 is every core, and None is one.
     verbose : bool or int, default=False
         Show the progress of training on the CPU, and of ``"regrow"``.
-    method : {"auto", "regrow", "local", "global"}, default="auto"
-        How :meth:`unlearn` forgets. ``"auto"`` is ``"regrow"``, which removes rows from the trees
-        and needs the remaining ones. ``"local"`` and ``"global"``, the MUMI paper's algorithm, only
+    method : {"auto", "exact", "regrow", "local", "global"}, default="auto"
+        How :meth:`unlearn` forgets. ``"regrow"`` removes rows from the trees, and needs the
+        remaining ones. With ``"exact"``, our own trainer fits the forest, and after any request it
+        is the forest of a fresh fit. ``"auto"`` is ``"exact"`` on such a forest and ``"regrow"`` on
+        any other. ``"local"`` and ``"global"``, the MUMI paper's algorithm, only
         mask rows: predictions change, and the trees still show them.
     n_image_trees : int or "auto", default="auto"
         The trees that each ``"global"`` request adds. ``"auto"`` adds as many as bring the rows'
@@ -60,7 +65,7 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
     n_features_in_ : int
     feature_names_in_ : ndarray of shape (n_features_in_,)
         Set only when the training columns had string names.
-    trainer_ : {"cuml", "sklearn", "treelite"}
+    trainer_ : {"cuml", "sklearn", "treelite", "mumi"}
         The library that the forest came from.
     device_ : {"gpu", "cpu"}
     """
@@ -113,7 +118,7 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         self.device = device
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, ids: Any = None) -> Self:
-        """Train with cuML on a GPU, and with scikit-learn otherwise.
+        """Train with cuML on a GPU and scikit-learn otherwise, or with our own trainer if exact.
 
         The model holds a copy of the rows in memory, or refers to a read-only memory map or a Dask
         collection.
@@ -132,6 +137,13 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         if self.max_samples is not None and not self.bootstrap:
             raise ValueError("max_samples cannot be set when bootstrap=False.")
         device, settings = select_device(self.device, self.n_jobs), self._forest_settings()
+        if self.method == "exact":
+            training = fitting.read_training(device, X, y, sample_weight, ids)
+            with device.active():
+                model = train_exact_model(
+                    settings, training, self._exact_seed(), bool(self.verbose)
+                )
+            return self._set_fitted(model, "mumi", training.feature_names)
         run = {"n_jobs": self.n_jobs, "random_state": self.random_state, "verbose": self.verbose}
         source, model = fitting.train_model(
             settings, run, device, self._draw_seed, X, y, sample_weight, ids
@@ -180,6 +192,11 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
             n_jobs=n_jobs,
         )
         check_settings(model, model.get_params())
+        if method == "exact":
+            raise ValueError(
+                "An adopted forest cannot be exact, since another trainer grew it. Fit one with "
+                "method='exact', or adopt this one with the default, which removes rows too."
+            )
         if (X is None) != (y is None) or (X is None and not (sample_weight is ids is None)):
             raise ValueError("Pass both X and y, or none of X, y, sample_weight and ids.")
         chosen = select_device(device, n_jobs)
@@ -210,7 +227,9 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
                     device, X, table, y, self._model.forest.double, sample_weight, ids
                 )
                 labels = encode_labels(rows.y, self.classes_)
-                attached = supplied.with_remaining_rows(self._model, rows, labels, None)
+                attached = with_trainer(
+                    supplied.with_remaining_rows(self._model, rows, labels, None)
+                )
             self._model = attached
         return self
 
@@ -268,6 +287,35 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         """
         return requests.run(self, requests.forgetting(self, X, y, ids, retained, errors), _itself)
 
+    def learn(self, X: Any, y: Any, *, ids: Any = None, sample_weight: Any = None) -> Receipt:
+        """Add training rows, in place. If this raises, the model is as it was.
+
+        The model must hold its rows. An exact one stays exact, and any other regrows the subtrees
+        around the new rows. To correct a row, :meth:`unlearn` it and learn the right one.
+
+        Parameters
+        ----------
+        X, y
+            The rows and labels, which may bring a new class. One row may be a vector.
+        ids : array-like of shape (n_rows,), optional
+            Needed if the model's rows have ids. An id may already be in use.
+        sample_weight : array-like of shape (n_rows,), optional
+            On the scale of those in training. The default is 1.
+        """
+        return requests.run(self, learning(self, X, y, ids, sample_weight), _itself)
+
+    def verify(self) -> bool:
+        """Fit again on the rows that an exact model holds, and say whether the trees match."""
+        self._apply_settings()
+        with self._lock.planning:
+            model = self._model
+            if not model.tree_params.is_exact:
+                raise ValueError("Only an exact model can be verified, and this one is not.")
+            if model.store is None:
+                raise ValueError("verify needs the model's rows; call attach first.")
+            with model.forest.device.active():
+                return equals_a_refit(model)
+
     def compact(self, X: Any, y: Any) -> Receipt:
         """Replace all image trees with one set (section 6 of the paper).
 
@@ -281,13 +329,18 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         return self._fitted().forest.device.name
 
     @property
+    def seed_(self) -> int:
+        """For an exact model, the `random_state` with which a fresh fit gives it."""
+        return self._fitted().seed
+
+    @property
     def holds_rows_(self) -> bool:
         """Whether the model has its remaining training rows, which removing any needs."""
         return self._fitted().store is not None
 
     @property
     def n_forgotten_(self) -> int:
-        """The rows forgotten since training."""
+        """The rows forgotten since training. An exact model's file does not keep the count."""
         return self._fitted().n_forgotten
 
     @property
@@ -352,6 +405,12 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
 
     def _draw_seed(self) -> int:
         return int(check_random_state(self.random_state).randint(2**62, dtype=np.int64))
+
+    def _exact_seed(self) -> int:
+        if isinstance(self.random_state, int | np.integer):
+            check_random_state(self.random_state)
+            return int(self.random_state)
+        return int(check_random_state(self.random_state).randint(2**32, dtype=np.int64))
 
     def _infer(self, name: str, X: Any, task: Callable[..., Any]) -> Any:
         soft = self._apply_settings()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.utils.multiclass import check_classification_targets
@@ -24,25 +24,19 @@ from mumi_gpu._training.params import TreeParams
 from mumi_gpu.kernels import Array, Device
 
 
-def train_model(
-    settings: dict[str, Any],
-    run: dict[str, Any],
-    device: Device,
-    seed: Callable[[], int],
-    X: Any,
-    y: Any,
-    sample_weight: Any,
-    ids: Any,
-) -> tuple[Source, Model]:
-    """Check the rows, then train on them. The trainer gets `run`, and `seed` is called after it."""
-    table = example_of(X)
-    if is_dask(X):
-        from mumi_gpu._training import distributed
+class Training(NamedTuple):
+    """Checked training rows."""
 
-        distributed.require_cuml(device)
-        if sample_weight is not None:
-            raise ValueError("cuML's multi-GPU forest does not take sample_weight.")
-    elif 0 in table.shape:
+    table: Any
+    feature_names: Array | None
+    supplied: Supplied
+    classes: Array
+    labels: Array
+
+
+def read_training(device: Device, X: Any, y: Any, sample_weight: Any, ids: Any) -> Training:
+    table = example_of(X)
+    if not is_dask(X) and 0 in table.shape:
         raise ValueError(
             f"Found {table.shape[0]} sample(s) and {table.shape[1]} feature(s) "
             f"(shape={table.shape}) while a minimum of 1 is required."
@@ -54,7 +48,27 @@ def train_model(
     check_classification_targets(supplied.y)
     classes = np.unique(supplied.y)
     check_limits(table.shape[1], len(classes))
-    labels = encode_labels(supplied.y, classes)
+    return Training(table, names, supplied, classes, encode_labels(supplied.y, classes))
+
+
+def train_model(
+    settings: dict[str, Any],
+    run: dict[str, Any],
+    device: Device,
+    seed: Callable[[], int],
+    X: Any,
+    y: Any,
+    sample_weight: Any,
+    ids: Any,
+) -> tuple[Source, Model]:
+    """Check the rows, then train on them. The trainer gets `run`, and `seed` is called after it."""
+    if is_dask(X):
+        from mumi_gpu._training import distributed
+
+        distributed.require_cuml(device)
+        if sample_weight is not None:
+            raise ValueError("cuML's multi-GPU forest does not take sample_weight.")
+    table, names, supplied, classes, labels = read_training(device, X, y, sample_weight, ids)
     # cuML cannot be imported while our allocator is in use.
     if is_dask(X):
         trained = distributed.train(settings, supplied.source, labels, classes, run["random_state"])
@@ -149,6 +163,9 @@ def _params_for(
     if weights is not None:
         chances = class_means(weights / weights.mean(), store.host_labels(), len(store.class_rows))
         source = replace(source, class_chances=chances)
+        # The forest's own copy includes any class weights.
+        if supplied.weights is not None or settings["class_weight"] is None:
+            source.weight_scales = chances * weights.mean()
     source = replace(source, weighted=weighted, has_row_weights=store.index.weights is not None)
     return infer_params(source, settings, store.class_rows.astype(np.float64))
 

@@ -8,6 +8,7 @@ import pandas as pd
 from mumi_gpu._data.row_index import RowIndex, digests_of
 from mumi_gpu._data.tables import Encoded, encode, is_dask, is_on_gpu, library_of, refuse_overflow
 from mumi_gpu._data.vectors import as_ids, as_labels, digest_ids, encode_labels
+from mumi_gpu._estimator.base import FittedForest
 from mumi_gpu._methods.base import CannotForgetError, Request
 from mumi_gpu._model import Model
 from mumi_gpu.kernels import Array, is_cupy
@@ -34,6 +35,11 @@ def as_batch(X: Any, y: Any, columns: Array | None, n_features: int) -> tuple[An
     return X, y
 
 
+def as_table_and_labels(estimator: FittedForest, X: Any, y: Any) -> tuple[Any, Any]:
+    X, y = as_batch(X, y, vars(estimator).get("feature_names_in_"), estimator.n_features_in_)
+    return estimator._table(X), y
+
+
 def by_value(model: Model, table: Any, y: Any, errors: str) -> Request:
     """Return a request for all these rows, those that cannot be forgotten included."""
     device, n_rows = model.forest.device, table.shape[0]
@@ -47,7 +53,7 @@ def by_value(model: Model, table: Any, y: Any, errors: str) -> Request:
     if overflow[0]:
         refuse_overflow(device, table)
     # A request that is sent again may name a class that went with its rows.
-    lenient = errors == "ignore" and model.n_removed > 0
+    lenient = errors == "ignore" and (model.n_removed > 0 or model.tree_params.is_exact)
     labels = encode_labels(as_labels(y, n_rows), model.classes, lenient=lenient)
     digests = digests_of(hashes, labels)
     return _request(model, rows, labels, digests, model.row_index.find(digests))
@@ -96,7 +102,7 @@ def _request(model: Model, rows: Encoded, labels: Array, digests: Array, numbers
         digests,
         numbers,
         None if weights is None else weights[numbers],
-        np.bincount(labels + 1, minlength=model.forest.n_classes + 1)[1:],
+        np.bincount(labels + 1, minlength=len(model.classes) + 1)[1:],
     )
 
 
@@ -121,11 +127,15 @@ def admit(model: Model, request: Request, errors: str, positions: Array | None =
                 "errors='ignore' skips such rows."
             )
         request = select(model, request, np.flatnonzero(allowed))
-    if isinstance(index, RowIndex) and (shared := index.shared_between_ids(request.numbers)).any():
-        raise ValueError(
-            f"The row at {describe(np.flatnonzero(allowed)[shared])} is the same for several ids. "
-            "Say whose it is with unlearn(ids=[...])."
-        )
+    if not isinstance(index, RowIndex):
+        return request
+    # Which weight goes shows in an exact model, so it is not guessed.
+    for name in ("ids", "weights") if model.tree_params.is_exact else ("ids",):
+        if (shared := index.differ_from_copies(request.numbers, getattr(index, name))).any():
+            raise ValueError(
+                f"The row at {describe(np.flatnonzero(allowed)[shared])} is the same for several "
+                f"{name}. Say whose it is with unlearn(ids=[...])."
+            )
     return request
 
 

@@ -2,16 +2,19 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from mumi_gpu._data.vectors import as_pair, encode_labels
-from mumi_gpu._estimator import picking, supplied
+import numpy as np
+
+from mumi_gpu._data.vectors import as_pair, encode_labels, narrowed
+from mumi_gpu._estimator import commit, picking, supplied
 from mumi_gpu._estimator.base import FittedForest
-from mumi_gpu._estimator.commit import commit
+from mumi_gpu._estimator.classes import with_classes
 from mumi_gpu._estimator.settings import check, check_settings
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu._methods import DEFAULT_METHOD, METHODS
-from mumi_gpu._methods.base import CannotForgetError, Edit, Method, Request
+from mumi_gpu._methods import METHODS, REMOVING_METHODS
+from mumi_gpu._methods.base import CannotForgetError, Changes, Edit, RemovingMethod, Request
 from mumi_gpu._methods.images import Images
 from mumi_gpu._methods.receipt import Receipt
 from mumi_gpu._model import Model
@@ -21,11 +24,9 @@ _SETTINGS = ("method", "n_image_trees", "image_weight", "cell_size")
 
 
 class Plan(NamedTuple):
-    method: Method
+    method: str
     edit: Edit | None
-    request: Request
-    n_skipped: int
-    borrowed: bool = False
+    counts: Changes
 
 
 Planner = Callable[[Model, Journal], Plan]
@@ -47,14 +48,7 @@ def run(estimator: FittedForest, plan: Planner, then: Callable[[Receipt], Result
         assert planned.edit is not None
         try:
             with device.active():
-                model, changes = commit(
-                    estimator._model,
-                    planned.method,
-                    planned.edit,
-                    planned.request,
-                    planned.borrowed,
-                    journal,
-                )
+                model, changes = planned.edit(journal)
             committed.append(model)
             estimator._replace_model(model, journal)
         except BaseException:
@@ -68,9 +62,9 @@ def run(estimator: FittedForest, plan: Planner, then: Callable[[Receipt], Result
                 with device.active():
                     planned = plan(estimator._model, journal)
                     changes = {} if planned.edit is None else lock.write(lambda: apply(planned))
-                n_rows, seconds = len(planned.request.digests), time.perf_counter() - started
+                counts = {"n_forgotten": 0, "n_skipped": 0} | planned.counts | changes
                 return then(
-                    Receipt(planned.method.name, n_rows, planned.n_skipped, seconds, **changes)
+                    Receipt(planned.method, seconds=time.perf_counter() - started, **counts)
                 )
             except BaseException:
                 if journal:
@@ -84,6 +78,27 @@ def run(estimator: FittedForest, plan: Planner, then: Callable[[Receipt], Result
         raise
 
 
+def method_for(model: Model, setting: str, journal: Journal) -> tuple[str, Model]:
+    """Resolve the ``method`` setting. Under any other method, a model stops being exact."""
+    params = model.tree_params
+    if setting == "auto":
+        return "exact" if params.is_exact else "regrow", model
+    if setting == "exact" and not params.is_exact:
+        raise CannotForgetError(
+            "This forest cannot be exact: it was adopted, fitted with another method, or changed "
+            "by one since. Only fit with method='exact' gives one; method='regrow' removes rows "
+            "from any forest."
+        )
+    if setting != "exact" and params.is_exact:
+        model = model._replace(
+            tree_params=params._replace(rule=params.rule._replace(most_sorted=0))
+        )
+        if model.store is not None:
+            journal.record(model.store.derived.clear)
+            model.store.derived.clear()
+    return setting, model
+
+
 def forgetting(
     estimator: FittedForest, X: Any, y: Any, ids: Any, retained: Any, errors: str
 ) -> Planner:
@@ -92,70 +107,94 @@ def forgetting(
         raise ValueError("Say what to forget with either X and y, or ids=.")
 
     def plan(model: Model, journal: Journal) -> Plan:
-        method = METHODS[DEFAULT_METHOD if estimator.method == "auto" else estimator.method]
-        if method.removes and model.store is None and retained is None and ids is None:
+        name, model = method_for(model, estimator.method, journal)
+        if name in REMOVING_METHODS and model.store is None and retained is None and ids is None:
             raise CannotForgetError(
                 "Removing rows needs the other training rows, and this model does not hold them. "
                 "Give it them with attach(X, y), or pass retained=(X, y). If they are gone, "
                 "method='local' can mask the rows, which the trees will still show."
             )
         if ids is None:
-            asked = _read_rows(estimator, model, X, y, errors)
+            asked = picking.by_value(model, *picking.as_table_and_labels(estimator, X, y), errors)
             request = picking.admit(model, asked, errors)
             n_skipped = len(asked.digests) - len(request.digests)
         else:
             request, n_skipped = picking.by_id(model, ids, errors)
+        counts = {"n_forgotten": len(request.digests), "n_skipped": n_skipped}
         if not len(request.digests):
-            return Plan(method, None, request, n_skipped)
-        borrowed = method.removes and model.store is None
-        if method.removes and retained is not None:
-            checked = _with_retained(estimator, model, retained, request)
-            model = checked if borrowed else model
-        model = method.prepare(model, request)
-        if model.store is not None and not borrowed:
+            return Plan(name, None, counts)
+        if name in REMOVING_METHODS:
+            edit = _plan_removal(
+                estimator, REMOVING_METHODS[name], model, request, retained, journal
+            )
+            return Plan(name, edit, counts)
+        model = METHODS[name].prepare(model, request)
+        if model.store is not None:
             _exclude(model, request, journal)
-        return Plan(
-            method, method.plan(model, request, estimator, journal), request, n_skipped, borrowed
-        )
+        edit = METHODS[name].plan(model, request, estimator, journal)
+        return Plan(name, partial(commit.masked, model, edit, request), counts)
 
     return plan
 
 
+def _plan_removal(
+    estimator: FittedForest,
+    method: RemovingMethod,
+    old: Model,
+    request: Request,
+    retained: Any,
+    journal: Journal,
+) -> Edit:
+    checked = old if retained is None else _with_retained(estimator, old, retained, request)
+    request = method.choose_copies(old, request, journal)
+    model = method.prepare(checked if old.store is None else old, request)
+    if old.store is not None:
+        _exclude(model, request, journal)
+    sampling = model.tree_params.sampling
+    sampling = sampling._replace(class_rows=np.maximum(sampling.class_rows - request.class_rows, 0))
+    model = model._replace(
+        tree_params=model.tree_params._replace(sampling=sampling),
+        n_removed=model.n_removed + len(request.digests),
+    )
+    kept = (model.rows.class_rows > 0) | (request.class_rows + model.masked == 0)
+    if kept.all():
+        edit = method.plan(model, request, estimator, journal)
+    else:  # no leaf may keep a count of the class
+        model = with_classes(model, narrowed(model.classes[kept]), sampling.with_classes(kept))
+        edit = method.plan_all(model, estimator, journal)
+    return partial(commit.removed, old, edit, request)
+
+
 def compacting(estimator: FittedForest, X: Any, y: Any) -> Planner:
     def plan(model: Model, journal: Journal) -> Plan:
-        images, request = Images(), _read_rows(estimator, model, X, y, "raise")
+        images, model = Images(), method_for(model, Images.name, journal)[1]
+        request = picking.by_value(model, *picking.as_table_and_labels(estimator, X, y), "raise")
         positions = images.new_rows_among(model, request)
         new = picking.admit(model, picking.select(model, request, positions), "raise", positions)
         if not len(request.digests):
-            return Plan(images, None, new, 0)
+            return Plan(images.name, None, {})
         model = images.prepare(model, new)
         if model.store is not None:
             _exclude(model, new, journal)
         if request.weights is not None:  # those of rows that were forgotten earlier are gone
             request.weights[request.numbers < 0] = 1
-        return Plan(images, images.plan_images(model, request, estimator, replacing=True), new, 0)
+        edit = images.plan_images(model, request, estimator, replacing=True)
+        return Plan(
+            images.name, partial(commit.masked, model, edit, new), {"n_forgotten": len(new.digests)}
+        )
 
     return plan
 
 
-def _read_rows(estimator: FittedForest, model: Model, X: Any, y: Any, errors: str) -> Request:
-    X, y = picking.as_batch(
-        X, y, vars(estimator).get("feature_names_in_"), estimator.n_features_in_
-    )
-    return picking.by_value(model, estimator._table(X), y, errors)
-
-
 def _exclude(model: Model, request: Request, journal: Journal) -> None:
-    assert model.store is not None
-    if len(request.digests) >= model.store.index.n_remaining:
+    if len(request.digests) >= model.rows.index.n_remaining:
         raise ValueError("These are all the remaining rows; a forest needs at least one.")
-    model.store.exclude(request.numbers, request.class_rows, journal)
+    model.rows.exclude(request.numbers, request.class_rows, journal)
 
 
 def _with_retained(estimator: FittedForest, model: Model, retained: Any, request: Request) -> Model:
     (X, y), forest = as_pair(retained, "retained"), model.forest
     table = estimator._table(supplied.example_of(X, "retained"), "retained")
     rows = supplied.read_supplied(forest.device, X, table, y, forest.double, hold=False)
-    return supplied.with_remaining_rows(
-        model, rows, encode_labels(rows.y, model.classes, "retained y"), request
-    )
+    labels = encode_labels(rows.y, model.classes, "retained y")
+    return supplied.with_remaining_rows(model, rows, labels, request)

@@ -22,6 +22,11 @@ from mumi_gpu._model import Model
 from mumi_gpu._training.verification import find_mismatch, may_misroute
 from mumi_gpu.kernels import Array, Device
 
+_OTHER_WEIGHTS = (
+    "sample_weight is not what the forest was trained with, or not in the order of the rows. The "
+    "model knows its rows' weights, so you can leave it out."
+)
+
 
 class Supplied(NamedTuple):
     """Rows whose values have been checked. The vectors are on the host."""
@@ -32,8 +37,13 @@ class Supplied(NamedTuple):
     ids: Array | None  # digests
     name: str
 
-    def stored(self, labels: Array, n_classes: int) -> RowStore:
-        weights = relative_weights(self.weights, labels)
+    def stored(self, labels: Array, n_classes: int, exact: bool = False) -> RowStore:
+        """An `exact` model keeps weights as they are, since a mean depends on all rows."""
+        if exact and self.weights is not None:
+            with np.errstate(over="ignore"):
+                weights = np.abs(self.weights).astype(np.float32)  # one zero, not two
+        else:
+            weights = relative_weights(self.weights, labels)
         index = RowIndex(digest_source(self.source, labels), weights, self.ids)
         return RowStore(self.source, labels, index, n_classes)
 
@@ -76,16 +86,25 @@ def with_remaining_rows(
     """Return the model with these rows, if they are all that remain after `request`."""
     if not len(labels):
         raise ValueError(f"{supplied.name} is empty; a forest needs at least one row.")
-    store = supplied.stored(labels, model.forest.n_classes)
+    params = model.tree_params
+    store = supplied.stored(labels, len(model.classes), params.is_exact)
     if isinstance(model.row_index, RowIndex):
-        _match_digests(model.row_index, store, supplied, request)
+        _match_digests(model.row_index, store, supplied, request, params.is_exact)
     else:
         model = _match_trees(model, store, supplied, request)
+    if supplied.weights is not None and not params.is_exact:
+        own = np.ones(len(labels)) if store.index.weights is None else store.index.weights
+        given, own = (
+            class_means(part, labels, len(model.classes)) for part in (supplied.weights, own)
+        )
+        scales = np.divide(given, own, np.zeros(len(own)), where=own > 0)
+        sampling = model.tree_params.sampling._replace(weight_scales=scales)
+        model = model._replace(tree_params=model.tree_params._replace(sampling=sampling))
     return model._replace(store=store, row_index=store.index)
 
 
 def _match_digests(
-    known: RowIndex, store: RowStore, supplied: Supplied, request: Request | None
+    known: RowIndex, store: RowStore, supplied: Supplied, request: Request | None, exact: bool
 ) -> None:
     """Also give the store the weights that the model has for its rows."""
     digests, name = store.index.digests, supplied.name
@@ -107,8 +126,32 @@ def _match_digests(
         )
     weights = None if known.weights is None else known.weights[known.find(both)[len(leaving) :]]
     if supplied.weights is not None:
-        weights = _check_weights(store, weights)
+        weights = (_check_same_weights if exact else _check_weights)(store, weights)
+    elif (
+        exact
+        and weights is not None
+        and supplied.ids is not None
+        and _copies_differ(digests, weights)
+    ):
+        raise ValueError(
+            "Some equal rows have different weights, and the model cannot tell which id has which. "
+            "Pass sample_weight too."
+        )
     store.index.weights = weights
+
+
+def _copies_differ(digests: Array, weights: Array) -> bool:
+    order = digests.argsort()
+    return bool(((np.diff(digests[order]) == 0) & (np.diff(weights[order]) != 0)).any())
+
+
+def _check_same_weights(store: RowStore, known: Array | None) -> Array | None:
+    digests, ones = store.index.digests, np.ones(len(store.labels), np.float32)
+    both = (ones if part is None else part for part in (store.index.weights, known))
+    given, expected = (part[np.lexsort([part, digests])] for part in both)
+    if not np.array_equal(given, expected):
+        raise ValueError(_OTHER_WEIGHTS)
+    return store.index.weights
 
 
 def _check_weights(store: RowStore, known: Array | None) -> Array | None:
@@ -121,10 +164,7 @@ def _check_weights(store: RowStore, known: Array | None) -> Array | None:
     if not np.allclose(
         np.bincount(groups, given), np.bincount(groups, expected), rtol=1e-3, atol=0
     ):
-        raise ValueError(
-            "sample_weight is not what the forest was trained with, or not in the order of the "
-            "rows. The model knows its rows' weights, so you can leave it out."
-        )
+        raise ValueError(_OTHER_WEIGHTS)
     return None if known is None else given.astype(np.float32)
 
 

@@ -112,6 +112,12 @@ class Forest:
     def read_all(self) -> list[Trees]:
         return [self.read(tree)[0] for tree in range(len(self.weights))]
 
+    def has_same_trees(self, other: Self) -> bool:
+        return len(self.weights) == len(other.weights) and all(
+            all(map(np.array_equal, self.read(tree)[0], other.read(tree)[0]))
+            for tree in range(len(self.weights))
+        )
+
     @cached_property
     def level_order_numbers(self) -> Array:
         """Return each slot's number in `read`."""

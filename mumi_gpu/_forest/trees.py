@@ -1,5 +1,6 @@
 """Trees as plain arrays: the form in which they are read, grown, saved and exported."""
 
+import heapq
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
@@ -52,6 +53,14 @@ class Trees(NamedTuple):
         return tree, order
 
     @classmethod
+    def stumps(cls, n_trees: int, n_classes: int) -> Self:
+        """Return trees of one empty leaf."""
+        zeros, counts = np.zeros(n_trees, np.int32), np.zeros((n_trees, n_classes), np.float32)
+        return cls(
+            np.arange(n_trees + 1), zeros, zeros, zeros > 0, zeros.astype(np.float32), counts
+        )
+
+    @classmethod
     def join(cls, parts: Sequence[Self], xp: Array = np) -> Self:
         if len(parts) == 1:
             return parts[0]
@@ -92,6 +101,20 @@ def split_gains(tree: Trees, entropy: bool) -> Array:
     counts = tree.subtree_counts()
     weighted = impurity(counts, entropy) * counts.sum(axis=1)
     return weighted[tree.left > 0] - weighted[1::2] - weighted[2::2]
+
+
+def pruned(tree: Trees, n_leaves: int, entropy: bool) -> Trees:
+    """Return what growing one level-ordered tree best split first gives, up to `n_leaves`."""
+    gains, left = np.zeros(len(tree.left)), np.full(len(tree.left), -1)
+    gains[tree.left > 0] = split_gains(tree, entropy)
+    waiting = [(0.0, 0)] if tree.left[0] else []
+    while waiting and n_leaves > 1:
+        node = heapq.heappop(waiting)[1]
+        left[node], n_leaves = tree.left[node], n_leaves - 1
+        for child in (left[node], left[node] + 1):
+            if tree.left[child]:
+                heapq.heappush(waiting, (-gains[child], child))
+    return Trees.from_links(left, left + 1, *tree[2:5], tree.subtree_counts())[0]
 
 
 def weakest_split(trees: Sequence[Trees], entropy: bool) -> float:

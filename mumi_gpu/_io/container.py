@@ -14,7 +14,7 @@ from safetensors.numpy import save
 
 from mumi_gpu.kernels import Array
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 Header = dict[str, Any]
 Arrays = dict[str, Array]
 
@@ -25,19 +25,26 @@ def write(path: Path, header: Header, arrays: Arrays, private: bool = False) -> 
     A `private` file is for its owner alone, and any other keeps the mode of the one it replaces.
     """
     text, path = json.dumps(header, default=_plain), path.resolve()
-    content = save(arrays, {"mumi_gpu": text, "sha256": _checksum(text, arrays)})
+    content = _in_fixed_order(save(arrays, {"mumi_gpu": text, "sha256": _checksum(text, arrays)}))
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
         draft.touch(0o600 if private else 0o666, exist_ok=False)
         with draft.open("wb") as file:
             if path.exists() and not private:
                 shutil.copymode(path, draft)
-            file.write(content)
+            file.writelines(content)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _in_fixed_order(content: bytes) -> list[bytes | memoryview]:
+    """safetensors writes its metadata in a random order, and equal models must give equal files."""
+    end = 8 + int.from_bytes(content[:8], "little")
+    table = json.dumps(json.loads(content[8:end]), sort_keys=True, separators=(",", ":")).encode()
+    return [content[:8], table.ljust(end - 8), memoryview(content)[end:]]
 
 
 def read(path: Path) -> tuple[Header, Arrays]:

@@ -52,9 +52,11 @@ def _infer_sampling(
 ) -> Sampling:
     """Work out rates and weights per draw from `totals`, the weight of each class in each tree."""
     mean, ones = totals.mean(axis=0), np.ones(totals.shape[1])
+    scales = ones * (not source.has_row_weights)
+    scales = scales if source.weight_scales is None else source.weight_scales
     if not source.has_counts:
         sizes = mean if class_rows is None else class_rows
-        return Sampling(bootstrap, False, "unknown", True, False, ones, ones, sizes)
+        return Sampling(bootstrap, False, "unknown", True, False, ones, ones, scales, sizes)
     weights_draw = bool(bootstrap and np.ptp(totals.sum(axis=1)) == 0 and has_whole_counts(source))
     rate = source.draw_rate if bootstrap else 1.0
     lacks_weights = class_rows is None and source.has_row_weights
@@ -78,20 +80,20 @@ def _infer_sampling(
     if weights_draw:
         pooled = (rate if source.weighted is False else None) or mean.sum() / class_rows.sum()
         uniform = source.weighted is False or np.allclose(per_row, pooled, rtol=0.05)
-        return Sampling(*link, pooled * ones if uniform else per_row, ones, class_rows)
+        return Sampling(*link, pooled * ones if uniform else per_row, ones, scales, class_rows)
     rate = rate or 1.0
     if source.replay is not None and source.replay.chances is not None:
         # With "balanced_subsample", rows are drawn by weight and the classes are weighted on top.
         rates = rate * (ones if source.class_chances is None else source.class_chances)
         draw_weights = np.divide(per_row, rates, ones, where=per_row * rates > 0)
-        return Sampling(*link[:3], True, lacks_weights, rates, draw_weights, class_rows)
+        return Sampling(*link[:3], True, lacks_weights, rates, draw_weights, scales, class_rows)
     draw_weights = np.where(per_row > 0, per_row / rate, 1)
     if not source.has_row_weights:
         # Some leaf nearly always holds a single draw of a class, which gives its weight exactly.
         counts = np.concatenate([tree.counts for tree in source.trees[:10]])
         single = np.where(counts > 0, counts, np.inf).min(axis=0)
         draw_weights = np.where(np.abs(single / draw_weights - 1) < 0.2, single, draw_weights)
-    return Sampling(*link, rate * (per_row > 0), draw_weights, class_rows)
+    return Sampling(*link, rate * (per_row > 0), draw_weights, scales, class_rows)
 
 
 def _weight_per_drawn_row(source: Source) -> Array:

@@ -51,4 +51,11 @@ def _from_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     }, arrays
 
 
-_STEPS = [_from_1]
+def _from_2(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
+    is_weighted = "row_weights" in arrays or header["sampling"]["lacks_weights"]
+    scales = np.full(arrays["rates"].shape, float(not is_weighted))
+    changes = {"version": 3, "max_leaves": 0, "rule": header["rule"] | {"most_sorted": 0}}
+    return header | changes, arrays | {"weight_scales": scales}
+
+
+_STEPS = [_from_1, _from_2]

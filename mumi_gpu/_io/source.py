@@ -39,5 +39,6 @@ class Source:
     has_row_weights: bool = False  # whether weights are known to have differed within a class
     row_weights: Array | None = None  # in the order of training, and times those of the classes
     class_chances: Array | None = None  # each class's mean weight, where the average row has 1
+    weight_scales: Array | None = None  # each class's mean sample weight
     replay: Replay | None = None
     warm_start: bool = False

@@ -16,9 +16,9 @@ from mumi_gpu._methods import METHODS, saved_states
 from mumi_gpu._model import Model
 from mumi_gpu._training.params import NO_DEPTH_LIMIT, Sampling, TreeParams
 from mumi_gpu.kernels import Array, Device
-from mumi_gpu.kernels.grow import SplitRule
+from mumi_gpu.kernels.grow import MOST_SORTED, SplitRule
 
-_PER_CLASS = ("rates", "draw_weights", "class_rows")
+_PER_CLASS = ("rates", "draw_weights", "weight_scales", "class_rows")
 
 
 def flatten(model: Model) -> tuple[Header, Arrays]:
@@ -35,11 +35,12 @@ def flatten(model: Model) -> tuple[Header, Arrays]:
     else:
         order = index.in_digest_order()
         arrays["digests"] = index.digests[order]
-        arrays |= {} if index.weights is None else {"row_weights": index.weights[order]}
+        if index.weights is not None and (index.weights[order] != 1).any():
+            arrays["row_weights"] = index.weights[order]
     header = params._asdict() | {
         "version": FORMAT_VERSION,
         "seed": model.seed,
-        "n_removed": model.n_removed,
+        "n_removed": 0 if params.is_exact else model.n_removed,
         "n_features": forest.n_features,
         "n_original": forest.n_original,
         "knows_rows": isinstance(index, RowIndex),
@@ -76,7 +77,7 @@ def restore(header: Header, arrays: Arrays, classes: Array, device: Device) -> M
 
 def _checked_params(header: Header, arrays: Arrays, n_classes: int) -> TreeParams:
     for name in _PER_CLASS:
-        least = 1e-30 if name == "draw_weights" else 0
+        least = 1e-30 if name == "draw_weights" and not header["rule"]["most_sorted"] else 0
         check_array(arrays, name, np.float64, (n_classes,), least)
     kinds = SplitRule.__annotations__
     rule = SplitRule(**{name: kind(header["rule"][name]) for name, kind in kinds.items()})
@@ -85,9 +86,15 @@ def _checked_params(header: Header, arrays: Arrays, n_classes: int) -> TreeParam
         all(0 < size <= NO_DEPTH_LIMIT for size in sizes), "a setting of the trees is out of range"
     )
     require(rule.max_features <= header["n_features"], "it tries more features than it has")
+    require(0 <= rule.most_sorted <= MOST_SORTED, "its nodes are too large to sort")
     sampling = Sampling(**header["sampling"], **{name: arrays[name] for name in _PER_CLASS})
     return TreeParams(
-        rule, header["max_depth"], sampling, bool(header["binned"]), as_count(header["n_rows"])
+        rule,
+        header["max_depth"],
+        sampling,
+        bool(header["binned"]),
+        as_count(header["n_rows"]),
+        as_count(header["max_leaves"]),
     )
 
 

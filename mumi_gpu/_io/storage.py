@@ -12,6 +12,7 @@ from mumi_gpu._data.sources import open_table
 from mumi_gpu._data.store import RowStore, digest_source
 from mumi_gpu._io import container, state
 from mumi_gpu._io.container import Arrays, check_array, require
+from mumi_gpu._methods.exact import with_trainer
 from mumi_gpu._model import Model
 from mumi_gpu.kernels import Array, Device
 
@@ -27,6 +28,8 @@ class Saved(NamedTuple):
 
 def save_model(path: Path, saved: Saved, with_rows: bool) -> None:
     params, model = saved.params, saved.model
+    if model.tree_params.is_exact:
+        params = _canonical(params, model)
     if isinstance(params["class_weight"], dict):  # JSON would turn its keys into text
         params = params | {"class_weight": list(params["class_weight"].items())}
     if isinstance(params["random_state"], np.random.RandomState):
@@ -58,12 +61,20 @@ def load_model(path: Path, choose_device: Callable[[dict[str, Any]], Device]) ->
         )
         if "rows.labels" in arrays:
             with model.forest.device.active():
-                model = _with_rows(model, arrays)
+                model = with_trainer(_with_rows(model, arrays))
         return Saved(params, model, str(header["trainer"]), names)
     except ValueError as error:
         raise ValueError(f"Cannot load {path}: {error}") from error
     except (KeyError, TypeError, IndexError, OverflowError, AttributeError) as error:
         raise ValueError(f"Cannot load {path}: it is corrupt ({error!r})") from error
+
+
+def _canonical(params: dict[str, Any], model: Model) -> dict[str, Any]:
+    """An exact model's file does not tell how or where it was made."""
+    params = params | {"n_jobs": -1, "device": "auto", "verbose": False, "method": "exact"}
+    if isinstance(weights := params["class_weight"], dict):
+        params["class_weight"] = {label: float(weights[label]) for label in sorted(weights)}
+    return params | {"random_state": model.seed}
 
 
 def _row_arrays(model: Model) -> Arrays:

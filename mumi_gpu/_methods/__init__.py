@@ -2,21 +2,15 @@
 
 from typing import Any
 
-from mumi_gpu._methods.base import Method
+from mumi_gpu._methods.base import Method, RemovingMethod
+from mumi_gpu._methods.exact import Exact
 from mumi_gpu._methods.images import Images
 from mumi_gpu._methods.local.method import Local
 from mumi_gpu._methods.regrow.method import Regrow
 from mumi_gpu._model import Model
 
-METHODS: dict[str, Method] = {
-    method.name: method
-    for method in (
-        Regrow(),
-        Local(),
-        Images(),
-    )
-}
-DEFAULT_METHOD = Regrow.name
+REMOVING_METHODS: dict[str, RemovingMethod] = {each.name: each for each in (Exact(), Regrow())}
+METHODS: dict[str, Method] = REMOVING_METHODS | {each.name: each for each in (Local(), Images())}
 
 
 def new_states(n_classes: int) -> dict[str, Any]:
@@ -24,4 +18,6 @@ def new_states(n_classes: int) -> dict[str, Any]:
 
 
 def saved_states(model: Model) -> dict[str, Any]:
+    if model.tree_params.is_exact:  # its file depends on its rows alone
+        return new_states(len(model.classes))
     return {name: method.saved_state(model) for name, method in METHODS.items()}

@@ -11,11 +11,11 @@ from mumi_gpu.kernels import Array
 
 
 class CannotForgetError(ValueError):
-    """The model lacks what it needs to forget these rows. It is unchanged."""
+    """The model lacks what it needs to forget or learn these rows. It is unchanged."""
 
 
 class Request(NamedTuple):
-    """Rows to forget."""
+    """Rows to forget or to learn."""
 
     rows: Encoded
     labels: Array  # indices of classes, on the device
@@ -33,12 +33,6 @@ Edit: TypeAlias = Callable[[Journal], tuple[Model, Changes]]
 """Changes the model while no prediction runs, and records each write in the journal first."""
 
 
-def emptied_classes(model: Model, request: Request) -> Array:
-    """Say which classes had rows, and have none once the request's are out of the model's store."""
-    assert model.store is not None
-    return (model.store.class_rows == 0) & (request.class_rows + model.masked > 0)
-
-
 class NoState(NamedTuple):
     pass
 
@@ -47,9 +41,6 @@ class Method(ABC):
     """A way to forget. Its state is a named tuple of counts and float64 arrays, which is saved."""
 
     name: str
-    # Whether it takes rows out of the trees. It then gets the remaining rows in `model.store`, and
-    # must regrow every tree when a class is emptied.
-    removes: bool
 
     def new_state(self, n_classes: int) -> Any:
         """Return the state before any request. A saved one must have the same shapes."""
@@ -63,6 +54,10 @@ class Method(ABC):
         """Return the state without anything that came from rows that were just removed."""
         return model.states[self.name]
 
+    def choose_copies(self, model: Model, request: Request, journal: Journal) -> Request:
+        """Say which of some equal rows go, if that matters."""
+        return request
+
     def prepare(self, model: Model, request: Request) -> Model:
         """Build what is derived from the model's rows, while the request's are still among them."""
         return model
@@ -73,3 +68,17 @@ class Method(ABC):
 
         `settings` has the estimator's parameters as attributes.
         """
+
+
+class RemovingMethod(Method):
+    """One that takes rows out of the trees. It gets the remaining rows in ``model.store``."""
+
+    @abstractmethod
+    def plan_learning(
+        self, model: Model, request: Request, settings: Any, journal: Journal
+    ) -> Edit:
+        """Like `plan`, for rows that were just added to the store."""
+
+    @abstractmethod
+    def plan_all(self, model: Model, settings: Any, journal: Journal) -> Edit:
+        """Like `plan`, when the classes have changed and every tree must be grown again."""

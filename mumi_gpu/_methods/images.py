@@ -29,7 +29,6 @@ class State(NamedTuple):
 
 class Images(Method):
     name = "global"
-    removes = False
 
     def new_state(self, n_classes: int) -> State:
         return State(0, 0)

@@ -8,18 +8,21 @@ from typing import Any, Self
 
 @dataclass(frozen=True)
 class Receipt:
-    """What a call to ``unlearn`` or ``compact`` did. It holds no value or digest of any row.
+    """What a call to ``unlearn``, ``learn`` or ``compact`` did. It holds nothing of any row.
 
     Attributes
     ----------
-    method : {"regrow", "local", "global"}
+    method : {"exact", "regrow", "local", "global"}
     n_forgotten, n_skipped : int
         The rows forgotten, and the rows or ids left out by ``errors="ignore"``.
     seconds : float
         The whole call. No work is left for later.
     leaves_edited, leaves_turned : int
-        The leaves that ``"local"`` took the rows out of, and those it gave to another class.
+        The leaves whose counts were changed in place, and those that ``"local"`` gave to another
+        class.
     subtrees_regrown, image_trees_added, image_trees_removed : int
+    n_learned : int
+        The rows added.
     """
 
     method: str
@@ -31,6 +34,7 @@ class Receipt:
     subtrees_regrown: int = 0
     image_trees_added: int = 0
     image_trees_removed: int = 0
+    n_learned: int = 0
 
     @classmethod
     def total(cls, receipts: Sequence[Self]) -> Self:
@@ -44,11 +48,14 @@ class Receipt:
         return json.dumps(self.to_dict())
 
     def __str__(self) -> str:
-        changes = list(self.to_dict().items())[4:]
+        changes = list(self.to_dict().items())[4:-1]
         done = ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in changes if n)
-        rows = f"{self.n_forgotten:,} row{'' if self.n_forgotten == 1 else 's'}"
+        verb, n_rows = (
+            ("Learned", self.n_learned) if self.n_learned else ("Forgot", self.n_forgotten)
+        )
+        rows = f"{n_rows:,} row{'' if n_rows == 1 else 's'}"
         skipped = f" and skipped {self.n_skipped:,}" if self.n_skipped else ""
         return (
-            f"Forgot {rows}{skipped} by {self.method!r} in {1000 * self.seconds:,.1f} ms: "
+            f"{verb} {rows}{skipped} by {self.method!r} in {1000 * self.seconds:,.1f} ms: "
             f"{done or 'no tree changed'}."
         )

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from mumi_gpu._data.leaf_index import LeafIndex
-from mumi_gpu._data.row_index import copy_numbers
 from mumi_gpu._data.store import RowStore
+from mumi_gpu._data.tables import Encoded
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._training.growth import tree_seeds
 from mumi_gpu._training.params import Sampling
@@ -22,50 +22,104 @@ class PoissonBags:
         self.rows = [device.to_device(part) for part in (row_keys, rates, np.exp(-rates))]
 
     def draws(self, seeds: Array) -> Array:
-        xp, once = self.device.xp, (self.rows[1] > 0).astype(np.int32)
-        if not self.bootstrap:
-            return xp.tile(once, (len(seeds), 1))
-        draws = draw_rows(self.device, self.device.to_device(seeds), *self.rows)
-        draws[xp.flatnonzero(~draws.any(axis=1))] = once  # a tree needs some rows
+        """Return (n_trees, n_rows) for all of a forest's rows, of which every tree needs some."""
+        draws = self.independent_draws(seeds)
+        draws[self.device.xp.flatnonzero(~draws.any(axis=1))] = self._once()
         return draws
+
+    def independent_draws(self, seeds: Array) -> Array:
+        if not self.bootstrap:
+            return self.device.xp.tile(self._once(), (len(seeds), 1))
+        return draw_rows(self.device, self.device.to_device(seeds), *self.rows)
+
+    def _once(self) -> Array:
+        return (self.rows[1] > 0).astype(np.int32)
+
+
+def rates_and_weights(
+    sampling: Sampling, labels: Array, weights: Array | None
+) -> tuple[Array, Array]:
+    """Return each row's rate and weight per draw, both 0 if it is gone or has no weight."""
+    rates, draw_weights = sampling.for_rows(labels, weights)
+    rates *= (labels >= 0) & (draw_weights > 0)
+    return rates, draw_weights * (rates > 0)
+
+
+def rates_of_store(store: RowStore, sampling: Sampling) -> tuple[Array, Array]:
+    rates, draw_weights = rates_and_weights(sampling, store.host_labels(), store.index.weights)
+    if not rates.any():
+        raise ValueError("No row with a positive weight would remain; a forest needs at least one.")
+    return rates, draw_weights
 
 
 def index_rows(forest: Forest, store: RowStore, sampling: Sampling, seed: int) -> LeafIndex:
     """Index the rows that each tree drew if that is known, and otherwise a bootstrap of our own."""
     store.check_unchanged()
-    device, labels, replay = forest.device, store.host_labels(), store.replay
-    rates, draw_weights = sampling.for_rows(labels, store.index.weights)
-    rates *= (labels >= 0) & (draw_weights > 0)
-    if not rates.any():
-        raise ValueError("No row with a positive weight would remain; a forest needs at least one.")
-    draw_weights = exactly_summable(draw_weights * (rates > 0), rates)
+    device, replay = forest.device, store.replay
+    rates, draw_weights = rates_of_store(store, sampling)
+    most = most_weight(draw_weights, rates)
+    draw_weights = rounded(draw_weights, step_for(most))
+    n_replayed, seeds = (
+        0 if replay is None else replay.n_rows,
+        tree_seeds(seed, 0, forest.n_original),
+    )
+    others = np.arange(n_replayed, len(rates))
+    bags = PoissonBags(device, store.index.row_keys(others), rates[others], sampling.bootstrap)
 
-    def replayed(trees: slice) -> Array:
-        assert replay is not None
+    def draws_of(trees: slice) -> Array:
+        if replay is None:
+            return bags.draws(seeds[trees])
         draws = np.empty((trees.stop - trees.start, len(rates)), np.int32)
+        draws[:, n_replayed:] = device.to_host(bags.independent_draws(seeds[trees]))
 
         def fill(place: int) -> None:
-            np.multiply(
-                replay.draws(trees.start + place), rates > 0, out=draws[place], casting="unsafe"
-            )
+            own, remaining = draws[place, :n_replayed], rates[:n_replayed] > 0
+            np.multiply(replay.draws(trees.start + place), remaining, out=own, casting="unsafe")
 
         device.run_on_host(fill, range(len(draws)))
         return device.to_device(draws)
 
-    if replay is not None:
-        return LeafIndex(forest, store, replayed, draw_weights, draws_are_known=True)
-    # Equal rows must not always be drawn together.
-    row_keys = store.index.digests + 2 * copy_numbers(store.index.digests).astype(np.uint64)
-    bags, seeds = (
-        PoissonBags(device, row_keys, rates, sampling.bootstrap),
-        tree_seeds(seed, 0, forest.n_original),
+    return LeafIndex(forest, store, draws_of, draw_weights, replay is not None, most)
+
+
+def index_new_rows(
+    forest: Forest,
+    store: RowStore,
+    sampling: Sampling,
+    seed: int,
+    values: Encoded,
+    rows: Array,
+    rates: Array,
+    draw_weights: Array,
+) -> bool:
+    """Enter rows as `index_rows` would, or say that it must be called instead."""
+    index: LeafIndex = store.derived["leaf_index"]
+    device, step = forest.device, step_for(index.most_weight)
+    index.most_weight += float(draw_weights @ (2 * rates + 4))
+    if step_for(index.most_weight + 64 * draw_weights.max()) > step:
+        return False
+    bags = PoissonBags(device, store.index.row_keys(rows), rates, sampling.bootstrap)
+    draws = bags.independent_draws(tree_seeds(seed, 0, forest.n_original))
+    return index.insert(
+        forest, values.compared, device.to_device(rows), draws, rounded(draw_weights, step)
     )
-    return LeafIndex(forest, store, lambda trees: bags.draws(seeds[trees]), draw_weights, False)
+
+
+def step_for(most: float) -> float:
+    """Return the power of two whose multiples add up to `most` without rounding, in any order."""
+    return 2.0 ** max(math.frexp(most)[1] - 53, -126)
+
+
+def rounded(draw_weights: Array, step: float) -> Array:
+    steps = np.maximum(np.rint(draw_weights / step), draw_weights > 0)
+    return (steps * step).astype(np.float32)
+
+
+def most_weight(draw_weights: Array, rates: Array) -> float:
+    """Return a bound on what a tree draws of these rows."""
+    return float((draw_weights * (2 * rates + 4)).sum() + 64 * draw_weights.max())
 
 
 def exactly_summable(draw_weights: Array, rates: Array) -> Array:
     """Round weights so that no sum of a tree's draws is rounded in float64, whatever its order."""
-    most = float((draw_weights * (2 * rates + 4)).sum() + 64 * draw_weights.max())
-    step = 2.0 ** max(math.ceil(math.log2(most)) - 53, -126)
-    steps = np.maximum(np.rint(draw_weights / step), draw_weights > 0)
-    return (steps * step).astype(np.float32)
+    return rounded(draw_weights, step_for(most_weight(draw_weights, rates)))

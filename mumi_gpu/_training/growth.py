@@ -10,7 +10,7 @@ from mumi_gpu._training.params import TreeParams
 from mumi_gpu.kernels import Array, Device
 from mumi_gpu.kernels.bins import bin_rows
 from mumi_gpu.kernels.cpu.common import GOLDEN, decode
-from mumi_gpu.kernels.grow import Samples, SplitRule, grow_trees
+from mumi_gpu.kernels.grow import Recording, Samples, SplitRule, grow_trees
 
 
 class TreeBatch(NamedTuple):
@@ -38,7 +38,13 @@ def tree_seeds(seed: int, first: int, n_trees: int) -> Array:
     return trees * (GOLDEN >> np.uint64(7)) ^ np.uint64(seed)
 
 
-def grow(batch: TreeBatch, device: Device, table: Encoded, rows: Array) -> Grown:
+def grow(
+    batch: TreeBatch,
+    device: Device,
+    table: Encoded,
+    rows: Array,
+    recording: Recording | None = None,
+) -> Grown:
     xp, X_encoded = device.xp, table.single
     if batch.grid is not None:
         X_encoded = bin_rows(device, device.to_device(batch.grid), table.compared, rows)
@@ -52,6 +58,7 @@ def grow(batch: TreeBatch, device: Device, table: Encoded, rows: Array) -> Grown
         device.to_device(batch.seeds),
         device.to_device(batch.max_depths.astype(np.int32)),
         batch.rule,
+        recording,
     )
     sizes = device.to_host(nodes.n_nodes)
     offsets = offsets_of(sizes, np)

@@ -26,6 +26,7 @@ class Sampling(NamedTuple):
     lacks_weights: bool  # whether rows had weights of their own that the model was not given
     rates: Array
     draw_weights: Array
+    weight_scales: Array  # the sample weight of a row whose own weight is 1, or 0 if not known
     class_rows: Array  # the rows of each class that are behind the counts, masked ones included
 
     def for_rows(self, labels: Array, weights: Array | None) -> tuple[Array, Array]:
@@ -72,6 +73,7 @@ class Sampling(NamedTuple):
         return self._replace(
             rates=self.rates[kept],
             draw_weights=self.draw_weights[kept],
+            weight_scales=self.weight_scales[kept],
             class_rows=self.class_rows[kept],
         )
 
@@ -82,6 +84,17 @@ class TreeParams(NamedTuple):
     sampling: Sampling
     binned: bool  # whether thresholds may be training values from one grid, as cuML's are
     n_rows: int  # the training rows, if the model knows their number but not them; else 0
+    max_leaves: int = 0  # for our own trainer; 0 is no limit
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the forest is the one that our own trainer grows on the remaining rows."""
+        return self.rule.most_sorted > 0
+
+
+def class_weights(setting: Any, classes: Array) -> Array:
+    named = setting if isinstance(setting, dict) else {}
+    return np.array([named.get(label, 1) for label in classes.tolist()], np.float64)
 
 
 def count_features(setting: Any, n_features: int) -> int:

@@ -11,16 +11,18 @@ from tqdm.auto import tqdm
 from mumi_gpu._data.leaf_index import LeafIndex, Ranges, Subtrees
 from mumi_gpu._data.sources import RowTask
 from mumi_gpu._data.store import RowStore
+from mumi_gpu._data.tables import Encoded
 from mumi_gpu._forest import editing
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.trees import Trees, offsets_of
 from mumi_gpu._training import growth
 from mumi_gpu._training.params import TreeParams
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import Array, Device
 
 _LEAST_PER_BATCH = 4
 
+Grower: TypeAlias = Callable[[growth.TreeBatch, Device, Encoded, Array], growth.Grown]
 ForestEdit: TypeAlias = Callable[[Journal], Forest]
 
 
@@ -33,8 +35,12 @@ def regrow(
     seeds: Array,
     grid: Array | None = None,
     progress: bool = False,
+    grower: Callable[[slice], Grower] = lambda _: growth.grow,
 ) -> ForestEdit:
-    """Grow the subtrees now, and return the edit that puts them into the forest and the index."""
+    """Grow the subtrees now, and return the edit that puts them into the forest and the index.
+
+    `grower` is told which of the subtrees a batch has.
+    """
     if not len(subtrees.slots):
         return lambda journal: forest
     device, n_classes, sizes = forest.device, forest.n_classes, subtrees.stops - subtrees.starts
@@ -52,7 +58,7 @@ def regrow(
             batch = growth.TreeBatch(
                 ranges.samples, offsets, seeds[some], max_depths, n_classes, params.rule, grid
             )
-            yield ranges.samples.rows, partial(growth.grow, batch)
+            yield ranges.samples.rows, partial(grower(some), batch)
 
     results, parts = store.map_rows(tasks()), []
     for grown in tqdm(results, "subtrees", len(batches), leave=False) if progress else results:

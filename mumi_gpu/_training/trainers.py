@@ -10,7 +10,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.fixes import parse_version
 
 from mumi_gpu._data.tables import dense
-from mumi_gpu._training.params import count_features, count_rows, rows_for_draws
+from mumi_gpu._training.params import class_weights, count_features, count_rows, rows_for_draws
 from mumi_gpu.kernels import Array, Device, Gpu, is_cupy
 
 SKLEARN_VERSION = parse_version(sklearn.__version__).release[:2]
@@ -128,7 +128,7 @@ def by_class_index(settings: dict[str, Any], classes: Array) -> dict[str, Any]:
     unknown = [label for label in class_weight if label not in names]
     if unknown and len(class_weight) - len(unknown) < len(names):
         raise ValueError(f"class_weight has labels that are not in y: {unknown}.")
-    by_index = {index: class_weight.get(label, 1.0) for index, label in enumerate(names)}
+    by_index = dict(enumerate(class_weights(class_weight, classes).tolist()))
     return settings | {"class_weight": by_index}
 
 

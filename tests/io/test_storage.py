@@ -182,8 +182,8 @@ def test_other_files_are_refused(saved):
         saved.write_bytes(broken)
         with pytest.raises(ValueError, match=message):
             load(saved)
-    container.write(saved, header | {"version": 3}, arrays)
-    with pytest.raises(ValueError, match="version 3, newer"):
+    container.write(saved, header | {"version": 4}, arrays)
+    with pytest.raises(ValueError, match="version 4, newer"):
         load(saved)
     save_file({"weights": np.ones(2)}, saved)
     with pytest.raises(ValueError, match="not written by mumi-gpu"):

@@ -23,7 +23,6 @@ _SAMPLE_ROWS = 8192
 
 class Local(Method):
     name = "local"
-    removes = False
 
     def __init__(self, network: out_of_bag.NetworkLoader = out_of_bag.shipped_network) -> None:
         self.network = network

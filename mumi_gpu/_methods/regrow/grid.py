@@ -21,6 +21,8 @@ from mumi_gpu.kernels.rows import encode_rows
 
 
 class Grid:
+    outlasts_store = True  # it depends on neither labels nor the number of rows
+
     def __init__(self, features: Array, keys: Array, store: RowStore) -> None:
         largest = np.finfo(np.float32).max
         self.lowest, self.highest = encode_rows(

@@ -1,0 +1,144 @@
+"""``"exact"``: change only the nodes that a fresh fit on the new rows would make differently."""
+
+from typing import Any
+
+import numpy as np
+
+from mumi_gpu._data.leaf_index import Subtrees, outermost_places
+from mumi_gpu._data.sources import DeviceRows
+from mumi_gpu._forest import editing
+from mumi_gpu._forest.journal import Journal
+from mumi_gpu._methods.base import Changes, Edit, RemovingMethod, Request
+from mumi_gpu._model import Model
+from mumi_gpu._training import bags, exact
+from mumi_gpu.kernels import Array
+from mumi_gpu.kernels.cpu.binned_split import NO_RECORD
+from mumi_gpu.kernels.exact import Change, Rows, find_stale_nodes
+
+# A request for more than one row in this many costs about as much as a fit.
+_REFIT_SHARE = 64
+# With fewer draws, a tree may have none, and then takes every row.
+_LEAST_DRAWS = 50
+
+
+class Exact(RemovingMethod):
+    name = "exact"
+
+    def choose_copies(self, model: Model, request: Request, journal: Journal) -> Request:
+        """Equal rows are drawn by their number among the copies, so the last ones must go."""
+        if model.store is None:
+            return request
+        return request._replace(numbers=model.store.index.last_copies(request.numbers, journal))
+
+    def plan(self, model: Model, request: Request, settings: Any, journal: Journal) -> Edit:
+        return self._update(model, request, -1, settings, journal)
+
+    def plan_learning(
+        self, model: Model, request: Request, settings: Any, journal: Journal
+    ) -> Edit:
+        return self._update(model, request, 1, settings, journal)
+
+    def plan_all(self, model: Model, settings: Any, journal: Journal) -> Edit:
+        journal.record(model.rows.derived.clear)
+        model.rows.derived.clear()
+        fitted = refitted(model, bool(settings.verbose))
+        return lambda _: (fitted, {"subtrees_regrown": model.forest.n_original})
+
+    def _update(
+        self, model: Model, request: Request, sign: int, settings: Any, journal: Journal
+    ) -> Edit:
+        trainer: exact.Trainer | None = model.rows.derived.get(self.name)
+        # It is changed in place, and only saves time, so after a failure the next request refits.
+        journal.record(model.rows.derived.clear)
+        change = None if trainer is None else _enter(model, trainer, request, sign)
+        if trainer is None or change is None:
+            return self.plan_all(model, settings, journal)
+        forest, store, params = model.forest, model.rows, model.tree_params
+        found = _find_stale(model, trainer, change)
+        stale, recounted = found[found[:, -1] == NO_RECORD], found[found[:, -1] != NO_RECORD]
+        subtrees, seeds = Subtrees(*stale.T[:4]), stale[:, 4].astype(np.uint64)
+        replace = trainer.regrow(forest, store, params, subtrees, seeds, stale[:, 5])
+
+        def apply(journal: Journal) -> tuple[Model, Changes]:
+            if len(recounted):
+                slots = forest.device.to_device(recounted[:, 0].astype(np.int32))
+                totals = trainer.records.totals(recounted[:, -1])
+                editing.replace_leaves(forest, slots, forest.counts[slots], totals, journal)
+            changes = {"subtrees_regrown": len(stale), "leaves_edited": len(recounted)}
+            return model._replace(forest=replace(journal)), changes
+
+        return apply
+
+
+def refitted(model: Model, progress: bool = False) -> Model:
+    """Return the model with the forest of a fresh fit, whose trainer the store now has."""
+    store = model.rows if model.rows.expects_rows else model.rows.on_device()
+    forest, store.derived[Exact.name] = exact.train(
+        store, model.tree_params, model.forest.n_original, model.seed, progress
+    )
+    return model._replace(forest=forest, store=store, row_index=store.index)
+
+
+def _enter(model: Model, trainer: exact.Trainer, request: Request, sign: int) -> Change | None:
+    """Tell the trainer of rows that arrive, or with a `sign` of -1 leave. None calls for a fit."""
+    store, sampling, scale = model.rows, model.tree_params.sampling, trainer.scale
+    rates, weights = bags.rates_and_weights(sampling, request.host_labels, request.weights)
+    old_step, n_before = scale.step, scale.n_rows
+    scale.count(weights, sign)
+    n_rows = min(n_before, scale.n_rows)
+    if len(rates) * _REFIT_SHARE > n_rows or n_rows * sampling.rates[0] < _LEAST_DRAWS:
+        return None
+    if scale.step != old_step:
+        everyone = np.append(bags.rates_of_store(store, sampling)[1], weights)
+        if not np.array_equal(*(bags.rounded(everyone, step) for step in (old_step, scale.step))):
+            return None
+    numbers = store.device.to_device(request.numbers)
+    if sign > 0:
+        trainer.row_keys[numbers] = store.device.to_device(store.index.row_keys(request.numbers))
+    bag = bags.PoissonBags(store.device, trainer.row_keys[numbers], rates, sampling.bootstrap)
+    draws = bag.independent_draws(trainer.draw_seeds)
+    if sign < 0:
+        return Change(numbers, request.labels, -draws)
+    weights = bags.rounded(weights, scale.step)
+    fits = trainer.index.insert(model.forest, request.rows.compared, numbers, draws, weights)
+    return Change(numbers, request.labels, draws) if fits else None
+
+
+def _find_stale(model: Model, trainer: exact.Trainer, change: Change) -> Array:
+    """Return the rows of `find_stale_nodes` that name a node, each node once, on the host."""
+    forest, store, params, index = model.forest, model.rows, model.tree_params, trainer.index
+    assert isinstance(store.source, DeviceRows)
+    rows = Rows(store.source.rows.single, store.labels, index.draw_weights, trainer.row_keys)
+    found = find_stale_nodes(
+        forest.device,
+        forest.slots,
+        forest.original,
+        index.device_offsets,
+        index.entries,
+        rows,
+        change,
+        forest.device.to_device(trainer.root_seeds),
+        params.max_depth,
+        params.rule,
+        trainer.records.records,
+        trainer.records.pool,
+    )
+    found = forest.device.to_host(found).reshape(-1, found.shape[-1])
+    found = found[found[:, 0] >= 0]
+    return found if len(change.numbers) == 1 else found[outermost_places(Subtrees(*found.T[:4]))]
+
+
+def equals_a_refit(model: Model) -> bool:
+    """Fit again from nothing but the values of the rows, and compare the trees."""
+    store = model.rows.relabelled(np.arange(len(model.classes)), len(model.classes))
+    return refitted(model._replace(store=store)).forest.has_same_trees(model.forest)
+
+
+def with_trainer(model: Model) -> Model:
+    """Make a model that has just been given its rows ready for requests, if it is exact."""
+    if not model.tree_params.is_exact:
+        return model
+    fitted = refitted(model)
+    if not fitted.forest.has_same_trees(model.forest):
+        raise ValueError("A fit on these rows does not give the model's trees.")
+    return fitted

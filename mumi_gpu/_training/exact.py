@@ -1,0 +1,105 @@
+"""Our own trainer, whose forest is a function of the rows, the settings and the seed alone."""
+
+from functools import partial
+
+import numpy as np
+
+from mumi_gpu._data.leaf_index import LeafIndex, Subtrees
+from mumi_gpu._data.store import RowStore
+from mumi_gpu._forest.forest import Forest
+from mumi_gpu._forest.journal import Journal
+from mumi_gpu._forest.trees import Trees, pruned
+from mumi_gpu._training import bags
+from mumi_gpu._training.growth import tree_seeds
+from mumi_gpu._training.params import TreeParams
+from mumi_gpu._training.record_pool import RecordPool
+from mumi_gpu._training.regrowth import ForestEdit, Grower, regrow
+from mumi_gpu.kernels import Array
+from mumi_gpu.kernels.cpu.common import scramble
+
+MAX_ROWS = 100_000_000  # so that an entry of the leaf index can tell any number of draws
+_WEIGHT_RANGE = (1e-25, 1e25)  # so that a leaf's count fits float32
+_EXPONENTS = 256
+
+
+class WeightScale:
+    """The step to which weights are rounded, which depends only on the rows that are there."""
+
+    def __init__(self, draw_weights: Array) -> None:
+        self._by_exponent = np.zeros(_EXPONENTS, np.int64)
+        self.count(draw_weights, 1)
+
+    def count(self, draw_weights: Array, sign: int) -> None:
+        positive, (least, most) = draw_weights[draw_weights > 0], _WEIGHT_RANGE
+        if len(positive) and not least <= positive.min() <= positive.max() <= most:
+            raise ValueError(
+                f"With method='exact', a row's weight must be 0 or from {least:g} to {most:g}."
+            )
+        exponents = np.frexp(positive)[1] + _EXPONENTS // 2
+        self._by_exponent += sign * np.bincount(exponents, minlength=_EXPONENTS)
+        self.n_rows = int(self._by_exponent.sum())
+        heaviest = 2.0 ** (self._by_exponent.nonzero()[0].max(initial=0) - _EXPONENTS // 2)
+        self.step = bags.step_for(heaviest * (2 * self.n_rows + 128))
+
+
+class Trainer:
+    """Grows a forest on a store's rows, and keeps what it takes to grow any part of it again."""
+
+    def __init__(self, stumps: Forest, store: RowStore, params: TreeParams, seed: int) -> None:
+        device, n_trees, n_classes = store.device, stumps.n_original, stumps.n_classes
+        rates, draw_weights = bags.rates_of_store(store, params.sampling)
+        self.scale, keys = WeightScale(draw_weights), store.index.row_keys()
+        self.row_keys = device.to_device(keys)
+        self.draw_seeds = tree_seeds(int(scramble(seed, 0)), 0, n_trees)
+        self.root_seeds = tree_seeds(int(scramble(seed, 1)), 0, n_trees)
+        draws = bags.PoissonBags(device, self.row_keys, rates, params.sampling.bootstrap).draws
+        weights = bags.rounded(draw_weights, self.scale.step)
+        self.index = LeafIndex(
+            stumps, store, lambda trees: draws(self.draw_seeds[trees]), weights, True
+        )
+        self.records = RecordPool(
+            device, n_trees, int(self.index.offsets[-1]), n_classes, params.rule
+        )
+
+    def regrow(
+        self,
+        forest: Forest,
+        store: RowStore,
+        params: TreeParams,
+        subtrees: Subtrees,
+        seeds: Array,
+        links: Array,
+        progress: bool = False,
+    ) -> ForestEdit:
+        self.records.release(links)
+
+        def grower(some: slice) -> Grower:
+            return partial(self.records.grow, self.row_keys, links[some])
+
+        return regrow(forest, store, self.index, params, subtrees, seeds, None, progress, grower)
+
+    def wipe(self, rows: Array, journal: Journal) -> None:
+        self.index.wipe(rows, journal)
+        self.row_keys[rows] = 0  # a request that fails drops the trainer
+
+
+def train(
+    store: RowStore, params: TreeParams, n_trees: int, seed: int, progress: bool = False
+) -> tuple[Forest, Trainer | None]:
+    """Return the forest, and its trainer if that can update it."""
+    if store.n_used > MAX_ROWS:
+        raise ValueError(f"method='exact' takes at most {MAX_ROWS:,} rows, got {store.n_used:,}.")
+
+    def build(trees: Trees) -> Forest:
+        return Forest.build(trees, np.ones(n_trees), n_trees, store.source.shape[1], store.device)
+
+    stumps = build(Trees.stumps(n_trees, len(store.class_rows)))
+    trainer = Trainer(stumps, store, params, seed)
+    roots, links = trainer.index.roots(stumps), np.arange(n_trees)
+    forest = trainer.regrow(stumps, store, params, roots, trainer.root_seeds, links, progress)(
+        Journal()
+    )
+    if not params.max_leaves:
+        return forest, trainer
+    trees = [pruned(tree, params.max_leaves, params.rule.entropy) for tree in forest.read_all()]
+    return build(Trees.join(trees)), None
