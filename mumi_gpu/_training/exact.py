@@ -51,7 +51,7 @@ class Trainer:
         self.scale, keys = WeightScale(draw_weights), store.index.row_keys()
         self.row_keys = device.to_device(keys)
         self.draw_seeds = tree_seeds(int(scramble(seed, 0)), 0, n_trees)
-        self.root_seeds = tree_seeds(int(scramble(seed, 1)), 0, n_trees)
+        self.root_seeds = np.array([scramble(own, 0) for own in self.draw_seeds], np.uint64)
         draws = bags.PoissonBags(device, self.row_keys, rates, params.sampling.bootstrap).draws
         weights = bags.rounded(draw_weights, self.scale.step)
         self.index = LeafIndex(

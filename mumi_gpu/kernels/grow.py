@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mumi_gpu.kernels.cpu import grow as cpu
-from mumi_gpu.kernels.cpu.binned_split import BINS, TOTALS, Pool, Records
+from mumi_gpu.kernels.cpu.binned_split import TOTALS, Pool, Records
 from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels.cpu.edge_vectors import EDGES
 from mumi_gpu.kernels.cpu.grow import Recording
-from mumi_gpu.kernels.cpu.sort import LANES
 from mumi_gpu.kernels.cpu.split import SplitRule
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.gpu import GpuCall
@@ -58,8 +58,8 @@ def new_records(xp: Any, n_records: int, n_columns: int, n_classes: int) -> Reco
     return Records(
         xp.zeros((n_records, TOTALS + n_classes + 1)),
         xp.zeros((n_records, n_columns), np.int32),
-        xp.zeros((n_records, n_columns * LANES), np.uint32),
-        xp.zeros((n_records, n_columns * BINS * (n_classes + 1))),
+        xp.zeros((n_records, n_columns * EDGES), np.uint32),
+        xp.zeros((n_records, n_columns * EDGES * (n_classes + 1))),
     )
 
 
@@ -78,7 +78,7 @@ def _block_shape(call: GpuCall, n_blocks: int, block: int) -> dict[str, Any]:
 def binned_launch(call: GpuCall, n_blocks: int) -> tuple[Records, dict[str, Any]]:
     """Return a record for each block that works on large nodes, and the shape of their launch."""
     n_columns, n_classes = call.args.rule.max_features, call.args.counts.shape[1]
-    most = max(1, _COLUMN_BYTES // (8 * n_columns * BINS * (n_classes + 2)))
+    most = max(1, _COLUMN_BYTES // (8 * n_columns * EDGES * (n_classes + 2)))
     shape = _block_shape(call, min(n_blocks, most), BLOCKS[1])
     return new_records(call.gpu.xp, shape["n_threads"] // BLOCKS[1], n_columns, n_classes), shape
 

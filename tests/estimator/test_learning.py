@@ -37,13 +37,16 @@ def test_a_stream_of_rows_is_learned_as_by_retraining(kind):
         weights = (
             np.where(np.arange(2000) < 300, 0.4, 0.1) if kind == "heavy rows" else np.ones(2000)
         )
-        forest = trainer(n_estimators=60, random_state=seed, **params).fit(X[200:], y[200:], weights[200:])
+        forest = trainer(n_estimators=60, random_state=seed, **params).fit(
+            X[200:], y[200:], weights[200:]
+        )
         model = adopt(forest, X[200:], y[200:], sample_weight=weights[200:])
         model = without_rows(model).attach(X[200:], y[200:]) if kind == "after a load" else model
         for row in range(200):
             model.learn(X[row], y[row], sample_weight=weights[row])
         references = [
-            adopt(trainer(n_estimators=60, random_state=k + seed, **params).fit(X, y, weights)) for k in (5, 9)
+            adopt(trainer(n_estimators=60, random_state=k + seed, **params).fit(X, y, weights))
+            for k in (5, 9)
         ]
         found.append(compare(model, references, (X[:200], y[:200]), HELD_OUT))
     mean = pd.DataFrame(found).mean()

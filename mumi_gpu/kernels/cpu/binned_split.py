@@ -4,9 +4,9 @@ The thresholds tried are the values of `STRATA` of the node's rows. A hash of th
 row's key puts the row in a stratum and gives it a priority, and each stratum's highest is taken. So
 the choice does not depend on the order of rows, and a given row has a small chance to affect it.
 
-A *record* has what the choice was made from. Its *columns* are the features tried. Each has `LANES`
-sorted edges, the first of them `MISSING`, and a row falls in the bin numbered by the edges below
-its key. A bin has each class's weight and then the number of rows, as do the node's totals.
+A *record* has what the choice was made from. Its *columns* are the features tried. Each has `EDGES`
+sorted edges, from `MISSING` to the highest key, and a row falls in the bin numbered by the edges
+below its key. A bin has each class's weight and then the number of rows, as do the node's totals.
 """
 
 from typing import Any, NamedTuple
@@ -22,9 +22,9 @@ from mumi_gpu.kernels.cpu.common import (
     inlined,
     integer,
     prefetch,
-    scramble,
 )
-from mumi_gpu.kernels.cpu.sort import LANES, lanes_below
+from mumi_gpu.kernels.cpu.edge_vectors import EDGES, add_up_to_edges, edges_below
+from mumi_gpu.kernels.cpu.small_node import pack, unpack
 from mumi_gpu.kernels.cpu.split import (
     HIGHEST,
     Samples,
@@ -36,13 +36,13 @@ from mumi_gpu.kernels.cpu.split import (
     term,
 )
 
-STRATA = LANES - 1
-BINS = LANES + 1
+STRATA = EDGES - 2
 # A record's head has each stratum's priority, and then these. No feature is visited in a record
 # whose columns are not filled in.
 N_VISITED, STATE, TOTALS = STRATA, STRATA + 1, STRATA + 2
 UNCHANGED, ADJUSTED, STALE = 0, 1, 2
 NO_RECORD = -1
+_CHUNK = 1000  # rows whose sums usually fit in a word
 _ZERO = 1 << 31
 _SUBNORMALS = 1 << 23
 
@@ -69,7 +69,8 @@ class Pool(NamedTuple):
 class Scratch(NamedTuple):
     record: Records  # for a node that has none
     starts: Array  # of each stratum's row
-    keys: Array  # (3, LANES)
+    keys: Array  # (3, EDGES)
+    packed: Array
     left: Array
 
 
@@ -81,8 +82,14 @@ def new_binned_scratch(records: Records) -> Scratch:
         np.empty(records.edges.shape[1], np.uint32),
         np.empty(records.bins.shape[1]),
     )
-    keys = np.empty((3, LANES), np.uint32)
-    return Scratch(record, np.empty(STRATA, np.int64), keys, np.empty(len(record.head)))
+    keys = np.empty((3, EDGES), np.uint32)
+    return Scratch(
+        record,
+        np.empty(STRATA, np.int64),
+        keys,
+        np.empty(_CHUNK + EDGES, np.uint32),
+        np.empty(len(record.head)),
+    )
 
 
 @inlined
@@ -101,7 +108,7 @@ def child_link(pool: Pool, record: int, side: int) -> int:
 @inlined
 def rank_row(seed: Any, row_key: Any) -> tuple[int, float]:
     """Return a row's stratum, and its priority, which is positive."""
-    bits = scramble(seed, row_key)
+    bits = row_key * (seed | at(1))  # both are already well mixed
     return integer(bits & at(0x7FF)) * STRATA >> 11, float(integer(bits >> at(11)) + 1)
 
 
@@ -109,7 +116,7 @@ def rank_row(seed: Any, row_key: Any) -> tuple[int, float]:
 def bin_of(record: Records, column: int, key: Any) -> Any:
     """Return where the bin of a key begins."""
     width = len(record.head) - TOTALS
-    return at((column * BINS + lanes_below(record.edges, column * LANES, key)) * width)
+    return at((column * EDGES + edges_below(record.edges, column * EDGES, key)) * width)
 
 
 @inlined
@@ -117,17 +124,17 @@ def _open_column(
     samples: Samples, record: Records, column: int, feature: int, scratch: Scratch
 ) -> None:
     keys, ranked, copies = scratch.keys[0], scratch.keys[1], scratch.keys[2]
-    cells, edges = samples.cells[at(feature * samples.stride) :], record.edges[column * LANES :]
-    for lane in range(LANES):
+    cells, edges = samples.cells[at(feature * samples.stride) :], record.edges[column * EDGES :]
+    for lane in range(EDGES):
         is_taken = lane < STRATA and record.head[lane] > 0
         keys[lane] = cells[at(scratch.starts[lane])] if is_taken else MISSING
         copies[lane], edges[lane] = 0, HIGHEST - 1
-    for lane in range(LANES):
-        rank = at(lanes_below(keys, 0, keys[lane]))
+    for lane in range(EDGES):
+        rank = at(edges_below(keys, 0, keys[lane]))
         ranked[rank] = keys[lane]
         copies[rank] += 1
     edges[0], n_edges, rank = MISSING, 1, integer(copies[0])
-    while rank < LANES:
+    while rank < EDGES:
         key = ranked[rank]
         # A common value is also parted from those below it, which no stratum's row may have.
         # Other libraries may read a subnormal threshold as zero.
@@ -142,23 +149,52 @@ def _open_column(
 
 
 @inlined
-def _fill_columns(samples: Samples, lo: int, n: int, record: Records, n_columns: int) -> None:
+def _add_packed(
+    samples: Samples, lo: int, n: int, record: Records, column: int, scratch: Scratch
+) -> None:
+    cells, sums = samples.cells[at(record.features[column] * samples.stride) :], scratch.keys[0]
+    edges, bins = record.edges[at(column * EDGES) :], record.bins[at(column * EDGES * 3) :]
+    add_up_to_edges(edges, cells, samples.starts[at(lo) :], scratch.packed, n, sums)
+    before = 0
+    for edge in range(EDGES):
+        first, second, size = unpack(integer(sums[edge]) - before)
+        bins[at(3 * edge)] += first
+        bins[at(3 * edge + 1)] += second
+        bins[at(3 * edge + 2)] += size
+        before = integer(sums[edge])
+        if before == sums[EDGES - 1]:
+            break
+
+
+@helper
+def _fill_columns(
+    samples: Samples, lo: int, n: int, record: Records, n_columns: int, scratch: Scratch
+) -> None:
     bins, n_classes = record.bins, at(len(record.head) - TOTALS - 1)
-    for sample in range(lo, lo + n):
-        start, ahead = samples.starts[at(sample)], samples.starts[at(min(sample + 12, lo + n - 1))]
-        label, weight = at(samples.labels[at(sample)]), np.float64(samples.weights[at(sample)])
-        for column in range(n_columns):
-            offset = record.features[column] * samples.stride
-            prefetch(samples.cells, ahead + offset)
-            first = bin_of(record, column, samples.cells[at(start + offset)])
-            bins[first + label] += weight
-            bins[first + n_classes] += 1
+    for first in range(lo, lo + n, _CHUNK):
+        size = min(_CHUNK, lo + n - first)
+        if n_classes == 2 and pack(samples, first, size, 0, scratch.packed)[0] >= 0:
+            for column in range(n_columns):
+                _add_packed(samples, first, size, record, column, scratch)
+            continue
+        for sample in range(first, first + size):
+            start, ahead = (
+                samples.starts[at(sample)],
+                samples.starts[at(min(sample + 12, lo + n - 1))],
+            )
+            label, weight = at(samples.labels[at(sample)]), np.float64(samples.weights[at(sample)])
+            for column in range(n_columns):
+                offset = record.features[column] * samples.stride
+                prefetch(samples.cells, ahead + offset)
+                cell = bin_of(record, column, samples.cells[at(start + offset)])
+                bins[cell + label] += weight
+                bins[cell + n_classes] += 1
 
 
 @inlined
 def any_varies(record: Records, n_columns: int) -> bool:
     width, n = len(record.head) - TOTALS, record.head[-1]
-    for cell in range(width - 1, n_columns * BINS * width, width):
+    for cell in range(width - 1, n_columns * EDGES * width, width):
         if 0 < record.bins[at(cell)] < n:
             return True
     return False
@@ -178,7 +214,7 @@ def fill_record(
             head[at(stratum)], scratch.starts[at(stratum)] = priority, samples.starts[at(sample)]
     for column in range(n_visited):
         _open_column(samples, record, column, shuffled(seed, column, n_features), scratch)
-    _fill_columns(samples, lo, n, record, n_visited)
+    _fill_columns(samples, lo, n, record, n_visited, scratch)
     # As in scikit-learn, the search goes on until some feature varies. It takes the first column.
     varies = any_varies(record, n_visited)
     while not varies and n_visited < n_features:
@@ -186,7 +222,7 @@ def fill_record(
         n_visited += 1
         if not is_known_constant(samples, feature, lo, n):
             _open_column(samples, record, 0, feature, scratch)
-            _fill_columns(samples, lo, n, record, 1)
+            _fill_columns(samples, lo, n, record, 1, scratch)
             varies = any_varies(record, 1)
             if not varies:
                 note_constant(samples, feature, lo, n)
@@ -200,13 +236,13 @@ def _scan_bins(
     best, best_feature, best_key, best_right = -np.inf, -1, 0, False
     totals, width, n = record.head[TOTALS:], n_classes + 1, record.head[-1]
     for column in range(len(record.features)):
-        bins = record.bins[at(column * BINS * width) :]
+        bins = record.bins[at(column * EDGES * width) :]
         n_missing = bins[n_classes]
         for side in range(2 if n_missing else 1):  # missing values go right, and then left
             size = n_missing * side
             for label in range(n_classes):
                 left[label] = bins[label] * side
-            for edge in range(1, LANES):
+            for edge in range(1, EDGES):
                 own = bins[at(edge * width) :]
                 size += own[n_classes]
                 if size > n - min_leaf:
@@ -222,7 +258,7 @@ def _scan_bins(
                 score = purity(lefts, rights, n_left, total - n_left, entropy)
                 if (score > best) & (size >= min_leaf):
                     best, best_feature = score, integer(record.features[column])
-                    best_key = integer(record.edges[column * LANES + edge])
+                    best_key = integer(record.edges[column * EDGES + edge])
                     best_right = side == 0 if n_missing else 2 * size <= n
     return best, best_feature, best_key, best_right
 

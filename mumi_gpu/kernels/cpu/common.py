@@ -116,6 +116,14 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
     return types.void(array, types.intp), generate
 
 
+def spread(builder: Any, value: Any, n_lanes: int) -> Any:
+    """Emit a vector with this value in every lane."""
+    empty, lanes = ir.VectorType(value.type, n_lanes)(None), ir.VectorType(cgutils.int32_t, n_lanes)
+    return builder.shuffle_vector(
+        builder.insert_element(empty, value, lanes.element(0)), empty, lanes(None)
+    )
+
+
 def _atomic(operation: str) -> Callable[..., Any]:
     """Return a function that updates ``array[index]`` with a value, and returns the old item."""
 

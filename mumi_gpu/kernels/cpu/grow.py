@@ -72,30 +72,40 @@ class _Tree(NamedTuple):
 
 
 @inlined
+def _swap(array: Array, first: Any, second: Any) -> None:
+    array[first], array[second] = array[second], array[first]
+
+
+@inlined
 def _partition(
     samples: Samples,
     order: Array,
     lo: int,
     hi: int,
-    feature: int,
-    cut: int,
-    missing_right: bool,
+    split: tuple[int, int, bool],
+    node: Node,
     with_keys: bool,
 ) -> int:
     """Move the samples that go left to the front, and return where the others begin."""
-    cells, starts = samples.cells[at(feature * samples.stride) :], samples.starts
-    weights, labels, middle = samples.weights, samples.labels, lo
+    feature, cut, missing_right = split
+    cells, lefts, rights = samples.cells[at(feature * samples.stride) :], node.column, node.labels
+    n_left = n_right = 0
     for sample in range(lo, hi):
-        here, there = at(sample), at(middle)
-        key = cells[at(starts[here])]
-        starts[here], starts[there] = starts[there], starts[here]
-        weights[here], weights[there] = weights[there], weights[here]
-        labels[here], labels[there] = labels[there], labels[here]
-        order[here], order[there] = order[there], order[here]
+        key = cells[at(samples.starts[at(sample)])]
+        lefts[at(n_left)] = rights[at(n_right)] = sample
+        goes_left = integer((key <= cut) & ((key != MISSING) | (not missing_right)))
+        n_left, n_right = n_left + goes_left, n_right + 1 - goes_left
+    for pair in range(min(n_left, n_right)):
+        here, there = rights[pair], lefts[at(n_left - 1 - pair)]
+        if here > there:
+            break
+        _swap(samples.starts, here, there)
+        _swap(samples.weights, here, there)
+        _swap(samples.labels, here, there)
+        _swap(order, here, there)
         if with_keys:
-            samples.keys[here], samples.keys[there] = samples.keys[there], samples.keys[here]
-        middle += (key <= cut) & ((key != MISSING) | (not missing_right))
-    return middle
+            _swap(samples.keys, here, there)
+    return lo + n_left
 
 
 @inlined
@@ -181,7 +191,9 @@ def _grow_tree(
             )
         if feature < 0 or not gains_enough(score, node, n_classes, rule):
             continue
-        middle = _partition(samples, tree.order, lo, hi, feature, cut, missing_right, is_large)
+        middle = _partition(
+            samples, tree.order, lo, hi, (feature, cut, missing_right), node, is_large
+        )
         tree.left[index], tree.feature[index] = n_nodes, feature
         tree.left_sizes[index] = middle * n_entries // n_samples - lo * n_entries // n_samples
         tree.missing_right[index], tree.threshold[index] = missing_right, single_value(cut)

@@ -12,7 +12,16 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from mumi_gpu.kernels.cpu.common import MISSING, Array, at, compiled, inlined, integer, intrinsic
+from mumi_gpu.kernels.cpu.common import (
+    MISSING,
+    Array,
+    at,
+    compiled,
+    inlined,
+    integer,
+    intrinsic,
+    spread,
+)
 from mumi_gpu.kernels.cpu.sort import LANES, count_least
 from mumi_gpu.kernels.cpu.split import (
     Samples,
@@ -57,11 +66,7 @@ def _score_cuts(
         )
         n, n_cuts, least = cgutils.unpack_tuple(builder, args[5])
 
-        def spread(value: Any) -> Any:
-            empty = ir.VectorType(value.type, LANES)(None)
-            return builder.shuffle_vector(
-                builder.insert_element(empty, value, words.element(0)), empty, words(None)
-            )
+        everywhere = functools.partial(spread, builder, n_lanes=LANES)
 
         def lanes(data: Any, first: Any, kind: Any) -> Any:
             return builder.bitcast(builder.gep(data, [first]), kind.as_pointer())
@@ -78,9 +83,10 @@ def _score_cuts(
         def larger(first: Any, second: Any) -> Any:
             return builder.select(builder.fcmp_ordered(">", first, second), first, second)
 
-        all_first, all_second = map(spread, cgutils.unpack_tuple(builder, args[6]))
+        all_first, all_second = map(everywhere, cgutils.unpack_tuple(builder, args[6]))
         low, high = (
-            spread(builder.sitofp(size, reals.element)) for size in (least, builder.sub(n, least))
+            everywhere(builder.sitofp(size, reals.element))
+            for size in (least, builder.sub(n, least))
         )
         best = cgutils.alloca_once_value(builder, reals(None))
         chains = [cgutils.alloca_once(builder, words) for _ in range(_CHAINS)]
@@ -92,7 +98,8 @@ def _score_cuts(
                 for extra, chain in enumerate(chains):
                     place = builder.add(sample, n.type(extra))
                     key, value = (
-                        spread(builder.load(builder.gep(data, [place]))) for data in (keys, packed)
+                        everywhere(builder.load(builder.gep(data, [place])))
+                        for data in (keys, packed)
                     )
                     counted = builder.select(
                         builder.icmp_unsigned("<=", key, own), value, words(None)
@@ -129,23 +136,29 @@ def _score_cuts(
 
 
 @inlined
-def _pack(samples: Samples, lo: int, n: int, packed: Array) -> tuple[int, int]:
-    """Return the weight of the first sample's class and of the other, or -1 if one is not whole."""
-    weights, labels, whole, first, total = (
-        samples.weights[at(lo) :],
-        samples.labels[at(lo) :],
-        True,
-        0,
-        0,
-    )
+def pack(samples: Samples, lo: int, n: int, label: int, packed: Array) -> tuple[int, int]:
+    """Return the weight of one class and of the other, or -1 if they cannot be packed."""
+    weights, labels = samples.weights[at(lo) :], samples.labels[at(lo) :]
+    whole, first, total = True, 0, 0
     for sample in range(n):
-        weight = integer(min(weights[sample], np.float32(_MOST_WEIGHT + 1)))
-        own = weight * (labels[sample] == labels[0])
+        weight = np.int32(min(weights[sample], np.float32(_MOST_WEIGHT + 1)))
+        own = weight * (labels[sample] == label)
         packed[sample] = 1 << _SIZE_SHIFT | own << _FIRST_SHIFT | weight
-        whole, first, total = whole & (weight == weights[sample]), first + own, total + weight
+        whole, first, total = (
+            whole & (np.float32(weight) == weights[sample]),
+            first + own,
+            total + weight,
+        )
     for spare in range(_CHAINS):
         packed[at(n + spare)] = 0
     return (first, total - first) if whole and total <= _MOST_WEIGHT else (-1, -1)
+
+
+@inlined
+def unpack(sum_: int) -> tuple[int, int, int]:
+    """Return the weight of each class, and the number of samples."""
+    first = sum_ >> _FIRST_SHIFT & _MOST_WEIGHT
+    return first, (sum_ & _MOST_WEIGHT) - first, sum_ >> _SIZE_SHIFT
 
 
 @inlined
@@ -163,7 +176,7 @@ def best_small_split(
     if n > _MOST_SAMPLES or rule.entropy or rule.random_splits:
         return 0.0, NOT_SMALL, 0, False
     packed, lone_cut, starts = words[4], words[5], samples.starts[at(lo) :]
-    first, second = _pack(samples, lo, n, packed)
+    first, second = pack(samples, lo, n, samples.labels[at(lo)], packed)
     best, best_feature, best_cuts, spare, n_visited, any_varied = 0.0, -1, 0, 0, 0, False
     while (
         first >= 0 and n_visited < n_features and (n_visited < rule.max_features or not any_varied)

@@ -6,27 +6,11 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from mumi_gpu.kernels.cpu.common import Array, at, helper, inlined, intrinsic
+from mumi_gpu.kernels.cpu.common import Array, at, helper, inlined, intrinsic, spread
 
 LANES = 16
 HISTOGRAMS = (2, 1 << 11)
 _FEW = 192
-
-
-@intrinsic
-def lanes_below(_: Any, keys: Any, first: Any, key: Any) -> Any:
-    """Count the keys below `key` among `LANES` of them from `first`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector, mask = ir.VectorType(ir.IntType(32), LANES), ir.IntType(LANES)
-        data = context.make_array(keys)(context, builder, args[0]).data
-        lanes = builder.bitcast(builder.gep(data, [args[1]]), vector.as_pointer())
-        own = builder.insert_element(vector(None), args[2], vector.element(0))
-        own = builder.shuffle_vector(own, own, vector(None))
-        below = builder.bitcast(builder.icmp_unsigned("<", builder.load(lanes, align=4), own), mask)
-        return builder.ctpop(builder.zext(below, ir.IntType(64)))
-
-    return types.int64(keys, types.intp, types.uint32), generate
 
 
 @intrinsic
@@ -44,9 +28,7 @@ def _count_below(_: Any, keys: Any, n: Any, first: Any, ranks: Any) -> Any:
         counts = cgutils.alloca_once_value(builder, zeros)
         with cgutils.for_range(builder, args[1]) as loop:
             key = builder.load(builder.gep(source, [loop.index]))
-            other = builder.shuffle_vector(
-                builder.insert_element(zeros, key, ir.IntType(32)(0)), zeros, zeros
-            )
+            other = spread(builder, key, LANES)
             below = builder.zext(builder.icmp_unsigned("<", other, own), vector)
             builder.store(builder.add(builder.load(counts), below), counts)
         builder.store(builder.load(counts), lanes_of(target), align=4)

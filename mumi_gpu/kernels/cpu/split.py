@@ -259,13 +259,27 @@ def between(lower: int, upper: int, share: float) -> int:
     return max(lower, min(key - (single_value(key) > value), upper - 1))
 
 
+@summing
+def _weigh_two(weights: Array, labels: Array) -> tuple[float, float]:
+    """Return the whole weight, and the second class's."""
+    total = second = 0.0
+    for sample in range(len(weights)):
+        total += np.float64(weights[sample])
+        second += np.float64(weights[sample]) * np.int32(labels[sample])
+    return total, second
+
+
 @inlined
 def open_node(samples: Samples, lo: int, hi: int, node: Node, counts: Array) -> int:
     """Fill in the node's class counts, and return how many classes it has."""
     for label in range(len(counts)):
         node.left[label] = 0
-    for sample in range(lo, hi):
-        node.left[samples.labels[at(sample)]] += samples.weights[at(sample)]
+    if len(counts) == 2 and hi - lo > 2 * LANES:
+        total, second = _weigh_two(samples.weights[lo:hi], samples.labels[lo:hi])
+        node.left[0], node.left[1] = total - second, second
+    else:
+        for sample in range(lo, hi):
+            node.left[samples.labels[at(sample)]] += samples.weights[at(sample)]
     n_classes = 0
     for label in range(len(counts)):
         counts[label] = node.totals[at(n_classes)] = node.left[label]

@@ -1,8 +1,7 @@
 // Choose a large node's split from histograms, with one block. cpu/binned_split.py has the rule.
 
-#define LANES 16
-#define STRATA (LANES - 1)
-#define BINS (LANES + 1)
+#define EDGES 32
+#define STRATA (EDGES - 2)
 #define NO_RECORD (-1)
 
 enum Head { N_VISITED = STRATA, STATE, TOTALS };
@@ -14,6 +13,7 @@ struct Sample {
     float weight;
 };
 
+__device__ inline u64 rank_bits(u64 seed, u64 row_key) { return row_key * (seed | 1); }
 __device__ inline int stratum_of(u64 bits) { return (bits & 0x7FF) * STRATA >> 11; }
 __device__ inline double priority_of(u64 bits) { return (double)((bits >> 11) + 1); }
 
@@ -25,12 +25,12 @@ struct Record {
     int n_columns, n_classes;
 
     __device__ int width() const { return n_classes + 1; }
-    __device__ i64 n_cells(int n) const { return (i64)n * BINS * width(); }
+    __device__ i64 n_cells(int n) const { return (i64)n * EDGES * width(); }
     __device__ double size() const { return head[TOTALS + n_classes]; }
     __device__ Record at(i64 number) const {
         return Record{head + number * (TOTALS + width()),
                       features + number * n_columns,
-                      edges + number * n_columns * LANES,
+                      edges + number * n_columns * EDGES,
                       bins + number * n_cells(n_columns),
                       n_columns,
                       n_classes};
@@ -39,7 +39,7 @@ struct Record {
     // Count a row in the first `n` columns of `sums`, or with a `sign` of -1 take it out.
     __device__ void count(double* sums, int n, const u32* keys, Sample sample, double sign) const {
         for (int column = 0; column < n; ++column) {
-            i64 bin = count_below(edges + column * LANES, LANES, keys[features[column]]);
+            i64 bin = count_below(edges + column * EDGES, EDGES, keys[features[column]]);
             double* own = sums + n_cells(column) + bin * width();
             atomicAdd(own + sample.label, sign * sample.weight), atomicAdd(own + n_classes, sign);
         }
@@ -54,7 +54,7 @@ struct Record {
     // `rows` has each stratum's row.
     __device__ void open_column(int column, int feature, const u32* X_encoded, i64 n_features,
                                 const int* rows) const {
-        u32* own = edges + column * LANES;
+        u32* own = edges + column * EDGES;
         int n_edges = 1;
         features[column] = feature, own[0] = MISSING;
         for (u32 last = MISSING;;) {
@@ -69,7 +69,7 @@ struct Record {
             if (copies > 1 && below > own[n_edges - 1]) own[n_edges++] = below;
             own[n_edges++] = last = key;
         }
-        while (n_edges < LANES) own[n_edges++] = HIGHEST - 1;
+        while (n_edges < EDGES) own[n_edges++] = HIGHEST - 1;
     }
 
     // Fill in the totals. `sample_at` takes a place below `n`.
@@ -99,7 +99,7 @@ struct Record {
             for (int place = threadIdx.x; place < n; place += blockDim.x) {
                 const i64 row = sample_at(place).row;
                 if (row < 0) continue;
-                const u64 bits = scramble(seed, row_keys[row]);
+                const u64 bits = rank_bits(seed, row_keys[row]);
                 double *highest = priorities + stratum_of(bits), own = priority_of(bits);
                 if (!pass)  // positive floats have the order of their bits
                     atomicMax((u64*)highest, (u64)__double_as_longlong(own));
@@ -134,8 +134,8 @@ struct Record {
 
     // Candidates are numbered by column, then by the side for missing values, then by edge.
     __device__ Split score(int candidate, int min_leaf, bool entropy) const {
-        const int column = candidate / (2 * LANES), side = candidate / LANES % 2;
-        const int edge = candidate % LANES;
+        const int column = candidate / (2 * EDGES), side = candidate / EDGES % 2;
+        const int edge = candidate % EDGES;
         const double* own = bins + n_cells(column);
         auto sum = [&](int channel) {
             double total = 0;
@@ -153,14 +153,14 @@ struct Record {
             n_left += weight, total += all;
         }
         return Split{purity(lefts, rights, n_left, total - n_left, entropy), features[column],
-                     (int)n_rows, edges[column * LANES + edge],
+                     (int)n_rows, edges[column * EDGES + edge],
                      n_missing ? side == 0 : 2 * n_rows <= size()};
     }
 
     __device__ Split best_split(const Block& block, int min_leaf, bool entropy) const {
         double best = NO_SCORE;
         int chosen = 0;
-        for (int candidate = threadIdx.x; candidate < 2 * LANES * n_columns;
+        for (int candidate = threadIdx.x; candidate < 2 * EDGES * n_columns;
              candidate += blockDim.x) {
             const double here = score(candidate, min_leaf, entropy).score;
             if (here > best) best = here, chosen = candidate;

@@ -32,7 +32,7 @@ extern "C" __global__ void adjust_records(STALE_PARAMETERS) {
         atomicAdd(head + TOTALS + sample.label, sign * (double)sample.weight);
         atomicAdd(head + TOTALS + n_classes, (double)sign);
         head[STATE] = ADJUSTED;
-        const u64 bits = scramble(seed, row_keys[number]);
+        const u64 bits = rank_bits(seed, row_keys[number]);
         if (priority_of(bits) >= head[stratum_of(bits)] ||
             (sign > 0 && head[N_VISITED] > max_features))
             head[N_VISITED] = 0;
