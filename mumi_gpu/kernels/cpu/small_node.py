@@ -186,17 +186,20 @@ def best_small_split(
         if is_known_constant(samples, feature, lo, n):
             continue
         cells, keys = samples.cells[at(feature * samples.stride) :], words[at(spare)]
-        least, most = np.uint32(0xFFFFFFFF), np.uint32(0)
+        # A minimum in this loop would be compiled to a branch that cannot be predicted.
+        leader, differences, n_missing = cells[at(starts[0])], 0, 0
         for sample in range(n):
             key = keys[sample] = cells[at(starts[sample])]
-            least, most = min(least, key), max(most, key)
-        if least == most:
+            differences, n_missing = differences | (key ^ leader), n_missing + (key == MISSING)
+        if not differences:
             note_constant(samples, feature, lo, n)
             continue
-        if least == MISSING:
+        if n_missing:
             return 0.0, NOT_SMALL, 0, False
-        any_varied, lone_cut[0] = True, least
-        n_cuts = 1 if n > 2 * LANES and count_least(keys, n, least, most) else n  # as if one-hot
+        any_varied, other, n_cuts = True, np.uint32(leader ^ differences), n
+        least, most = min(leader, other), max(leader, other)  # if there are only two values
+        if n > 2 * LANES and count_least(keys, n, least, most):  # as in a one-hot column
+            lone_cut[0], n_cuts = least, 1
         score = _score_cuts(
             keys,
             packed,
@@ -208,6 +211,8 @@ def best_small_split(
         )
         if score > best:
             best, best_feature, best_cuts, spare = score, feature, n_cuts, 1 - spare
+            if score == first + second:  # both sides are pure
+                break
     if best_feature < 0:
         return -np.inf, -1 if first >= 0 else NOT_SMALL, 0, False
     keys, sums, own_scores = words[at(1 - spare)], words[at(3 - spare)], scores[at(1 - spare)]
