@@ -14,7 +14,7 @@ import numpy as np
 from sklearn.ensemble import RandomForestClassifier
 
 from bench.datasets import Split
-from bench.timing import Timing
+from bench.timing import Timing, run_and_watch
 from mumi_gpu import MUMIForestClassifier
 
 
@@ -98,11 +98,16 @@ def trainers(n_jobs: int, **settings: Any) -> dict[str, Any]:
     return found
 
 
-def dynfrs(binary: Path | None, data: Split, n_requests: int) -> tuple[float, float] | None:
-    """Return DynFrs's mean seconds for one row, with each row in 63 trees, and its held-out AUC.
+class DynFrsRun(NamedTuple):
+    seconds: float  # the mean for one row; it takes a batch row by row too
+    auc: float  # held out
+    peak_bytes: int
 
-    It has one thread, and is told to put off no rebuilding.
-    """
+
+def dynfrs(
+    binary: Path | None, data: Split, n_requests: int, trees_per_row: int = 63
+) -> DynFrsRun | None:
+    """Run 100 trees of depth 20. It has one thread, and is told to put off no rebuilding."""
     if binary is None:
         print("Skipped: DynFrs needs --dynfrs.")
         return None
@@ -116,12 +121,10 @@ def dynfrs(binary: Path | None, data: Split, n_requests: int) -> tuple[float, fl
                 header="{} {}".format(*table.shape),
                 comments="",
             )
-        options = f"-data rows -T 100 -k 63 -d 20 -s 20 -dly 0 -unl_cnt {n_requests} -auc".split()
-        done = subprocess.run(
-            [binary.resolve(), *options], cwd=folder, capture_output=True, text=True, check=True
-        )
-    milliseconds, auc = re.findall(r"(?:Unlearned|AUROC):\s*([\d.]+)", done.stdout)
-    return float(milliseconds) / 1000 / n_requests, float(auc)
+        options = f"-data rows -T 100 -k {trees_per_row} -d 20 -s 20 -dly 0 -unl_cnt {n_requests} -auc".split()
+        output, peak_bytes = run_and_watch([binary.resolve(), *options], folder)
+    milliseconds, auc = re.findall(r"(?:Unlearned|AUROC):\s*([\d.]+)", output)
+    return DynFrsRun(float(milliseconds) / 1000 / n_requests, float(auc), peak_bytes)
 
 
 def algorithm_1(forest: Any, X: Any, y: Any, k: int, n_jobs: int) -> list[Any]:

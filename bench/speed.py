@@ -19,13 +19,12 @@ from sklearn.datasets import make_classification
 from sklearn.ensemble import RandomForestClassifier
 from threadpoolctl import threadpool_limits
 
-from bench import datasets, peers
+from bench import datasets, exact, peers
 from bench.measures import confidence, score
 from bench.results import ResultLog
-from bench.timing import Timing, hardware, measure, wall_clock
+from bench.timing import Row, Timing, hardware, measure, row, stream_row, wall_clock
 from mumi_gpu import MUMIForestClassifier
 
-Row = dict[str, Any]
 # Features, classes, depth and training rows.
 SHAPES = [
     (13, 2, 6, 50_000),
@@ -35,12 +34,6 @@ SHAPES = [
     (1000, 2, 6, 5000),
     (1000, 10, None, 5000),
 ]
-
-
-def row(task: str, ours: Timing, others: dict[str, Timing]) -> Row:
-    ratios = ", ".join(f"{name} {time.median / ours.median:,.1f}x" for name, time in others.items())
-    print(f"  {task}: {ours}; {ratios}", file=sys.stderr)
-    return {"task": task, "ours": ours, "peers": others}
 
 
 class Bench:
@@ -190,14 +183,7 @@ class Bench:
             Timing.of([first]),
             {},
         )
-        spread = "median {:.2f} ms, 99th percentile {:.1f} ms".format(
-            *1000 * np.percentile(seconds, [50, 99])
-        )
-        yield row(
-            f"default, 1 of {task}, mean of {len(seconds):,} ({spread})",
-            Timing.of([float(np.mean(seconds))]),
-            others,
-        )
+        yield stream_row(f"default, 1 of {task}", seconds, others)
 
     def time_retraining(self, X: Any, y: Any) -> dict[str, Timing]:
         return {
@@ -211,9 +197,9 @@ class Bench:
             forest, retraining = self.train(X, y), self.time_retraining(X, y)
             trained, binary = self.adopt(forest, X, y, voting="soft"), len(forest.classes_) == 2
             copy.deepcopy(trained).unlearn(X[:2], y[:2])  # loads the kernels
-            exact = peers.dynfrs(self.args.dynfrs, data, self.args.requests) if binary else None
+            run = peers.dynfrs(self.args.dynfrs, data, self.args.requests) if binary else None
             others = (
-                {} if exact is None else {f"DynFrs (AUC {exact[1]:.3f})": Timing.of([exact[0]])}
+                {} if run is None else {f"DynFrs (AUC {run.auc:.3f})": Timing.of([run.seconds])}
             )
             dare = (
                 peers.dare(self.args.dare_python, X, y, [100]) if name in ("higgs", "adult") else {}
@@ -235,6 +221,12 @@ class Bench:
                     self.time_unlearning(trained, X, y, size),
                     others,
                 )
+
+    def exact(self) -> Iterator[Row]:
+        yield from exact.on_real_sets(self.args)
+
+    def exact_large(self) -> Iterator[Row]:
+        yield from exact.at_scale(self.args)
 
     def mask(self) -> Iterator[Row]:
         for name, (X, y, _, _) in self.real_sets("higgs", "adult"):
@@ -342,7 +334,7 @@ def chart(results: pd.DataFrame, path: Path) -> None:
 
 
 def main() -> None:
-    parts = ["predict", "remove", "mask", "start", "breadth"]
+    parts = ["predict", "remove", "exact", "exact_large", "mask", "start", "breadth"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--data", type=Path, help="see docs/benchmarks.md for the files")

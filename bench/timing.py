@@ -2,6 +2,9 @@
 
 import platform
 import re
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from joblib import cpu_count
+
+Row = dict[str, Any]
 
 
 class Timing(NamedTuple):
@@ -34,6 +39,20 @@ class Timing(NamedTuple):
         return f"{self.median * scale:.3g} {unit}{spread}"
 
 
+def row(task: str, ours: Timing, others: dict[str, Timing]) -> Row:
+    ratios = ", ".join(f"{name} {time.median / ours.median:,.1f}x" for name, time in others.items())
+    print(f"  {task}: {ours}; {ratios}", file=sys.stderr)
+    return {"task": task, "ours": ours, "peers": others}
+
+
+def stream_row(task: str, seconds: list[float], others: dict[str, Timing]) -> Row:
+    median, worst = 1000 * np.percentile(seconds, [50, 99])
+    spread = f"median {median:.2f} ms, 99th percentile {worst:.1f} ms"
+    return row(
+        f"{task}, mean of {len(seconds):,} ({spread})", Timing.of([float(np.mean(seconds))]), others
+    )
+
+
 def wall_clock(call: Callable[[], object]) -> float:
     started = time.perf_counter()
     call()
@@ -55,6 +74,20 @@ def measure(
         seconds.append(clock(lambda: call(*args)))  # noqa: B023
         started = time.perf_counter() if len(seconds) == 1 else started
     return Timing.of(seconds[1:])
+
+
+def run_and_watch(command: list[Any], folder: str | None = None) -> tuple[str, int]:
+    """Return a program's output and its peak memory, on Linux."""
+    with tempfile.TemporaryFile("w+") as output:
+        process, peak = subprocess.Popen(command, cwd=folder, stdout=output), 0
+        while process.poll() is None:  # its own resource usage would start from this process's
+            found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+            peak = 1024 * int(found[1]) if found else peak
+            time.sleep(0.1)
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, command)
+        output.seek(0)
+        return output.read(), peak
 
 
 def hardware() -> str:

@@ -100,6 +100,7 @@ def train(
         Journal()
     )
     if not params.max_leaves:
+        trainer.records.trim()
         return forest, trainer
     trees = [pruned(tree, params.max_leaves, params.rule.entropy) for tree in forest.read_all()]
     return build(Trees.join(trees)), None

@@ -25,7 +25,20 @@ class RecordPool:
         links, free = xp.full(n_trees, NO_RECORD, np.int32), xp.zeros(0, np.int32)
         self.pool = Pool(links, n_trees, free, xp.zeros(1, np.int32), least_rows)
         self._n_free = 0
-        self._reserve(self._likely_records(n_entries))
+        # One-hot columns make long chains of large nodes. Pages that stay zero cost a CPU nothing.
+        most = int(device.spare_bytes()) // (2 * record_bytes)
+        self._reserve(min(4 * self._likely_records(n_entries), most))
+
+    def trim(self) -> None:
+        """Give up most unused records. After a fit, those are the last ones."""
+        pool, n_used = self.pool, len(self.pool.free) - self._n_free
+        n_kept = min(len(pool.free), n_used + n_used // 4 + 64)
+        self.records = Records(*(part[:n_kept] for part in self.records))
+        self.pool = pool._replace(
+            links=pool.links[: pool.n_trees + 2 * n_kept], free=pool.free[:n_kept]
+        )
+        self._n_free = 0
+        self._push(self.device.xp.arange(n_used, n_kept, dtype=np.int32))
 
     def totals(self, records: Array) -> Array:
         """Return the class counts of these records' nodes."""
@@ -92,4 +105,7 @@ class RecordPool:
         self.records = Records(*(longer(part, n_new) for part in self.records))
         links, free = longer(self.pool.links, 2 * n_new), longer(self.pool.free, n_new)
         self.pool = self.pool._replace(links=links, free=free)
+        # Under the others, so that the lowest numbers are taken first.
+        older, self._n_free = free[: self._n_free].copy(), 0
         self._push(xp.arange(n_old + n_new - 1, n_old - 1, -1, dtype=np.int32))
+        self._push(older)

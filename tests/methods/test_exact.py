@@ -163,10 +163,11 @@ def test_a_request_regrows_little(monkeypatch):
     assert np.mean(sizes) < n_nodes / 20
 
 
-def test_a_long_chain_of_large_nodes_outgrows_its_records():
+def test_growing_starts_again_when_the_records_run_out(monkeypatch, device):
+    monkeypatch.setattr(record_pool.RecordPool, "_likely_records", lambda *_: 1)
     X = np.eye(60, dtype=np.float32).repeat(20, axis=0)
     y = np.arange(1200) // 20 % 2
-    model = fit_exact(X, y, max_features=1)
+    model = fit_exact(X, y, device, max_features=1)
     model.unlearn(X[0], y[0])
     assert file_of(model) == file_of(fit_exact(X[1:], y[1:], max_features=1))
     assert model.score(X, y) == 1
