@@ -20,7 +20,7 @@ _N_SEEDS = 3
 
 
 def _ours(threads: int, **settings: Any) -> MUMIForestClassifier:
-    defaults = {"max_depth": 20, "voting": "soft", "random_state": 0, "device": "cpu"}
+    defaults: dict[str, Any] = {"max_depth": 20, "voting": "soft", "random_state": 0, "device": "cpu"}
     return MUMIForestClassifier(method="exact", n_jobs=threads, **defaults | settings)
 
 
@@ -90,7 +90,8 @@ def on_real_sets(args: argparse.Namespace) -> Iterator[Row]:
         yield from _streams(args, model, data, name, times | dynfrs)
         others = {peer: Timing.of([100 * time.median]) for peer, time in dynfrs.items()}
         if name in ("higgs", "adult"):
-            others |= {"DaRE": time for time in peers.dare(args.dare_python, X, y, [100]).values()}
+            dare = peers.dare(args.dare_python, X, y, [100])
+            others |= {"DaRE": dare[100]} if dare else {}
         rng = np.random.default_rng(0)
 
         def setup(model: Any = model, X: Any = X, y: Any = y, rng: Any = rng) -> tuple[Any, ...]:

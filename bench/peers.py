@@ -121,7 +121,8 @@ def dynfrs(
                 header="{} {}".format(*table.shape),
                 comments="",
             )
-        options = f"-data rows -T 100 -k {trees_per_row} -d 20 -s 20 -dly 0 -unl_cnt {n_requests} -auc".split()
+        options = f"-data rows -T 100 -k {trees_per_row} -d 20 -s 20 -dly 0".split()
+        options += ["-unl_cnt", str(n_requests), "-auc"]
         output, peak_bytes = run_and_watch([binary.resolve(), *options], folder)
     milliseconds, auc = re.findall(r"(?:Unlearned|AUROC):\s*([\d.]+)", output)
     return DynFrsRun(float(milliseconds) / 1000 / n_requests, float(auc), peak_bytes)
