@@ -198,3 +198,7 @@ def _with_retained(estimator: FittedForest, model: Model, retained: Any, request
     rows = supplied.read_supplied(forest.device, X, table, y, forest.double, hold=False)
     labels = encode_labels(rows.y, model.classes, "retained y")
     return supplied.with_remaining_rows(model, rows, labels, request)
+
+
+def itself(receipt: Receipt) -> Receipt:
+    return receipt
