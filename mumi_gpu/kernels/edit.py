@@ -10,13 +10,14 @@ from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel
 
 _WORD = {"WORD_BYTES": "nodes"}
+_SLOTS = _WORD | {"COUNT_BYTES": "counts"}
 _BLOCK = 64
 
-STORE_LEAVES = Kernel(cpu.store_leaves, lambda args: args.counts.shape[1:], _WORD)
+STORE_LEAVES = Kernel(cpu.store_leaves, lambda args: args.counts.shape[1:], _SLOTS)
 WRITE_TREES = Kernel(
     cpu.write_trees,
     lambda args: (len(args.tops), args.counts.shape[1]),
-    _WORD | {"KEY_BYTES": "thresholds"},
+    _SLOTS | {"KEY_BYTES": "thresholds"},
     launch=lambda call: call.launch(n_threads=len(call.args.left)),
 )
 LIST_PAIRS = Kernel(
@@ -25,7 +26,7 @@ LIST_PAIRS = Kernel(
     _WORD,
     launch=lambda call: call.launch(block=_BLOCK, shared_bytes=16),
 )
-BLANK_PAIRS = Kernel(cpu.blank_pairs, lambda args: args.counts.shape[1:], _WORD)
+BLANK_PAIRS = Kernel(cpu.blank_pairs, lambda args: args.counts.shape[1:], _SLOTS)
 FIND_FREE_PAIRS = Kernel(
     cpu.find_free_pairs, launch=lambda call: call.launch(block=4 * _BLOCK, shared_bytes=8)
 )
@@ -38,7 +39,7 @@ class Slots(NamedTuple):
     """The arrays of a forest."""
 
     nodes: Array  # (n_slots, 2)
-    counts: Array  # (n_slots, n_classes) float32
+    counts: Array  # (n_slots, n_classes) float32, or for regression (n_slots, 2) float64
     parents: Array  # (n_slots / 2,)
 
 

@@ -26,7 +26,7 @@ def _launch(call: GpuCall) -> None:
 FIND_STALE_NODES = Kernel(
     cpu.find_stale_nodes,
     lambda args: (*args.change.draws.shape, *args.rows.X_encoded.shape, args.counts.shape[1]),
-    {"WORD_BYTES": "nodes"},
+    {"WORD_BYTES": "nodes", "COUNT_BYTES": "counts"},
     launch=_launch,
 )
 

@@ -148,14 +148,21 @@ class _Levels:
             xp.empty((n_columns * self.n_tiles + self.n_large, _SPLIT_WORDS), np.uint64),
             xp.empty(self.n_samples, np.int32),
         )
-        totals = xp.zeros((n_nodes, self.n_classes))
+        totals, extents = (
+            xp.zeros((n_nodes, self.n_classes)),
+            xp.zeros((n_nodes * bool(len(args.targets)), 3)),
+        )
         flags = xp.zeros((n_nodes, 2 + args.X_encoded.shape[1]), np.int32)
         runs = [run for power in range(31) if (run := self.limits[1] << power) < largest]
 
         def launch(stage: str, n_blocks: int, first: int = 0, step: int = len(runs)) -> None:
             some = first, min(n_columns, n_wanted - first), n_columns
-            self._launch(stage, n_blocks, block, depth, totals, flags, *self.columns, *some, step)
+            self._launch(
+                stage, n_blocks, block, depth, totals, extents, flags, *self.columns, *some, step
+            )
 
+        if len(args.targets):
+            launch("measure_tiles", self.n_tiles)
         launch("survey_tiles", self.n_tiles)
         for first in range(0, n_wanted, n_columns):
             launch("sort_tiles", n_columns * self.n_tiles, first)
@@ -170,6 +177,7 @@ class _Levels:
 GROW_TREES = Kernel(
     cpu.grow_trees,
     lambda args: (len(args.sizes), len(args.rows), args.X_encoded.shape[1], args.counts.shape[1]),
+    {"COUNT_BYTES": "counts"},
     launch=lambda call: _Levels(call).run(),
 )
 
@@ -184,8 +192,12 @@ def grow_trees(
     max_depths: Array,
     rule: SplitRule,
     recording: Recording | None = None,
+    targets: Array = None,
 ) -> Nodes:
-    """Grow a tree on each range of `samples`, none of which is longer than `largest`."""
+    """Grow a tree on each range of `samples`, none of which is longer than `largest`.
+
+    With the samples' `targets`, they are regression trees.
+    """
     xp, n_trees, room = device.xp, len(seeds), 2 * len(samples.rows)
     nodes = Nodes(
         n_nodes=xp.zeros(n_trees, np.int32),
@@ -194,13 +206,14 @@ def grow_trees(
         feature=xp.empty(room, np.int32),
         missing_right=xp.empty(room, np.bool_),
         threshold=xp.empty(room, np.float32),
-        counts=xp.empty((room, n_classes), np.float32),
+        counts=xp.empty((room, n_classes), np.float32) if targets is None else xp.empty((room, 2)),
         left_sizes=xp.empty(room, np.int32),
     )
     work = n_trees, 1, 30 * rule.max_features * room // n_trees
     if recording is None:
         keys, none, *records = device.constants(_nothing_recorded)
         recording = Recording(keys, none, Records(*records), Pool(none, 0, none, none, 0))
-    args = *samples, largest, seeds, max_depths, rule, recording, *nodes
+    targets = xp.empty(0) if targets is None else targets
+    args = *samples, targets, largest, seeds, max_depths, rule, recording, *nodes
     device.run(GROW_TREES, work, X_encoded, *args)
     return nodes

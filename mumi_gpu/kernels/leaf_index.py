@@ -31,7 +31,7 @@ def _launch_sort(call: GpuCall) -> None:
 SORT_BY_LEAF = Kernel(
     cpu.sort_by_leaf,
     lambda args: (*args.draws.shape, args.counts.shape[1]),
-    {"WORD_BYTES": "nodes"},
+    {"WORD_BYTES": "nodes", "COUNT_BYTES": "counts"},
     launch=_launch_sort,
 )
 READ_RANGES = Kernel(
@@ -48,7 +48,7 @@ _BLOCK = 64
 INSERT_ENTRIES = Kernel(
     cpu.insert_entries,
     lambda args: (*args.X_encoded.shape, args.counts.shape[1]),
-    {"WORD_BYTES": "nodes", "KEY_BYTES": "X_encoded"},
+    {"WORD_BYTES": "nodes", "COUNT_BYTES": "counts", "KEY_BYTES": "X_encoded"},
     launch=lambda call: call.launch(
         n_threads=_BLOCK * len(call.args.roots), block=_BLOCK, shared_bytes=8
     ),

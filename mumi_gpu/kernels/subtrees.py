@@ -22,6 +22,7 @@ class Leaving(NamedTuple):
     labels: Array
     numbers: Array  # if not empty, a tree without an entry for the row is passed over
     weights: Array  # what each row is expected to have added to its leaf
+    targets: Array  # empty unless for regression
 
 
 def _launch(call: GpuCall) -> None:
@@ -32,7 +33,7 @@ def _launch(call: GpuCall) -> None:
 CHOOSE_SUBTREES = Kernel(
     cpu.choose_subtrees,
     lambda args: (len(args.stored_labels), *args.X_encoded.shape, args.counts.shape[1]),
-    {"WORD_BYTES": "nodes", "KEY_BYTES": "X_encoded"},
+    {"WORD_BYTES": "nodes", "KEY_BYTES": "X_encoded", "COUNT_BYTES": "counts"},
     launch=_launch,
 )
 

@@ -31,7 +31,7 @@ def _launch_votes(call: GpuCall) -> None:
         "block": tile_rows or BLOCK,
         "shared_bytes": tile_rows * row_bytes,
         "TILED": int(tile_rows > 0),
-        "REGISTER_CLASSES": next((size for size in (2, 8) if args.counts.shape[1] <= size), 0),
+        "REGISTER_CLASSES": next((size for size in (2, 8) if args.shares.shape[1] <= size), 0),
     }
     # Half of L2 is left to the rows. A small batch touches too few nodes to gain from several
     # launches. Trees go in fours, as a thread walks them.
@@ -51,8 +51,8 @@ def _launch_votes(call: GpuCall) -> None:
 FIND_LEAVES = Kernel(cpu.find_leaves, lambda args: args.X_encoded.shape, _WIDTHS)
 TALLY_VOTES = Kernel(
     cpu.tally_votes,
-    lambda args: (len(args.roots), args.X_encoded.shape[1], args.counts.shape[1]),
-    _WIDTHS,
+    lambda args: (len(args.roots), args.X_encoded.shape[1], args.shares.shape[1]),
+    _WIDTHS | {"COUNT_BYTES": "counts"},
     {"TILED": (0, 1), "REGISTER_CLASSES": (0, 2, 8)},
     _launch_votes,
 )
@@ -78,10 +78,14 @@ def tally_votes(
     """Return each class's share of the vote, and the first class with the largest.
 
     `cast_before` is the running sum of the trees' `weights`, from 0. With `early_exit` a row stops
-    once its winner is certain, and its shares are partial.
+    once its winner is certain, and its shares are partial. For regression, the one share is the
+    mean of the leaves.
     """
     xp, n_rows = device.xp, len(X_encoded)
-    shares, winners = xp.zeros((n_rows, counts.shape[1])), xp.empty(n_rows, np.int32)
+    shares, winners = (
+        xp.zeros((n_rows, 1 if counts.itemsize == 8 else counts.shape[1])),
+        xp.empty(n_rows, np.int32),
+    )
     args = X_encoded, counts, weights, cast_before, soft, early_exit, shares, winners
     device.run(TALLY_VOTES, (n_rows, 1, 20 * len(weights)), *trees, *args)
     return shares, winners

@@ -23,6 +23,7 @@ DTYPES = {
     "bool": np.bool_,
     "int": np.int32,
     "Task": np.int32,
+    "Extent": np.float64,
     "Split": np.uint64,
     "Subtree": np.int64,
     "unsigned int": np.uint32,

@@ -35,11 +35,12 @@ from mumi_gpu.kernels.cpu.split import (
     shuffled,
     term,
 )
+from mumi_gpu.kernels.cpu.targets import RANGE
 
 STRATA = EDGES - 2
 # A record's head has each stratum's priority, and then these. No feature is visited in a record
 # whose columns are not filled in.
-N_VISITED, STATE, TOTALS = STRATA, STRATA + 1, STRATA + 2
+N_VISITED, STATE, RANGE_AT, TOTALS = STRATA, STRATA + 1, STRATA + 2, STRATA + 2 + RANGE
 UNCHANGED, ADJUSTED, STALE = 0, 1, 2
 NO_RECORD = -1
 _CHUNK = 1000  # rows whose sums usually fit in a word
@@ -154,10 +155,19 @@ def _add_packed(
 ) -> None:
     cells, sums = samples.cells[at(record.features[column] * samples.stride) :], scratch.keys[0]
     edges, bins = record.edges[at(column * EDGES) :], record.bins[at(column * EDGES * 3) :]
-    add_up_to_edges(edges, cells, samples.starts[at(lo) :], scratch.packed, n, sums)
-    before = 0
+    starts, firsts, regression = samples.starts[at(lo) :], scratch.left, len(samples.targets) > 0
+    if regression:
+        add_up_to_edges(
+            edges, cells, starts, n, scratch.packed, sums, samples.firsts[at(lo) :], firsts
+        )
+    else:
+        add_up_to_edges(edges, cells, starts, n, scratch.packed, sums, None, None)
+    before, first_before = 0, 0.0
     for edge in range(EDGES):
         first, second, size = unpack(integer(sums[edge]) - before)
+        if regression:  # every label is 0
+            part, first_before = firsts[edge] - first_before, firsts[edge]
+            first, second = part, first - part
         bins[at(3 * edge)] += first
         bins[at(3 * edge + 1)] += second
         bins[at(3 * edge + 2)] += size
@@ -187,7 +197,11 @@ def _fill_columns(
                 offset = record.features[column] * samples.stride
                 prefetch(samples.cells, ahead + offset)
                 cell = bin_of(record, column, samples.cells[at(start + offset)])
-                bins[cell + label] += weight
+                if len(samples.targets):
+                    bins[cell] += samples.firsts[at(sample)]
+                    bins[cell + at(1)] += weight - samples.firsts[at(sample)]
+                else:
+                    bins[cell + label] += weight
                 bins[cell + n_classes] += 1
 
 

@@ -124,6 +124,20 @@ def spread(builder: Any, value: Any, n_lanes: int) -> Any:
     )
 
 
+def add_where(builder: Any, mask: Any, total: Any, values: Any, index: Any) -> None:
+    """Emit the addition of ``values[index]`` to the lanes in `mask` of the vector at `total`."""
+    old, value = builder.load(total), builder.load(builder.gep(values, [index]))
+    add = builder.fadd if value.type == ir.DoubleType() else builder.add
+    builder.store(
+        builder.select(mask, add(old, spread(builder, value, old.type.count)), old), total
+    )
+
+
+def optional_data(context: Any, builder: Any, kind: Any, array: Any) -> Any:
+    """Return the pointer of an intrinsic's argument that is an array or None."""
+    return None if kind == types.none else context.make_array(kind)(context, builder, array).data
+
+
 def _atomic(operation: str) -> Callable[..., Any]:
     """Return a function that updates ``array[index]`` with a value, and returns the old item."""
 

@@ -5,14 +5,15 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from mumi_gpu.kernels.cpu.common import intrinsic, spread
+from mumi_gpu.kernels.cpu.common import add_where, intrinsic, optional_data, spread
 
 EDGES = 32
-_VECTOR = ir.VectorType(ir.IntType(32), EDGES)
 
 
 def _vector_at(builder: Any, data: Any, first: Any) -> Any:
-    return builder.bitcast(builder.gep(data, [first]), _VECTOR.as_pointer())
+    return builder.bitcast(
+        builder.gep(data, [first]), ir.VectorType(data.type.pointee, EDGES).as_pointer()
+    )
 
 
 @intrinsic
@@ -32,27 +33,43 @@ def edges_below(_: Any, edges: Any, first: Any, key: Any) -> Any:
 
 @intrinsic
 def add_up_to_edges(
-    _: Any, edges: Any, cells: Any, starts: Any, values: Any, n: Any, sums: Any
+    _: Any,
+    edges: Any,
+    cells: Any,
+    starts: Any,
+    n: Any,
+    words: Any,
+    word_sums: Any,
+    reals: Any,
+    real_sums: Any,
 ) -> Any:
-    """For each edge, add up the first `n` values whose key, ``cells[starts]``, is not above it."""
-    arrays = edges, cells, starts, values
+    """For each edge, add up those of `n` words whose key, ``cells[starts]``, is not above it.
+
+    Do the same for `reals`, unless they are None.
+    """
+    kinds = edges, cells, starts, words, word_sums, reals, real_sums
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        edges, cells, starts, values, target = (
-            context.make_array(kind)(context, builder, value).data
-            for kind, value in zip((*arrays, sums), (*args[:4], args[5]), strict=True)
+        edges, cells, starts, *summed = (
+            optional_data(context, builder, kind, value)
+            for kind, value in zip(kinds, (*args[:3], *args[4:]), strict=True)
         )
-        zero = args[4].type(0)
+        zero, channels = (
+            args[3].type(0),
+            [summed[:2]] if summed[2] is None else [summed[:2], summed[2:]],
+        )
         own = builder.load(_vector_at(builder, edges, zero), align=4)
-        total = cgutils.alloca_once_value(builder, _VECTOR(None))
-        with cgutils.for_range(builder, args[4]) as loop:
-            start, value = (
-                builder.load(builder.gep(data, [loop.index])) for data in (starts, values)
-            )
+        targets = [_vector_at(builder, sums, zero) for _, sums in channels]
+        totals = [
+            cgutils.alloca_once_value(builder, target.type.pointee(None)) for target in targets
+        ]
+        with cgutils.for_range(builder, args[3]) as loop:
+            start = builder.load(builder.gep(starts, [loop.index]))
             key = spread(builder, builder.load(builder.gep(cells, [start])), EDGES)
-            old = builder.load(total)
-            new = builder.add(old, spread(builder, value, EDGES))
-            builder.store(builder.select(builder.icmp_unsigned("<=", key, own), new, old), total)
-        builder.store(builder.load(total), _vector_at(builder, target, zero), align=4)
+            counted = builder.icmp_unsigned("<=", key, own)
+            for (values, _), total in zip(channels, totals, strict=True):
+                add_where(builder, counted, total, values, loop.index)
+        for total, target in zip(totals, targets, strict=True):
+            builder.store(builder.load(total), target, align=4)
 
-    return types.void(*arrays, types.intp, sums), generate
+    return types.void(*kinds[:3], types.intp, *kinds[3:]), generate

@@ -6,6 +6,7 @@ from mumi_gpu.kernels.cpu.binned_split import (
     ADJUSTED,
     N_VISITED,
     NO_RECORD,
+    RANGE_AT,
     STALE,
     STATE,
     TOTALS,
@@ -25,7 +26,24 @@ from mumi_gpu.kernels.cpu.binned_split import (
 from mumi_gpu.kernels.cpu.common import Array, at, compiled, helper, inlined, integer, prefetch
 from mumi_gpu.kernels.cpu.leaf_index import remains, row_of, step_down, weight_of
 from mumi_gpu.kernels.cpu.nodes import has_split, is_split, next_slot
-from mumi_gpu.kernels.cpu.split import Samples, SplitRule, child_seed, may_split, new_samples
+from mumi_gpu.kernels.cpu.split import (
+    Samples,
+    SplitRule,
+    child_seed,
+    laid_out,
+    may_split,
+    new_samples,
+)
+from mumi_gpu.kernels.cpu.targets import (
+    HIGH,
+    LOW,
+    N_HIGH,
+    N_LOW,
+    STEP,
+    first_part,
+    measure_targets,
+    step_of,
+)
 
 
 class Rows(NamedTuple):
@@ -35,6 +53,7 @@ class Rows(NamedTuple):
     labels: Array
     draw_weights: Array
     keys: Array
+    targets: Array  # empty unless for regression
 
 
 class Change(NamedTuple):
@@ -57,25 +76,41 @@ class _Job(NamedTuple):
 
 
 @inlined
+def _adjust_range(head: Array, target: float, weight: float, sign: int) -> float:
+    """Return the row's part in the first class, or mark the node stale if its range changes."""
+    range_, total = head[RANGE_AT:], head[TOTALS] + head[TOTALS + 1] + sign * weight
+    low, high, step = range_[LOW], range_[HIGH], range_[STEP]
+    range_[N_LOW] += sign * (target == low)
+    range_[N_HIGH] += sign * (target == high)
+    if not (low <= target <= high and range_[N_LOW] and range_[N_HIGH] and step_of(total) == step):
+        head[STATE] = STALE
+    return sign * first_part(target, weight, low, high, step)
+
+
+@inlined
 def _adjust(record: Records, rows: Rows, number: int, label: int, draws: int, seed: Any) -> None:
     head, sign = record.head, 1 if draws > 0 else -1
     weight, n_classes = weight_of(draws, rows.draw_weights[number]), len(head) - TOTALS - 1
-    head[TOTALS + label] += weight
+    head[STATE], first = max(head[STATE], ADJUSTED), 0.0
+    if len(rows.targets):
+        first, label = _adjust_range(head, rows.targets[number], abs(weight), sign), 1
+    head[TOTALS] += first
+    head[TOTALS + label] += weight - first
     head[-1] += sign
-    head[STATE] = ADJUSTED
     stratum, priority = rank_row(seed, rows.keys[number])
     # The row gives a threshold, or it may vary a feature that was passed over as constant.
     if priority >= head[stratum] or (sign > 0 and head[N_VISITED] > len(record.features)):
         head[N_VISITED] = 0
     for column in range(len(record.features) if head[N_VISITED] else 0):
-        first = bin_of(record, column, rows.X_encoded[number, record.features[column]])
-        record.bins[first + at(label)] += weight
-        record.bins[first + at(n_classes)] += sign
+        cell = bin_of(record, column, rows.X_encoded[number, record.features[column]])
+        record.bins[cell] += first
+        record.bins[cell + at(label)] += weight - first
+        record.bins[cell + at(n_classes)] += sign
 
 
 @helper
-def _read_node(rows: Rows, entries: Array, row_bits: int, samples: Samples, totals: Array) -> int:
-    n = 0
+def _read_node(rows: Rows, entries: Array, row_bits: int, samples: Samples, head: Array) -> int:
+    n, totals = 0, head[TOTALS:]
     for cell in range(len(totals)):
         totals[cell] = 0
     for place in range(len(entries)):
@@ -91,7 +126,13 @@ def _read_node(rows: Rows, entries: Array, row_bits: int, samples: Samples, tota
             samples.starts[at(n)] = row * rows.X_encoded.shape[1]
             samples.keys[at(n)] = rows.keys[at(row)]
             totals[at(label)] += weight
+            if len(rows.targets):
+                samples.targets[at(n)] = rows.targets[at(row)]
             n += 1
+    if len(rows.targets) and n:
+        measure_targets(
+            samples.targets[:n], samples.weights[:n], samples.firsts[:n], head[RANGE_AT:], totals
+        )
     totals[-1] = n
     return n
 
@@ -123,21 +164,12 @@ def _is_stale(
     if not head[N_VISITED] or (
         head[N_VISITED] < n_features and not any_varies(record, len(record.features))
     ):
-        n = _read_node(job.rows, job.entries[lo:hi], job.row_bits, samples, head[TOTALS:])
+        n = _read_node(job.rows, job.entries[lo:hi], job.row_bits, samples, head)
         # A node that has outgrown having no record gets one by being regrown.
         outgrown = place == NO_RECORD and n > 2 * job.pool.least_rows
         if n <= rule.most_sorted or outgrown or not _can_split(record, depth_left, rule):
             return True
-        own = Samples(
-            samples.cells,
-            1,
-            samples.starts,
-            samples.weights,
-            samples.labels,
-            samples.keys,
-            lo,
-            samples.constant,
-        )
+        own = laid_out(samples, samples.cells, 1, lo)
         fill_record(own, 0, n, n_features, seed, record, scratch)
     _, feature, key, missing_right = best_binned_split(record, rule, scratch)
     if feature < 0:
@@ -207,7 +239,9 @@ def find_stale_nodes(
     scratch, room = new_binned_scratch(records), 0
     for tree in range(start, stop):
         room = max(room, offsets[tree + 1] - offsets[tree])
-    samples = new_samples(rows.X_encoded.reshape(-1), 1, room, rows.X_encoded.shape[1], rule)
+    samples = new_samples(
+        rows.X_encoded.reshape(-1), room, rows.X_encoded.shape[1], rule, len(rows.targets) > 0
+    )
     for tree in range(start, stop):
         root = integer(roots[tree]), integer(0), offsets[tree], offsets[tree + 1]
         _check_tree(job, tree, root, seeds[tree], change, samples, scratch, found[tree])

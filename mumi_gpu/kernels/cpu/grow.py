@@ -7,6 +7,7 @@ import numpy as np
 from mumi_gpu.kernels.cpu.binned_split import (
     N_VISITED,
     NO_RECORD,
+    RANGE_AT,
     STATE,
     TOTALS,
     UNCHANGED,
@@ -40,6 +41,7 @@ from mumi_gpu.kernels.cpu.split import (
     best_split,
     child_seed,
     gains_enough,
+    laid_out,
     may_split,
     new_node,
     new_samples,
@@ -103,6 +105,8 @@ def _partition(
         _swap(samples.weights, here, there)
         _swap(samples.labels, here, there)
         _swap(order, here, there)
+        if len(samples.targets):
+            _swap(samples.targets, here, there)
         if with_keys:
             _swap(samples.keys, here, there)
     return lo + n_left
@@ -136,7 +140,9 @@ def _take_record(pool: Pool, link: int, n_rows: int) -> int:
 
 @helper
 def _grow_tree(
-    table: Samples,
+    own: Samples,
+    stride: int,
+    offset: int,
     n_samples: int,
     n_entries: int,
     n_features: int,
@@ -154,6 +160,7 @@ def _grow_tree(
 ) -> int:
     stack[0, 0], stack[0, 1], stack[0, 2], stack[0, 3] = 0, 0, n_samples, 0
     stack[0, 4], stack[0, 5], n_waiting, n_nodes = root_seed, root_link, 1, 1
+    table = laid_out(own, own.cells, stride, offset)
     samples, cached_from = table, n_samples
     while n_waiting:
         n_waiting -= 1
@@ -169,13 +176,15 @@ def _grow_tree(
             head[N_VISITED], head[STATE], head[-1] = 0, UNCHANGED, hi - lo
             for label in range(len(node.left)):
                 head[TOTALS + label] = node.left[label]
+            for cell in range(len(node.range)):
+                head[RANGE_AT + cell] = node.range[cell]
         if not may_split(n_classes > 1, hi - lo, max_depth - depth, rule):
             continue
         if lo < cached_from:  # nodes are taken from right to left
             samples = table
             if ((hi - lo) | 1) * n_features <= len(cache):
                 _cache_rows(table, lo, hi, n_features, cache)
-                samples, cached_from = Samples(cache, (hi - lo) | 1, *table[2:]), lo
+                samples, cached_from = laid_out(table, cache, (hi - lo) | 1, table.offset), lo
         score, feature, cut, missing_right = 0.0, NOT_SMALL, 0, False
         if is_large:
             record = record_at(recording.records, place, binned)
@@ -183,7 +192,7 @@ def _grow_tree(
             score, feature, cut, missing_right = best_binned_split(record, rule, binned)
         elif n_classes == 2:
             score, feature, cut, missing_right = best_small_split(
-                samples, lo, hi - lo, n_features, rule, seed, small[0], small[1]
+                samples, lo, hi - lo, n_features, rule, seed, node.totals, small[0], small[1]
             )
         if feature == NOT_SMALL:
             score, feature, cut, missing_right = best_split(
@@ -228,6 +237,7 @@ def grow_trees(
     weights: Array,
     offsets: Array,
     sizes: Array,
+    targets: Array,
     largest: int,
     seeds: Array,
     max_depths: Array,
@@ -254,7 +264,7 @@ def grow_trees(
     # A copy of whole rows pays only if a subtree reads much of each.
     caching = not by_column and n_features <= 12 * rule.max_features
     cache = np.empty(min(_CACHED_CELLS, room * n_features) * caching, np.uint32)
-    own = new_samples(cells, stride, room, n_features, rule)
+    own = new_samples(cells, room, n_features, rule, len(targets) > 0)
     node, stack = new_node(room, counts.shape[1]), np.empty((room, 6), np.int64)
     small, binned = new_scratch(), new_binned_scratch(recording.records)
     for step in range(2 * n_trees):
@@ -272,10 +282,12 @@ def grow_trees(
             )
         for sample in range(n_samples if n_samples > rule.most_sorted > 0 else 0):
             own.keys[sample] = recording.row_keys[rows[first + sample]]
+        for sample in range(n_samples if len(targets) else 0):
+            own.targets[sample] = targets[first + sample]
         n_nodes[tree] = _grow_tree(
-            Samples(
-                cells, stride, own.starts, own.weights, own.labels, own.keys, first, own.constant
-            ),
+            own,
+            stride,
+            first,
             n_samples,
             offsets[tree + 1] - first,
             n_features,

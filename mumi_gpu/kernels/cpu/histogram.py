@@ -30,7 +30,7 @@ def new_histogram(n_classes: int) -> Histogram:
 def fill_histogram(
     histogram: Histogram, column: Array, labels: Array, weights: Array, n: int, n_classes: int
 ) -> int:
-    """Return how many values the column has, or 0 if too many. `weights` has every other one."""
+    """Return how many values the column has, or 0 if too many. `weights` are a node's pairs."""
     if n < 12 or (column[0] | column[at(n // 2)] | column[at(n - 1)]) & 0xFFF:
         return 0  # these are not round numbers
     keys, used, n_values, fits = histogram.keys, histogram.used, 0, True
@@ -51,7 +51,11 @@ def fill_histogram(
                 used[at(place)], place = used[at(place - 1)], place - 1
             used[at(place)] = entry
         histogram.sizes[slot] += 1
-        histogram.weights[slot, labels[sample]] += weights[at(2 * sample)]
+        if n_classes == 2:  # a sample may then be partly in each
+            histogram.weights[slot, 0] += weights[at(2 * sample + 1)]
+            histogram.weights[slot, 1] += weights[at(2 * sample)] - weights[at(2 * sample + 1)]
+        else:
+            histogram.weights[slot, labels[sample]] += weights[at(2 * sample)]
     for place in range(n_values):
         keys[np.uint32(used[place])] = 0
     return integer(n_values * fits)

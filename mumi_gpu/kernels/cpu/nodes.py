@@ -10,8 +10,9 @@ offset is 0, so a row that has arrived stays where it is. The offset is signed, 
 `shift`. Siblings fill a *pair* of slots, 2i and 2i + 1, and `parents` has the offset from each pair
 to its parent. A root has a pair to itself, and a free pair is all zeros.
 
-`counts` has a row for each slot. A leaf keeps its class counts there. A split lends its first cell
-to the leaf index, for the number of entries that go left, with the sign bit set.
+`counts` has a row for each slot. A leaf keeps its class counts there in float32, or for regression
+its weight and its mean in float64. A split lends its first cell to the leaf index, for the number
+of entries that go left, with the sign bit set.
 
 The compiled functions take `words`, the nodes as one flat array.
 """
@@ -27,6 +28,11 @@ _CLASS_MASK = 0xFFFF
 _MIXED = 1 << 16
 _LEAF = -(1 << 17)
 _SIGN = 1 << 31
+
+
+@inlined
+def is_regression(counts: Array) -> bool:
+    return counts.itemsize == 8
 
 
 @inlined
@@ -75,7 +81,7 @@ def is_pure_pair(words: Array, pair: int) -> bool:
 @inlined
 def write_leaf(words: Array, counts: Array, slot: int, source: Array, row: int) -> None:
     """Make a leaf with the class counts ``source[row]``, and the vote that they imply."""
-    best, winner, n_present = np.float32(0), 0, 0
+    best, winner, n_present = counts.dtype.type(0), 0, 0
     for label in range(counts.shape[1]):
         count = counts[at(slot), at(label)] = source[at(row), at(label)]
         best, winner = (count, label) if count > best else (best, winner)
@@ -104,12 +110,17 @@ def has_split(
 
 @inlined
 def left_size(counts: Array, split: int) -> int:
+    if is_regression(counts):
+        return -integer(counts[at(split), 0])
     return integer(np.float32(counts[at(split), 0]).view(np.uint32)) - _SIGN
 
 
 @inlined
 def set_left_size(counts: Array, split: int, size: int) -> None:
-    counts[at(split), 0] = np.uint32(_SIGN + size).view(np.float32)
+    if is_regression(counts):
+        counts[at(split), 0] = -float(size)
+    else:
+        counts[at(split), 0] = np.uint32(_SIGN + size).view(np.float32)
 
 
 # The rest works on whole arrays, of either device.

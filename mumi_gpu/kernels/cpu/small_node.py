@@ -15,11 +15,13 @@ from numba.core import cgutils, types
 from mumi_gpu.kernels.cpu.common import (
     MISSING,
     Array,
+    add_where,
     at,
     compiled,
     inlined,
     integer,
     intrinsic,
+    optional_data,
     spread,
 )
 from mumi_gpu.kernels.cpu.sort import LANES, count_least
@@ -44,17 +46,26 @@ _CHAINS = 4  # independent sums, to hide the latency of an addition
 @compiled
 def new_scratch() -> tuple[Array, Array]:
     """Keys, sums and scores come in two sets: the best feature's so far, and the one in hand."""
-    return np.zeros((6, _ROOM), np.uint32), np.zeros((2, _ROOM))
+    return np.zeros((6, _ROOM), np.uint32), np.zeros((3, _ROOM))
 
 
 @intrinsic
 def _score_cuts(
-    _: Any, keys: Any, packed: Any, cuts: Any, sums: Any, scores: Any, sizes: Any, totals: Any
+    _: Any,
+    keys: Any,
+    packed: Any,
+    cuts: Any,
+    sums: Any,
+    scores: Any,
+    sizes: Any,
+    totals: Any,
+    firsts: Any,
 ) -> Any:
     """Fill in the `sums` up to each cut and its Gini score, and return the best.
 
     `sizes` are the numbers of keys and of cuts, and the least that may go to a side; a cut that
-    sends fewer scores 0. Whatever lies after the last cut only repeats one, or sends none.
+    sends fewer scores 0. Whatever lies after the last cut only repeats one, or sends none. `firsts`
+    is None, or stands in for the first class's part of `packed`.
     """
     arrays = keys, packed, cuts, sums, scores
 
@@ -64,6 +75,7 @@ def _score_cuts(
             context.make_array(kind)(context, builder, value).data
             for kind, value in zip(arrays, args, strict=False)
         )
+        parts = optional_data(context, builder, firsts, args[7])
         n, n_cuts, least = cgutils.unpack_tuple(builder, args[5])
 
         everywhere = functools.partial(spread, builder, n_lanes=LANES)
@@ -90,23 +102,23 @@ def _score_cuts(
         )
         best = cgutils.alloca_once_value(builder, reals(None))
         chains = [cgutils.alloca_once(builder, words) for _ in range(_CHAINS)]
+        part_chains = [cgutils.alloca_once(builder, reals) for _ in range(_CHAINS)]
         with cgutils.for_range_slice(builder, n.type(0), n_cuts, n.type(LANES)) as (start, _):
             own = builder.load(lanes(cuts, start, words), align=4)
-            for chain in chains:
-                builder.store(words(None), chain)
+            for chain in (*chains, *part_chains):
+                builder.store(chain.type.pointee(None), chain)
             with cgutils.for_range_slice(builder, n.type(0), n, n.type(_CHAINS)) as (sample, _):
                 for extra, chain in enumerate(chains):
                     place = builder.add(sample, n.type(extra))
-                    key, value = (
-                        everywhere(builder.load(builder.gep(data, [place])))
-                        for data in (keys, packed)
-                    )
-                    counted = builder.select(
-                        builder.icmp_unsigned("<=", key, own), value, words(None)
-                    )
-                    builder.store(builder.add(builder.load(chain), counted), chain)
+                    key = everywhere(builder.load(builder.gep(keys, [place])))
+                    counted = builder.icmp_unsigned("<=", key, own)
+                    add_where(builder, counted, chain, packed, place)
+                    if parts is not None:
+                        add_where(builder, counted, part_chains[extra], parts, place)
             below = functools.reduce(builder.add, map(builder.load, chains))
             n_left, first, size = (field(below, shift) for shift in (0, _FIRST_SHIFT, _SIZE_SHIFT))
+            if parts is not None:
+                first = functools.reduce(builder.fadd, map(builder.load, part_chains))
             second, n_right = (
                 builder.fsub(n_left, first),
                 builder.fsub(builder.fadd(all_first, all_second), n_left),
@@ -132,7 +144,7 @@ def _score_cuts(
             )
         return builder.extract_element(result, words.element(0))
 
-    return types.float64(*arrays, sizes, totals), generate
+    return types.float64(*arrays, sizes, totals, firsts), generate
 
 
 @inlined
@@ -141,7 +153,7 @@ def pack(samples: Samples, lo: int, n: int, label: int, packed: Array) -> tuple[
     weights, labels = samples.weights[at(lo) :], samples.labels[at(lo) :]
     whole, first, total = True, 0, 0
     for sample in range(n):
-        weight = np.int32(min(weights[sample], np.float32(_MOST_WEIGHT + 1)))
+        weight: Any = np.int32(min(weights[sample], np.float32(_MOST_WEIGHT + 1)))
         own = weight * (labels[sample] == label)
         packed[sample] = 1 << _SIZE_SHIFT | own << _FIRST_SHIFT | weight
         whole, first, total = (
@@ -169,6 +181,7 @@ def best_small_split(
     n_features: int,
     rule: SplitRule,
     seed: Any,
+    totals: Array,
     words: Array,
     scores: Array,
 ) -> tuple[float, int, int, bool]:
@@ -177,6 +190,11 @@ def best_small_split(
         return 0.0, NOT_SMALL, 0, False
     packed, lone_cut, starts = words[4], words[5], samples.starts[at(lo) :]
     first, second = pack(samples, lo, n, samples.labels[at(lo)], packed)
+    regression, firsts, sums = len(samples.targets) > 0, scores[2], (float(first), float(second))
+    if regression:
+        sums = totals[0], totals[1]
+        for sample in range(n + _CHAINS):
+            firsts[sample] = samples.firsts[at(lo + sample)] if sample < n else 0
     best, best_feature, best_cuts, spare, n_visited, any_varied = 0.0, -1, 0, 0, 0, False
     while (
         first >= 0 and n_visited < n_features and (n_visited < rule.max_features or not any_varied)
@@ -200,28 +218,25 @@ def best_small_split(
         least, most = min(leader, other), max(leader, other)  # if there are only two values
         if n > 2 * LANES and count_least(keys, n, least, most):  # as in a one-hot column
             lone_cut[0], n_cuts = least, 1
-        score = _score_cuts(
-            keys,
-            packed,
-            keys if n_cuts > 1 else lone_cut,
-            words[at(2 + spare)],
-            scores[at(spare)],
-            (n, n_cuts, rule.min_leaf),
-            (float(first), float(second)),
-        )
+        cuts, sizes = keys if n_cuts > 1 else lone_cut, (n, n_cuts, rule.min_leaf)
+        below, own_scores = words[at(2 + spare)], scores[at(spare)]
+        if regression:
+            score = _score_cuts(keys, packed, cuts, below, own_scores, sizes, sums, firsts)
+        else:
+            score = _score_cuts(keys, packed, cuts, below, own_scores, sizes, sums, None)
         if score > best:
             best, best_feature, best_cuts, spare = score, feature, n_cuts, 1 - spare
-            if score == first + second:  # both sides are pure
+            if n == 2 or (score == first + second and not regression):  # both sides are pure
                 break
     if best_feature < 0:
         return -np.inf, -1 if first >= 0 else NOT_SMALL, 0, False
-    keys, sums, own_scores = words[at(1 - spare)], words[at(3 - spare)], scores[at(1 - spare)]
+    keys, below, own_scores = words[at(1 - spare)], words[at(3 - spare)], scores[at(1 - spare)]
     lower, upper, size = np.uint32(0xFFFFFFFF), np.uint32(0xFFFFFFFF), np.uint32(0xFFFFFFFF)
     for cut in range(best_cuts):
         chosen = own_scores[cut] == best
         lower, size = (
             min(lower, keys[cut] if chosen else lower),
-            min(size, sums[cut] if chosen else size),
+            min(size, below[cut] if chosen else size),
         )
     for sample in range(n if best_cuts == 1 else 0):
         lower = min(lower, keys[sample])

@@ -25,6 +25,7 @@ from mumi_gpu.kernels.cpu.common import (
 )
 from mumi_gpu.kernels.cpu.histogram import Histogram, fill_histogram, new_histogram
 from mumi_gpu.kernels.cpu.sort import HISTOGRAMS, LANES, count_least, sort_keys
+from mumi_gpu.kernels.cpu.targets import HIGH, LOW, RANGE, compiled_mean_of, measure_targets
 
 _LOWEST = 0x00800000  # the keys of minus and plus infinity
 HIGHEST = 0xFF800000
@@ -51,6 +52,8 @@ class Samples(NamedTuple):
     weights: Array
     labels: Array
     keys: Array  # the rows' hashes, if the rule has `most_sorted`
+    targets: Array  # empty unless for regression, as is the next
+    firsts: Array  # in the node in hand, each sample's weight in the first class; see `targets`
     offset: int  # the samples of earlier trees
     constant: Array  # (n_features, 2): the last range, after `offset`, in which each did not vary
 
@@ -69,19 +72,31 @@ class Node(NamedTuple):
     spare: Array
     histograms: Array  # the sort's
     by_value: Histogram
+    range: Array  # of its targets
 
 
 @compiled
-def new_samples(cells: Array, stride: int, room: int, n_features: int, rule: SplitRule) -> Samples:
-    starts, weights, labels = (
+def new_samples(
+    cells: Array, room: int, n_features: int, rule: SplitRule, regression: bool
+) -> Samples:
+    return Samples(
+        cells,
+        1,
         np.empty(room, np.int64),
         np.empty(room, np.float32),
         np.empty(room, np.uint32),
+        np.empty(room if rule.most_sorted else 0, np.uint64),
+        np.empty(room * regression),
+        np.empty(room * regression),
+        0,
+        np.zeros((n_features, 2), np.int64),
     )
-    keys = np.empty(room if rule.most_sorted else 0, np.uint64)
-    return Samples(
-        cells, stride, starts, weights, labels, keys, 0, np.zeros((n_features, 2), np.int64)
-    )
+
+
+@inlined
+def laid_out(samples: Samples, cells: Array, stride: int, offset: int) -> Samples:
+    _, _, starts, weights, labels, keys, targets, firsts, _, constant = samples
+    return Samples(cells, stride, starts, weights, labels, keys, targets, firsts, offset, constant)
 
 
 @compiled
@@ -99,6 +114,7 @@ def new_node(n_samples: int, n_classes: int) -> Node:
         np.empty(room, np.uint64),
         np.empty(HISTOGRAMS, np.uint32),
         new_histogram(n_classes),
+        np.zeros(RANGE),
     )
 
 
@@ -271,10 +287,15 @@ def _weigh_two(weights: Array, labels: Array) -> tuple[float, float]:
 
 @inlined
 def open_node(samples: Samples, lo: int, hi: int, node: Node, counts: Array) -> int:
-    """Fill in the node's class counts, and return how many classes it has."""
+    """Fill in what the node would hold as a leaf, and return how many classes it has."""
     for label in range(len(counts)):
         node.left[label] = 0
-    if len(counts) == 2 and hi - lo > 2 * LANES:
+    if len(samples.targets):
+        own = slice(lo, hi)
+        measure_targets(
+            samples.targets[own], samples.weights[own], samples.firsts[own], node.range, node.left
+        )
+    elif len(counts) == 2 and hi - lo > 2 * LANES:
         total, second = _weigh_two(samples.weights[lo:hi], samples.labels[lo:hi])
         node.left[0], node.left[1] = total - second, second
     else:
@@ -285,6 +306,9 @@ def open_node(samples: Samples, lo: int, hi: int, node: Node, counts: Array) -> 
         counts[label] = node.totals[at(n_classes)] = node.left[label]
         node.renumbered[label] = n_classes
         n_classes += node.left[label] > 0
+    if len(samples.targets):
+        counts[0] = node.left[0] + node.left[1]
+        counts[1] = compiled_mean_of(node.range[LOW], node.range[HIGH], node.left[0], node.left[1])
     return n_classes
 
 
@@ -341,6 +365,8 @@ def best_split(
         label = node.labels[sample] = node.renumbered[samples.labels[at(lo + sample)]]
         node.weights[at(2 * sample)] = samples.weights[at(lo + sample)]
         node.weights[at(2 * sample + 1)] = samples.weights[at(lo + sample)] * (label == 0)
+    for sample in range(n if len(samples.targets) else 0):
+        node.weights[at(2 * sample + 1)] = samples.firsts[at(lo + sample)]
     while n_visited < n_features and (n_visited < rule.max_features or not any_varied):
         feature = shuffled(seed, n_visited, n_features)
         n_visited += 1
@@ -388,4 +414,5 @@ def gains_enough(score: float, node: Node, n_classes: int, rule: SplitRule) -> b
         total += node.totals[label]
         terms += term(node.totals[label], rule.entropy)
     unsplit = terms - term(total, True) if rule.entropy else terms / total
-    return score - unsplit + 1e-9 * total >= rule.min_gain
+    span = node.range[HIGH] - node.range[LOW]  # 0 unless for regression
+    return (score - unsplit + 1e-9 * total) * (span * span / 2 if span else 1) >= rule.min_gain

@@ -7,7 +7,7 @@ import numpy as np
 
 from mumi_gpu.kernels.cpu.common import Array, at, compiled, inlined, integer, scramble, uniform
 from mumi_gpu.kernels.cpu.leaf_index import remains, row_of, step_down
-from mumi_gpu.kernels.cpu.nodes import is_split, left_child, parent_of
+from mumi_gpu.kernels.cpu.nodes import is_regression, is_split, left_child, parent_of
 
 
 class Reach(NamedTuple):
@@ -27,15 +27,29 @@ class Reach(NamedTuple):
 
 @inlined
 def _add_leaves(
-    words: Array, counts: Array, parents: Array, shift: int, top: int, most: int, sums: Array
+    words: Array,
+    counts: Array,
+    parents: Array,
+    shift: int,
+    top: int,
+    most: int,
+    target: float,
+    sums: Array,
 ) -> int:
-    """Add up the first `most` leaves under a node, and return how many there were."""
+    """Add up the first `most` leaves under a node, and return how many there were.
+
+    For regression the sums are of weights and of errors about `target`.
+    """
     slot, n_leaves = top, 0
     while n_leaves < most:
         while is_split(words, slot):
             slot = left_child(words, shift, slot)
-        for label in range(len(sums)):
-            sums[label] += counts[at(slot), at(label)]
+        if is_regression(counts):
+            sums[0] += counts[at(slot), 0]
+            sums[1] += counts[at(slot), 0] * (counts[at(slot), 1] - target)
+        else:
+            for label in range(len(sums)):
+                sums[label] += counts[at(slot), at(label)]
         n_leaves += 1
         while slot != top and slot & 1:
             slot = parent_of(parents, slot)
@@ -46,7 +60,11 @@ def _add_leaves(
 
 
 @inlined
-def _gini_gain(inside: Array, outside: Array, own: int, removed: float) -> float:
+def _gain(inside: Array, outside: Array, own: int, removed: float, regression: bool) -> float:
+    if regression:
+        n_inside, n_outside = inside[0] - removed, outside[0]
+        gap = inside[1] / n_inside - outside[1] / n_outside
+        return gap * gap * (n_inside * n_outside / (n_inside + n_outside)) if n_inside > 0 else 0.0
     n_inside, n_outside, gain = -removed, 0.0, 0.0
     for label in range(len(inside)):
         n_inside, n_outside = n_inside + inside[label], n_outside + outside[label]
@@ -68,6 +86,7 @@ def _highest_rejected(
     depth: int,
     label: int,
     weight: float,
+    target: float,
     reach: Reach,
     seed: Any,
     sums: Array,
@@ -75,15 +94,19 @@ def _highest_rejected(
     """Climb from the leaf, and return the least depth at which a split is rejected."""
     inside, outside, slot, rejected, n_leaves = sums[0], sums[1], leaf, depth, 1
     for other in range(len(inside)):
-        inside[other] = counts[at(leaf), at(other)]
-    removed = min(weight, inside[label])
-    while depth and removed > 0 and n_leaves < reach.most_leaves:
+        inside[other] = 0
+    _add_leaves(words, counts, parents, shift, leaf, 1, target, inside)
+    removed, regression, dominates = min(weight, inside[label]), is_regression(counts), False
+    while depth and removed > 0 and (n_leaves < reach.most_leaves or dominates):
         for other in range(len(outside)):
             outside[other] = 0
-        n_leaves += _add_leaves(words, counts, parents, shift, slot ^ 1, reach.most_leaves, outside)
+        n_leaves += _add_leaves(
+            words, counts, parents, shift, slot ^ 1, reach.most_leaves, target, outside
+        )
         slot, depth = parent_of(parents, slot), depth - 1
-        gain = _gini_gain(inside, outside, label, 0.0)
-        lost = gain - _gini_gain(inside, outside, label, removed)
+        gain = _gain(inside, outside, label, 0.0, regression)
+        lost = gain - _gain(inside, outside, label, removed, regression)
+        dominates = regression and 4 * lost > gain  # an outlier can decide a split of any size
         if uniform(seed, depth + 1) * gain < reach.chance_per_gain * lost:
             rejected = depth
         for other in range(len(inside)):
@@ -108,6 +131,7 @@ def choose_subtrees(
     labels: Array,
     numbers: Array,
     weights: Array,
+    targets: Array,
     reach: Reach,
     seed: int,
     chosen: Array,
@@ -134,6 +158,7 @@ def choose_subtrees(
                 leaf[1],
                 labels[row],
                 weights[row],
+                targets[row] if len(targets) else 0.0,
                 reach,
                 own_seed,
                 sums,

@@ -18,7 +18,7 @@ from mumi_gpu.kernels.cpu.common import (
     integer,
     prefetch,
 )
-from mumi_gpu.kernels.cpu.nodes import is_mixed, is_split, next_slot, vote_of
+from mumi_gpu.kernels.cpu.nodes import is_mixed, is_regression, is_split, next_slot, vote_of
 
 _LANES = 8
 _WALKS = 256
@@ -169,7 +169,10 @@ def find_leaves(
 def _add_votes(
     words: Array, counts: Array, leaves: Array, rows: Array, weight: float, soft: bool, sums: Array
 ) -> None:
-    if not soft:
+    if is_regression(counts):
+        for walk in range(len(rows)):
+            sums[rows[walk], 0] += weight * counts[leaves[walk], 1]
+    elif not soft:
         for walk in range(len(rows)):
             sums[rows[walk], vote_of(words, integer(leaves[walk]))] += weight
     elif counts.shape[1] == 2:

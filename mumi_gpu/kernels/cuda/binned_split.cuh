@@ -4,14 +4,8 @@
 #define STRATA (EDGES - 2)
 #define NO_RECORD (-1)
 
-enum Head { N_VISITED = STRATA, STATE, TOTALS };
+enum Head { N_VISITED = STRATA, STATE, LOW, HIGH, STEP, N_LOW, N_HIGH, TOTALS };
 enum State { UNCHANGED, ADJUSTED, STALE };
-
-struct Sample {
-    i64 row;  // negative for none
-    int label;
-    float weight;
-};
 
 __device__ inline u64 rank_bits(u64 seed, u64 row_key) { return row_key * (seed | 1); }
 __device__ inline int stratum_of(u64 bits) { return (bits & 0x7FF) * STRATA >> 11; }
@@ -27,6 +21,7 @@ struct Record {
     __device__ int width() const { return n_classes + 1; }
     __device__ i64 n_cells(int n) const { return (i64)n * EDGES * width(); }
     __device__ double size() const { return head[TOTALS + n_classes]; }
+    __device__ Range range() const { return Range{head[LOW], head[HIGH], head[STEP]}; }
     __device__ Record at(i64 number) const {
         return Record{head + number * (TOTALS + width()),
                       features + number * n_columns,
@@ -41,7 +36,7 @@ struct Record {
         for (int column = 0; column < n; ++column) {
             i64 bin = count_below(edges + column * EDGES, EDGES, keys[features[column]]);
             double* own = sums + n_cells(column) + bin * width();
-            atomicAdd(own + sample.label, sign * sample.weight), atomicAdd(own + n_classes, sign);
+            sample.add_to(own, range(), sign), atomicAdd(own + n_classes, sign);
         }
     }
 
@@ -75,17 +70,21 @@ struct Record {
     // Fill in the totals. `sample_at` takes a place below `n`.
     template <class SampleAt>
     __device__ void add_up(const Block& block, SampleAt sample_at, int n) const {
-        block.clear(block.totals, n_classes);
-        for (int place = threadIdx.x; place < n; place += blockDim.x) {
-            const Sample sample = sample_at(place);
-            if (sample.row < 0) continue;
-            atomicAdd(block.totals + sample.label, (double)sample.weight),
-                atomicAdd(block.tallies, 1);
-        }
-        __syncthreads();
+        const Range own = open_node(block, sample_at, n, n_classes);
         for (int label = threadIdx.x; label <= n_classes; label += blockDim.x)
             head[TOTALS + label] = label < n_classes ? block.totals[label] : block.tallies[0];
-        if (threadIdx.x == 0) head[N_VISITED] = 0;
+        if (REGRESSION) {
+            block.clear(nullptr, 0);
+            for (int place = threadIdx.x; place < n; place += blockDim.x) {
+                const Sample sample = sample_at(place);
+                if (sample.row >= 0 && sample.target == own.low) atomicAdd(block.tallies, 1);
+                if (sample.row >= 0 && sample.target == own.high) atomicAdd(block.tallies + 1, 1);
+            }
+            __syncthreads();
+            if (threadIdx.x < 2) head[N_LOW + threadIdx.x] = block.tallies[threadIdx.x];
+        }
+        if (threadIdx.x == 0)
+            head[N_VISITED] = 0, head[LOW] = own.low, head[HIGH] = own.high, head[STEP] = own.step;
         __syncthreads();
     }
 

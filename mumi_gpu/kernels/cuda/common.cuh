@@ -13,6 +13,14 @@ typedef u64 Key;
 typedef u32 Key;
 #endif
 
+// What a leaf holds: class counts, or for regression its weight and its mean.
+#if COUNT_BYTES == 8
+typedef double Count;
+#else
+typedef float Count;
+#endif
+#define REGRESSION (sizeof(Count) == 8)
+
 #define MISSING 0
 
 extern __shared__ u64 shared[];

@@ -3,8 +3,8 @@
 #include "nodes.cuh"
 
 // One thread a leaf.
-extern "C" __global__ void store_leaves(i64 n_items, Node* nodes, float* counts, const int* slots,
-                                        const float* new_counts, i64 n_classes) {
+extern "C" __global__ void store_leaves(i64 n_items, Node* nodes, Count* counts, const int* slots,
+                                        const Count* new_counts, i64 n_classes) {
     i64 item = thread_index();
     if (item >= n_items || slots[item] < 0) return;
     nodes[slots[item]] =
@@ -12,11 +12,11 @@ extern "C" __global__ void store_leaves(i64 n_items, Node* nodes, float* counts,
 }
 
 // One thread a node.
-extern "C" __global__ void write_trees(i64 n_nodes, Node* nodes, float* counts, int* parents,
+extern "C" __global__ void write_trees(i64 n_nodes, Node* nodes, Count* counts, int* parents,
                                        i64 shift, const int* tops, const int* pairs,
                                        const i64* offsets, const int* left, const int* feature,
                                        const bool* missing_right, const Key* thresholds,
-                                       const float* new_counts, const int* left_sizes, i64 n_trees,
+                                       const Count* new_counts, const int* left_sizes, i64 n_trees,
                                        i64 n_classes) {
     i64 node = thread_index();
     if (node >= n_nodes) return;
@@ -32,7 +32,7 @@ extern "C" __global__ void write_trees(i64 n_nodes, Node* nodes, float* counts, 
     nodes[slot] =
         Node::split(shift, child - slot, feature[node], missing_right[node], thresholds[node]);
     parents[child >> 1] = slot - child;
-    for (int label = 0; label < n_classes; ++label) ((u32*)counts)[slot * n_classes + label] = 0;
+    for (int label = 0; label < n_classes; ++label) counts[slot * n_classes + label] = 0;
     if (left_sizes) LeftSize(counts, slot, n_classes).set(left_sizes[node]);
 }
 
@@ -63,13 +63,13 @@ extern "C" __global__ void list_pairs(i64 n_threads, const Node* nodes, i64 shif
     }
 }
 
-__device__ inline void blank(Node* nodes, float* counts, int pair, i64 n_classes) {
+__device__ inline void blank(Node* nodes, Count* counts, int pair, i64 n_classes) {
     nodes[2 * pair] = nodes[2 * pair + 1] = Node{0, 0};
     for (i64 cell = 0; cell < 2 * n_classes; ++cell) counts[2 * pair * n_classes + cell] = 0;
 }
 
 // One thread a pair.
-extern "C" __global__ void blank_pairs(i64 n_pairs, Node* nodes, float* counts, int* parents,
+extern "C" __global__ void blank_pairs(i64 n_pairs, Node* nodes, Count* counts, int* parents,
                                        const int* pairs, i64 n_classes) {
     if (thread_index() >= n_pairs) return;
     parents[pairs[thread_index()]] = FREE;
@@ -103,9 +103,9 @@ extern "C" __global__ void find_free_pairs(i64 n_threads, const int* parents,
 
 // One thread a leaf, which climbs while it can merge. Of two threads that finish sibling leaves, at
 // least one sees both, and whichever frees the pair goes on.
-extern "C" __global__ void merge_siblings(i64 n_leaves, Node* nodes, float* counts, int* parents,
+extern "C" __global__ void merge_siblings(i64 n_leaves, Node* nodes, Count* counts, int* parents,
                                           int* leaves, int* old_slots, Node* old_nodes,
-                                          float* old_counts, i64* n_merges, i64 capacity,
+                                          Count* old_counts, i64* n_merges, i64 capacity,
                                           i64 n_classes) {
     i64 item = thread_index();
     if (item >= n_leaves) return;
@@ -123,7 +123,7 @@ extern "C" __global__ void merge_siblings(i64 n_leaves, Node* nodes, float* coun
         }
         __threadfence();
         leaf = 2 * pair + offset;
-        float* old = old_counts + 3 * merge * n_classes;
+        Count* old = old_counts + 3 * merge * n_classes;
         for (int side = 0; side < 3; ++side) {
             int slot = old_slots[3 * merge + side] = side < 2 ? 2 * pair + side : leaf;
             old_nodes[3 * merge + side] = read_shared(nodes + slot);
@@ -131,7 +131,7 @@ extern "C" __global__ void merge_siblings(i64 n_leaves, Node* nodes, float* coun
                 ((u32*)old)[side * n_classes + label] =
                     ((volatile u32*)counts)[slot * n_classes + label];
         }
-        float* merged = counts + leaf * n_classes;
+        Count* merged = counts + leaf * n_classes;
         for (int label = 0; label < n_classes; ++label)
             merged[label] = old[label] + old[n_classes + label];
         blank(nodes, counts, pair, n_classes);

@@ -13,7 +13,7 @@ __device__ inline float weight_of(i64 draws, float draw_weight) {
 struct Subtree {
     i64 slot, depth, lo, hi;
 
-    __device__ Subtree step(const Node* nodes, int shift, const float* counts, i64 n_classes,
+    __device__ Subtree step(const Node* nodes, int shift, const Count* counts, i64 n_classes,
                             const Key* row) const {
         i64 child = slot + nodes[slot].step(shift, row);
         i64 middle = lo + LeftSize(counts, slot, n_classes).get();

@@ -6,13 +6,13 @@
 #include "split.cuh"
 #include "binned_split.cuh"
 
-#define STALE_PARAMETERS                                                                          \
-    i64 n_threads, const Node *nodes, const float *counts, i64 shift, const int *roots,           \
-        const i64 *offsets, const u32 *entries, i64 row_bits, const u32 *X_encoded,               \
-        const int *labels, const float *draw_weights, const u64 *row_keys, const int *numbers,    \
-        const int *changed_labels, const int *draws, const u64 *seeds, i64 max_depth,             \
-        RULE_PARAMETERS, RECORD_PARAMETERS, i64 *found, i64 n_trees, i64 n_changed, i64 n_stored, \
-        i64 n_features, i64 n_classes
+#define STALE_PARAMETERS                                                                           \
+    i64 n_threads, const Node *nodes, const Count *counts, i64 shift, const int *roots,            \
+        const i64 *offsets, const u32 *entries, i64 row_bits, const u32 *X_encoded,                \
+        const int *labels, const float *draw_weights, const u64 *row_keys, const double *targets,  \
+        const int *numbers, const int *changed_labels, const int *draws, const u64 *seeds,         \
+        i64 max_depth, RULE_PARAMETERS, RECORD_PARAMETERS, i64 *found, i64 n_trees, i64 n_changed, \
+        i64 n_stored, i64 n_features, i64 n_classes
 
 // One thread a row in a tree. Rows may share a record: its sums are exact in any order, and its
 // columns are not read again once any row has said that they must be filled in anew.
@@ -23,15 +23,24 @@ extern "C" __global__ void adjust_records(STALE_PARAMETERS) {
     const i64 number = numbers[row];
     const int sign = draws[cell] > 0 ? 1 : -1;
     const Sample sample{number, changed_labels[row],
-                        weight_of(sign * draws[cell], draw_weights[number])};
+                        weight_of(sign * draws[cell], draw_weights[number]),
+                        REGRESSION ? targets[number] : 0};
     const u32* keys = X_encoded + number * n_features;
     u64 seed = seeds[tree];
     for (int slot = roots[tree], place = links[tree]; place != NO_RECORD;) {
         const Record record = records.at(place);
         double* head = record.head;
-        atomicAdd(head + TOTALS + sample.label, sign * (double)sample.weight);
+        // The sums would not be exact with a row that is out of range, or far too heavy.
+        const Range range = record.range();
+        const bool fits =
+            !REGRESSION || (range.low <= sample.target && sample.target <= range.high &&
+                            sample.weight < 0x1p52 * range.step);
+        atomicMax((u64*)head + STATE, (u64)__double_as_longlong(fits ? ADJUSTED : STALE));
+        if (!fits) break;
+        if (REGRESSION && sample.target == range.low) atomicAdd(head + N_LOW, (double)sign);
+        if (REGRESSION && sample.target == range.high) atomicAdd(head + N_HIGH, (double)sign);
+        sample.add_to(head + TOTALS, range, sign);
         atomicAdd(head + TOTALS + n_classes, (double)sign);
-        head[STATE] = ADJUSTED;
         const u64 bits = rank_bits(seed, row_keys[number]);
         if (priority_of(bits) >= head[stratum_of(bits)] ||
             (sign > 0 && head[N_VISITED] > max_features))
@@ -56,6 +65,11 @@ extern "C" __global__ void __launch_bounds__(512, 1)
         };
         if (is_kept ? record.size() <= most_sorted : n_entries <= most_sorted || !old.is_split())
             return true;
+        const double* head = record.head;
+        if (REGRESSION && is_kept &&
+            !(head[N_LOW] && head[N_HIGH] &&
+              Range::step_of(head[TOTALS] + head[TOTALS + 1]) == head[STEP]))
+            return true;
         if (is_kept && !can_split()) return old.is_split();
         const double n_visited = is_kept ? record.head[N_VISITED] : 0;
         if (!n_visited || (n_visited < n_features && !record.any_varies(max_features))) {
@@ -64,7 +78,8 @@ extern "C" __global__ void __launch_bounds__(512, 1)
                 const i64 row = row_of(entry, row_bits);
                 if (!remains(row, labels, n_stored)) return Sample{-1};
                 return Sample{row, labels[row],
-                              weight_of((entry >> row_bits) + 1, draw_weights[row])};
+                              weight_of((entry >> row_bits) + 1, draw_weights[row]),
+                              REGRESSION ? targets[row] : 0};
             };
             record.add_up(block, sample_at, n_entries);
             if (record.size() <= most_sorted || (!is_kept && record.size() > 2 * least_rows) ||

@@ -27,12 +27,10 @@ extern "C" __global__ void __launch_bounds__(512, 1) grow_nodes(GROWER_PARAMETER
     const Block block(n_classes);
     if (thread_index() < N_COUNTERS) grower.counters(depth + 2)[thread_index()] = 0;
     for (int item = blockIdx.x; item < grower.counters(depth)[kind]; item += gridDim.x) {
-        const Task task = grower.queue(depth, kind)[item];
+        const Task& task = grower.queue(depth, kind)[item];  // a copy would spill registers
         const int n = task.hi - task.lo, *samples = order + grower.start_of(task);
-        block.clear(block.totals, n_classes);
-        for (int i = threadIdx.x; i < n; i += blockDim.x)
-            atomicAdd(block.totals + labels[samples[i]], (double)weights[samples[i]]);
-        __syncthreads();
+        const Range range =
+            open_node(block, [&](int i) { return grower.sample_at(samples[i]); }, n, n_classes);
         Split best{NO_SCORE};
         bool any_varied = false;
         const int most_visits = grower.may_split(task, block.totals) ? n_features : 0;
@@ -47,12 +45,12 @@ extern "C" __global__ void __launch_bounds__(512, 1) grow_nodes(GROWER_PARAMETER
                 if (block.entries[0] >> 32 == last) break;
                 any_varied = true;
                 Split split = grower.score_tile(block, task, block.entries, 0, column, side,
-                                                block.totals, nullptr);
+                                                block.totals, nullptr, range);
                 if (split.score > best.score) best = split;
                 if (last != HIGHEST) break;
             }
         }
-        if (grower.finish(task, block.totals, best))
+        if (grower.finish(task, block.totals, range, best))
             grower.partition(block, task, samples, n, best, nullptr);
     }
 }
@@ -79,9 +77,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
         __syncthreads();
         const int place = task.link == NO_RECORD ? NO_RECORD : links[task.link];
         const Record record = RECORD(place);
-        auto sample_at = [&](int i) {
-            return Sample{rows[samples[i]], labels[samples[i]], weights[samples[i]]};
-        };
+        auto sample_at = [&](int i) { return grower.sample_at(samples[i]); };
         if (threadIdx.x == 0) record.head[STATE] = UNCHANGED;
         record.add_up(block, sample_at, n);
         Split best{NO_SCORE};
@@ -89,7 +85,8 @@ extern "C" __global__ void __launch_bounds__(512, 1)
             record.fill(block, sample_at, n, X_encoded, n_features, row_keys, task.seed);
             best = record.best_split(block, min_leaf, entropy);
         }
-        if (!grower.finish(task, block.totals, best, child_link(n_roots, place, 0))) continue;
+        if (!grower.finish(task, block.totals, record.range(), best, child_link(n_roots, place, 0)))
+            continue;
         if (threadIdx.x < 2) block.indices[threadIdx.x] = 0;
         for (int first = 0; first < n; first += RUN * blockDim.x)
             grower.partition(block, task, samples + first, n - first, best, block.indices);
@@ -99,14 +96,16 @@ extern "C" __global__ void __launch_bounds__(512, 1)
 // The stages for large nodes. They take `n_columns` columns at a time, from `first_column`.
 //
 //     totals     (n_nodes, n_classes)
+//     extents    (n_nodes), for regression
 //     flags      (n_nodes, 2 + n_features): the two cursors of the partition, then a Flag each
 //     sorted     (2, most_columns, n_samples), between whose halves the merge steps alternate
 //     tile_sums  (most_columns, most_tiles, n_classes)
 //     splits     (most_columns, most_tiles), and then the best so far for each node
 //     old_order  (n_samples)
-#define TILED_PARAMETERS                                                                          \
-    GROWER_PARAMETERS, double *totals, int *flags, u64 *sorted, double *tile_sums, Split *splits, \
-        int *old_order, i64 first_column, i64 n_columns, i64 most_columns, i64 step
+#define TILED_PARAMETERS                                                                   \
+    GROWER_PARAMETERS, double *totals, Extent *extents, int *flags, u64 *sorted,           \
+        double *tile_sums, Split *splits, int *old_order, i64 first_column, i64 n_columns, \
+        i64 most_columns, i64 step
 
 // One block's work in such a stage.
 struct Tile {
@@ -154,6 +153,16 @@ struct Tile {
 
 #define SORTED(step) (sorted + ((step) % 2 * most_columns + tile.place) * n_samples + tile.start)
 
+#define RANGE(node) (REGRESSION ? extents[node].range() : Range{})
+
+extern "C" __global__ void __launch_bounds__(512, 1) measure_tiles(TILED_PARAMETERS) {
+    EACH_TILE(1) {
+        const Tile tile(grower, item);
+        const int* samples = order + tile.start + tile.first;
+        extents[tile.node].include([&](int i) { return grower.sample_at(samples[i]); }, tile.n);
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(512, 1) survey_tiles(TILED_PARAMETERS) {
     EACH_TILE(1) {
         const Tile tile(grower, item);
@@ -161,7 +170,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) survey_tiles(TILED_PARAMETE
         block.clear(block.totals, n_classes);
         for (int i = threadIdx.x; i < tile.n; i += blockDim.x) {
             old_order[tile.start + tile.first + i] = samples[i];
-            atomicAdd(block.totals + labels[samples[i]], (double)weights[samples[i]]);
+            grower.sample_at(samples[i]).add_to(block.totals, RANGE(tile.node));
         }
         __syncthreads();
         for (int label = threadIdx.x; label < n_classes; label += blockDim.x)
@@ -217,7 +226,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) sum_tiles(TILED_PARAMETERS)
         block.clear(block.totals, n_classes);
         for (int i = threadIdx.x; i < tile.n; i += blockDim.x) {
             u32 sample = SORTED(step)[tile.first + i];
-            atomicAdd(block.totals + labels[sample], (double)weights[sample]);
+            grower.sample_at(sample).add_to(block.totals, RANGE(tile.node));
         }
         __syncthreads();
         for (int label = threadIdx.x; label < n_classes; label += blockDim.x)
@@ -238,9 +247,9 @@ extern "C" __global__ void __launch_bounds__(512, 1) score_tiles(TILED_PARAMETER
             atomicAdd(block.before + label, sum);
         }
         __syncthreads();
-        Split split = grower.score_tile(block, tile.task, SORTED(step), tile.first, column,
-                                        (first_column + tile.place) % 2,
-                                        totals + tile.node * n_classes, block.before);
+        Split split = grower.score_tile(
+            block, tile.task, SORTED(step), tile.first, column, (first_column + tile.place) % 2,
+            totals + tile.node * n_classes, block.before, RANGE(tile.node));
         if (threadIdx.x == 0) splits[cell] = split;
     }
 }
@@ -264,7 +273,8 @@ extern "C" __global__ void __launch_bounds__(512, 1) choose_splits(TILED_PARAMET
         block.share_best(score, cell);
         if (score > best.score) best = splits[cell];
         const bool is_last = first_column + n_columns == 2 * max_features;
-        if (is_last && !grower.finish(task, totals + node * n_classes, best)) best.score = NO_SCORE;
+        if (is_last && !grower.finish(task, totals + node * n_classes, RANGE(node), best))
+            best.score = NO_SCORE;
         if (threadIdx.x == 0) chosen[node] = best;
     }
 }

@@ -10,15 +10,15 @@ struct Task {
 
 #define GROWER_PARAMETERS                                                                          \
     i64 n_threads, const u32 *X_encoded, const int *rows, const int *labels, const float *weights, \
-        const i64 *offsets, const int *sizes, i64 largest, const u64 *seeds,                       \
-        const int *max_depths, RULE_PARAMETERS, const u64 *row_keys, const int *root_links,        \
-        RECORD_PARAMETERS, int *n_nodes, int *order, int *left, int *feature, bool *missing_right, \
-        float *threshold, float *counts, int *left_sizes, i64 n_trees, i64 n_samples,              \
-        i64 n_features, i64 n_classes, Task *queues, int *tiles, int *n_queued, i64 small_size,    \
-        i64 tile_size, i64 depth
+        const i64 *offsets, const int *sizes, const double *targets, i64 largest,                  \
+        const u64 *seeds, const int *max_depths, RULE_PARAMETERS, const u64 *row_keys,             \
+        const int *root_links, RECORD_PARAMETERS, int *n_nodes, int *order, int *left,             \
+        int *feature, bool *missing_right, float *threshold, Count *counts, int *left_sizes,       \
+        i64 n_trees, i64 n_samples, i64 n_features, i64 n_classes, Task *queues, int *tiles,       \
+        int *n_queued, i64 small_size, i64 tile_size, i64 depth
 #define GROWER                                                                                    \
     Grower {                                                                                      \
-        X_encoded, rows, labels, weights, offsets, sizes, max_depths, (int)max_features,          \
+        X_encoded, rows, labels, weights, targets, offsets, sizes, max_depths, (int)max_features, \
             (int)min_split, (int)min_leaf, min_gain, entropy != 0, random_splits != 0, n_nodes,   \
             order, left, feature, missing_right, threshold, counts, left_sizes, n_samples,        \
             n_features, (int)n_classes, queues, tiles, n_queued, (int)small_size, (int)tile_size, \
@@ -36,6 +36,7 @@ struct Grower {
     const u32* X_encoded;
     const int *rows, *labels;
     const float* weights;
+    const double* targets;
     const i64* offsets;
     const int *sizes, *max_depths;
     int max_features, min_split, min_leaf;
@@ -43,7 +44,8 @@ struct Grower {
     bool entropy, random_splits;
     int *n_nodes, *order, *left, *feature;
     bool* missing_right;
-    float *threshold, *counts;
+    float* threshold;
+    Count* counts;
     int* left_sizes;
     i64 n_samples, n_features;
     int n_classes;
@@ -80,6 +82,10 @@ struct Grower {
     __device__ int entries_before(int tree, i64 sample) const {
         return sample * (offsets[tree + 1] - offsets[tree]) / sizes[tree];
     }
+    __device__ Sample sample_at(int sample) const {
+        return Sample{rows[sample], labels[sample], weights[sample],
+                      REGRESSION ? targets[sample] : 0};
+    }
     __device__ u32 key_of(int sample, int column) const {
         return X_encoded[rows[sample] * n_features + column];
     }
@@ -100,8 +106,8 @@ struct Grower {
     // Score the thresholds in the tile of a sorted column that begins at `first`. `before` has each
     // class's weight in the earlier tiles, or is null.
     __device__ Split score_tile(const Block& block, Task task, const u64* sorted, int first,
-                                int column, int side, const double* totals,
-                                const double* before) const {
+                                int column, int side, const double* totals, const double* before,
+                                Range range) const {
         const int n = task.hi - task.lo, begin = first + RUN * threadIdx.x;
         int n_missing = 0;
         if (side)
@@ -119,23 +125,31 @@ struct Grower {
 
         int own_labels[RUN];
         float own_weights[RUN];
+        double own_firsts[RUN];
         double left_terms[RUN] = {}, right_terms[RUN] = {}, n_left[RUN] = {}, total = 0;
 #pragma unroll
         for (int i = 0; i < RUN; ++i) {
             own_labels[i] = begin + i < n ? labels[(u32)sorted[begin + i]] : -1;
             own_weights[i] = begin + i < n ? weights[(u32)sorted[begin + i]] : 0;
+            own_firsts[i] = REGRESSION && begin + i < n
+                                ? range.first_part(targets[(u32)sorted[begin + i]], own_weights[i])
+                                : 0;
         }
+        auto part = [&](int i, int label) -> double {
+            if (REGRESSION) return label ? own_weights[i] - own_firsts[i] : own_firsts[i];
+            return own_labels[i] == label ? own_weights[i] : 0;
+        };
         for (int label = 0; label < n_classes; ++label) {
             if (totals[label] == 0) continue;
             double sum = 0;
 #pragma unroll
-            for (int i = 0; i < RUN; ++i) sum += own_labels[i] == label ? own_weights[i] : 0;
+            for (int i = 0; i < RUN; ++i) sum += part(i, label);
             sum = block.sum_before(sum) + (before ? before[label] : 0);
             total += totals[label];
 #pragma unroll
             for (int i = 0; i < RUN; ++i) {
                 if (begin + i >= n) continue;
-                sum += own_labels[i] == label ? own_weights[i] : 0;
+                sum += part(i, label);
                 left_terms[i] += term(sum, entropy);
                 right_terms[i] += term(totals[label] - sum, entropy);
                 n_left[i] += sum;
@@ -161,17 +175,22 @@ struct Grower {
     }
 
     // Write the node, as a split if the best one gains enough, and say whether it does.
-    __device__ bool finish(Task task, const double* totals, Split best,
+    __device__ bool finish(Task task, const double* totals, Range range, Split best,
                            int left_link = NO_RECORD) const {
         double total = 0, terms = 0;
         for (int label = 0; label < n_classes; ++label)
             total += totals[label], terms += term(totals[label], entropy);
         double unsplit = entropy ? terms - term(total, true) : terms / total;
+        const double span = range.high - range.low;
         const bool splits =
-            best.score > NO_SCORE && best.score - unsplit + 1e-9 * total >= min_gain;
+            best.score > NO_SCORE &&
+            (best.score - unsplit + 1e-9 * total) * (REGRESSION ? span * span / 2 : 1) >= min_gain;
         const i64 node = 2 * offsets[task.tree] + task.node;
         for (int label = threadIdx.x; label < n_classes; label += blockDim.x)
-            counts[node * n_classes + label] = splits ? 0 : (float)totals[label];
+            counts[node * n_classes + label] = splits        ? 0
+                                               : !REGRESSION ? totals[label]
+                                               : label       ? range.mean_of(totals)
+                                                             : total;
         if (threadIdx.x) return splits;
         const int child = left[node] = splits ? atomicAdd(n_nodes + task.tree, 2) : 0;
         const int middle = task.lo + (splits ? best.n_left : 0);

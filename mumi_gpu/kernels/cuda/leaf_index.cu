@@ -8,7 +8,7 @@
 // A counting sort in five stages. The first and last have a thread for each cell of `draws`
 // (n_trees, n_rows), and the others for each slot.
 #define SORT_PARAMETERS                                                                        \
-    i64 n_items, const Node *nodes, float *counts, const int *parents, i64 shift,              \
+    i64 n_items, const Node *nodes, Count *counts, const int *parents, i64 shift,              \
         const int *roots, const int *leaves, const int *draws, const int *rows,                \
         const i64 *offsets, u32 *entries, i64 row_bits, int *cursors, i64 n_trees, i64 n_rows, \
         i64 n_classes
@@ -87,7 +87,7 @@ extern "C" __global__ void write_ranges(i64 n_entries, u32* entries, const i64* 
 }
 
 // One block a tree. Its threads search and move entries together, and the first edits the splits.
-extern "C" __global__ void insert_entries(i64 n_threads, const Node* nodes, float* counts,
+extern "C" __global__ void insert_entries(i64 n_threads, const Node* nodes, Count* counts,
                                           i64 shift, const int* roots, const i64* offsets,
                                           u32* entries, i64 row_bits, const Key* X_encoded,
                                           const int* numbers, const int* draws, int* is_full,

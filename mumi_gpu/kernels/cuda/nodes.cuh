@@ -44,11 +44,11 @@ __device__ inline int parent_of(const int* parents, int slot) {
 }
 
 // Copy class counts into a slot, and return the leaf that they imply.
-__device__ inline Node leaf_with(float* counts, const float* source, i64 n_classes) {
+__device__ inline Node leaf_with(Count* counts, const Count* source, i64 n_classes) {
     int winner = 0, n_present = 0;
-    float best = 0;
+    Count best = 0;
     for (int label = 0; label < n_classes; ++label) {
-        float count = counts[label] = source[label];
+        Count count = counts[label] = source[label];
         if (count > best) best = count, winner = label;
         n_present += count > 0;
     }
@@ -76,10 +76,16 @@ __device__ inline void publish_leaf(volatile Node* place, Node leaf) {
 
 // A split's number of entries that go left.
 struct LeftSize {
-    u32* cell;
-    __device__ LeftSize(const float* counts, i64 split, i64 n_classes)
-        : cell((u32*)counts + split * n_classes) {}
-    __device__ int get() const { return *cell & 0x7FFFFFFF; }
-    __device__ void set(int size) const { *cell = 0x80000000 | size; }
-    __device__ void add(int size) const { atomicAdd(cell, (u32)size); }
+    Count* cell;
+    __device__ LeftSize(const Count* counts, i64 split, i64 n_classes)
+        : cell((Count*)counts + split * n_classes) {}
+#if COUNT_BYTES == 8
+    __device__ int get() const { return -(int)*cell; }
+    __device__ void set(int size) const { *cell = -(double)size; }
+    __device__ void add(int size) const { atomicAdd(cell, -(double)size); }
+#else
+    __device__ int get() const { return *(u32*)cell & 0x7FFFFFFF; }
+    __device__ void set(int size) const { *(u32*)cell = 0x80000000 | size; }
+    __device__ void add(int size) const { atomicAdd((u32*)cell, (u32)size); }
+#endif
 };

@@ -48,3 +48,76 @@ __device__ inline bool may_split(const double* totals, int n_classes, i64 n_rows
     for (int label = 0; label < n_classes; ++label) n_present += totals[label] > 0;
     return n_present > 1 && n_rows >= min_split && n_rows / 2 >= min_leaf && depth_left > 0;
 }
+
+// The range of a node's targets, which cpu/targets.py describes.
+struct Range {
+    double low, high, step;
+
+    __device__ static double step_of(double total) {
+        return __longlong_as_double(__double_as_longlong(total) & 0x7FFll << 52) * 0x1p-51;
+    }
+    __device__ double first_part(double target, double weight) const {
+        return high > low ? rint(weight * ((target - low) / (high - low)) / step) * step : 0;
+    }
+    __device__ double mean_of(const double* totals) const {
+        return low + (high - low) * (totals[0] / (totals[0] + totals[1]));
+    }
+};
+
+struct Sample {
+    i64 row;  // negative for none
+    int label;
+    float weight;
+    double target;
+
+    // Add its weight to class sums, or with a `sign` of -1 take it out.
+    __device__ void add_to(double* sums, Range range, double sign = 1) const {
+        const double first = REGRESSION ? range.first_part(target, weight) : 0;
+        if (REGRESSION) atomicAdd(sums, sign * first);
+        atomicAdd(sums + (REGRESSION ? 1 : label), sign * (weight - first));
+    }
+};
+
+// A range in the making, which starts as zeros and which many threads widen.
+struct Extent {
+    u64 not_low, high;  // keys
+    double total;
+
+    template <class SampleAt>
+    __device__ void include(SampleAt sample_at, int n) {
+        Extent own{};
+        for (int place = threadIdx.x; place < n; place += blockDim.x) {
+            const Sample sample = sample_at(place);
+            if (sample.row < 0) continue;
+            const u64 key = double_key(sample.target);
+            own = Extent{max(own.not_low, ~key), max(own.high, key), own.total + sample.weight};
+        }
+        atomicMax(&not_low, own.not_low), atomicMax(&high, own.high), atomicAdd(&total, own.total);
+    }
+    __device__ Range range() const {
+        auto value = [](u64 key) {
+            return __longlong_as_double(key >> 63 ? key - (1ull << 63) : 0 - key);
+        };
+        return Range{value(~not_low), value(high), Range::step_of(total)};
+    }
+};
+
+// Leave the class totals of a node that one block has in `block.totals`, and its size in the first
+// of its tallies. `sample_at` takes a place below `n`.
+template <class SampleAt>
+__device__ inline Range open_node(const Block& block, SampleAt sample_at, int n, int n_classes) {
+    Range range{};
+    if (REGRESSION) {
+        block.clear(block.values, 3);
+        ((Extent*)block.values)->include(sample_at, n);
+        __syncthreads();
+        range = ((Extent*)block.values)->range();
+    }
+    block.clear(block.totals, n_classes);
+    for (int place = threadIdx.x; place < n; place += blockDim.x) {
+        const Sample sample = sample_at(place);
+        if (sample.row >= 0) sample.add_to(block.totals, range), atomicAdd(block.tallies, 1);
+    }
+    __syncthreads();
+    return range;
+}

@@ -86,7 +86,7 @@ extern "C" __global__ void find_leaves(i64 n_cells, const Node* __restrict__ nod
 // full. Their number stays on the device, in n_open[1], and the host never waits for it.
 extern "C" __global__ void __launch_bounds__(256, 3)
     tally_votes(i64 n_rows, const Node* __restrict__ nodes, i64 shift, const int* roots,
-                const Key* X_encoded, const float* __restrict__ counts,
+                const Key* X_encoded, const Count* __restrict__ counts,
                 const double* __restrict__ weights, const double* __restrict__ cast_before,
                 i64 soft, i64 early_exit, double* shares, int* winners, i64 n_trees, i64 n_features,
                 i64 n_classes, i64 first_tree, i64 last_tree, const int* open_rows, int* next_rows,
@@ -116,8 +116,10 @@ extern "C" __global__ void __launch_bounds__(256, 3)
             if (tree + walk >= last_tree) continue;
             double weight = weights[tree + walk];
             int vote = ends[walk].vote();
-            if (soft && ends[walk].is_mixed()) {
-                const float* leaf = counts + leaves[walk] * n_classes;
+            if (REGRESSION) {
+                sums[0] += weight * counts[2ll * leaves[walk] + 1];
+            } else if (soft && ends[walk].is_mixed()) {
+                const Count* leaf = counts + leaves[walk] * n_classes;
                 double size = 0;
                 EACH_CLASS (label) size += leaf[label];
                 EACH_CLASS (label) sums[label] += weight * (leaf[label] / size);
