@@ -20,7 +20,12 @@ _N_SEEDS = 3
 
 
 def _ours(threads: int, **settings: Any) -> MUMIForestClassifier:
-    defaults: dict[str, Any] = {"max_depth": 20, "voting": "soft", "random_state": 0, "device": "cpu"}
+    defaults: dict[str, Any] = {
+        "max_depth": 20,
+        "voting": "soft",
+        "random_state": 0,
+        "device": "cpu",
+    }
     return MUMIForestClassifier(method="exact", n_jobs=threads, **defaults | settings)
 
 
@@ -81,7 +86,10 @@ def on_real_sets(args: argparse.Namespace) -> Iterator[Row]:
         forests = {"exact": model} | peers.trainers(args.threads, max_depth=20)
         # With few positives, the score of one seed says little.
         times = _fit_all(
-            forests, data, _N_SEEDS * (4 if np.mean(data[1] == data[1].max()) < 0.01 else 1)
+            forests,
+            data,
+            _N_SEEDS
+            * (4 if np.unique(data[1], return_counts=True)[1].min() / len(data[1]) < 0.01 else 1),
         )
         yield _fit_row(name, times)
         if name not in _STREAMED:

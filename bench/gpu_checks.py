@@ -6,19 +6,21 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
+from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier, RandomForestRegressor
 
 from bench.datasets import Split, higgs_shaped
-from mumi_gpu import MUMIForestClassifier, audit
+from mumi_gpu import MUMIForestClassifier, MUMIForestRegressor, audit
 from mumi_gpu._io.state import flatten
 
 
-def _assert_equal(models: list[MUMIForestClassifier], X: Any, step: str) -> None:
+def _assert_equal(models: list[Any], X: Any, step: str) -> None:
     (header, arrays), (other_header, other_arrays) = (flatten(model._model) for model in models)
     np.testing.assert_equal(
         (header, arrays), (other_header, other_arrays), f"the models after {step}"
     )
     for output in ("predict", "predict_proba", "apply"):
+        if not hasattr(models[0], output):
+            continue
         first, second = (getattr(model, output)(X) for model in models)
         np.testing.assert_array_equal(first, second, f"{output} after {step}")
 
@@ -34,6 +36,25 @@ def _with_cumls_conventions(X: Any, y: Any) -> tuple[Any, Any]:
         )
         tree.weighted_n_node_samples[:] = np.nan
     return forest, X
+
+
+def _check_regression(X: Any, y: Any, probes: Any) -> None:
+    settings: dict[str, Any] = {"max_depth": 6, "max_features": 4, "random_state": 0}
+    forest, devices = RandomForestRegressor(2, **settings).fit(X, y), ("cpu", "gpu")
+    for models in (
+        [
+            MUMIForestRegressor.from_forest(forest, X, y, device=name, random_state=0)
+            for name in devices
+        ],
+        [
+            MUMIForestRegressor(2, method="exact", device=name, **settings).fit(X, y)
+            for name in devices
+        ],
+    ):
+        for call, rows in (("unlearn", slice(2)), ("learn", slice(2)), ("unlearn", slice(200))):
+            for model in models:
+                getattr(model, call)(X[rows], y[rows])
+            _assert_equal(models, probes, f"a regressor's {call}")
 
 
 def check_kernels() -> None:
@@ -68,7 +89,8 @@ def check_kernels() -> None:
             for some in (slice(0, 1), slice(1, 3)):  # the first makes room for the second
                 model.learn(rows[some], labels[some])
         _assert_equal(models, probes, "learn")
-    settings = {"method": "exact", "max_depth": 6, "random_state": 0}
+    _check_regression(X, X[:, 0] + many + 1e3, probes)
+    settings: dict[str, Any] = {"method": "exact", "max_depth": 6, "random_state": 0}
     models = [
         MUMIForestClassifier(2, device=name, **settings).fit(X, many) for name in ("cpu", "gpu")
     ]

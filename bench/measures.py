@@ -34,8 +34,18 @@ def recalls(model: Any, rows: Labelled) -> NDArray[np.float64]:
 
 
 def confidence(model: Any, rows: Labelled) -> NDArray[np.float64]:
+    """Return the probability of each row's class, or for a regressor minus its absolute error."""
     X, y = rows
+    if not hasattr(model, "predict_proba"):
+        return np.asarray(-np.abs(model.predict(X) - y))
     return np.asarray((model.predict_proba(X) * (y[:, None] == model.classes_)).sum(axis=1))
+
+
+def regression_distance(model: Any, references: Sequence[Any], X: NDArray[Any]) -> float:
+    """Return how far predictions are from retrained forests', where theirs are 1 apart."""
+    theirs = [other.predict(X) for other in references]
+    floor = np.mean([np.abs(first - second) for first, second in combinations(theirs, 2)])
+    return float(np.abs(model.predict(X) - np.array(theirs)).mean() / floor)
 
 
 def membership_auc(model: Any, forgotten: Labelled, held_out: Labelled) -> float:

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.base import is_regressor
 from sklearn.ensemble import RandomForestClassifier
 
 from bench.datasets import Split
 from bench.timing import Timing, run_and_watch
-from mumi_gpu import MUMIForestClassifier
+from mumi_gpu import MUMIForestClassifier, MUMIForestRegressor
 
 
 class Predictor(NamedTuple):
@@ -50,20 +51,25 @@ def _onnx(forest: Any, X: Any, y: Any) -> Predictor:
     options.intra_op_num_threads = forest.n_jobs
     # Spinning threads would slow whoever is timed next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    graph = to_onnx(forest, X[:1], options={"zipmap": False}).SerializeToString()
+    graph = to_onnx(
+        forest, X[:1], options=None if is_regressor(forest) else {"zipmap": False}
+    ).SerializeToString()
     session = onnxruntime.InferenceSession(graph, options)
 
     def run(output: str, rows: Any) -> Any:
         return session.run([output], {"X": np.ascontiguousarray(rows, np.float32)})[0]
 
-    return Predictor(functools.partial(run, "label"), functools.partial(run, "probabilities"))
+    first = session.get_outputs()[0].name
+    return Predictor(functools.partial(run, first), functools.partial(run, "probabilities"))
 
 
 def _nvforest(forest: Any, X: Any, y: Any) -> Predictor:
     import nvforest
 
-    # Our export has float32 thresholds that route exactly, which is nvForest's fastest form.
-    exported = MUMIForestClassifier.from_forest(forest, device="cpu").to_treelite()
+    # A classifier's export has float32 thresholds that route exactly, which is nvForest's fastest
+    # form.
+    kind = MUMIForestRegressor if is_regressor(forest) else MUMIForestClassifier
+    exported = kind.from_forest(forest, device="cpu").to_treelite()
     served = nvforest.load_from_treelite_model(exported, device="cpu")
     served = served.optimize(data=X[:4096], timeout=0.5) or served
     return Predictor(
@@ -88,14 +94,27 @@ def predictors(forest: Any, X: Any, y: Any) -> dict[str, Predictor]:
     return {"scikit-learn": Predictor(forest.predict, forest.predict_proba)} | others
 
 
-def trainers(n_jobs: int, **settings: Any) -> dict[str, Any]:
-    """Return unfitted forests from each library that could retrain."""
-    found = {"scikit-learn": RandomForestClassifier(n_jobs=n_jobs, random_state=0, **settings)}
-    if installed("sklearnex"):
-        from sklearnex.ensemble import RandomForestClassifier as Accelerated
-
-        found["intelex"] = Accelerated(n_jobs=n_jobs, random_state=0, **settings)
+def regressors(trained: dict[str, Any], X: Any) -> dict[str, Callable[[Any], Any]]:
+    """Return each library's ``predict``, given the fitted forests of `trainers`."""
+    forest, found = trained["scikit-learn"], {name: own.predict for name, own in trained.items()}
+    for name, (package, make) in _PREDICTORS.items():
+        if name not in found and installed(package):
+            found[name] = make(forest, X, None).predict
     return found
+
+
+def trainers(n_jobs: int, regression: bool = False, **settings: Any) -> dict[str, Any]:
+    """Return unfitted forests from each library that could retrain."""
+    libraries = {"scikit-learn": "sklearn"} | (
+        {"intelex": "sklearnex"} if installed("sklearnex") else {}
+    )
+    kind = "RandomForestRegressor" if regression else "RandomForestClassifier"
+    return {
+        name: getattr(importlib.import_module(f"{library}.ensemble"), kind)(
+            n_jobs=n_jobs, random_state=0, **settings
+        )
+        for name, library in libraries.items()
+    }
 
 
 class DynFrsRun(NamedTuple):

@@ -27,15 +27,20 @@ def _prediction_features(model: Any, candidates: Labelled, like: NDArray[Any]) -
 
 
 def _tree_features(forest: Any, candidates: Labelled) -> list[Any]:
-    """The size and depth of a row's leaves, apart for those that agree with its label and not."""
-    X, y = candidates
-    labels, sums = forest.classes_.searchsorted(y), np.zeros((2, 4, len(y)))
-    for member in forest.estimators_:
-        tree, leaves = member.tree_, member.tree_.apply(X)
-        size, agrees = (
-            tree.weighted_n_node_samples[leaves],
-            tree.value[leaves, 0].argmax(axis=1) == labels,
-        )
+    """The size and depth of a row's leaves, apart for those that agree with its label and not.
+
+    A regression leaf agrees if it is nearer to the target than the row's median leaf.
+    """
+    (X, y), trees = candidates, [member.tree_ for member in forest.estimators_]
+    reached, sums = [tree.apply(X) for tree in trees], np.zeros((2, 4, len(y)))
+    values = np.array([tree.value[leaves, 0] for tree, leaves in zip(trees, reached, strict=True)])
+    if hasattr(forest, "classes_"):
+        agreements = values.argmax(axis=2) == forest.classes_.searchsorted(y)
+    else:
+        errors = np.abs(values[:, :, 0] - y)
+        agreements = errors <= np.median(errors, axis=0)
+    for tree, leaves, agrees in zip(trees, reached, agreements, strict=True):
+        size = tree.weighted_n_node_samples[leaves]
         facts = np.array(
             [np.ones(len(y)), np.log(size), size <= 2, tree.compute_node_depths()[leaves]]
         )

@@ -1,19 +1,27 @@
 import pickle
+import tempfile
+from pathlib import Path
 
 import numpy as np
 
-from mumi_gpu import MUMIForestClassifier
+from mumi_gpu import MUMIForestClassifier, MUMIForestRegressor
 from mumi_gpu._io import state
-from mumi_gpu.kernels.cpu.nodes import FREE
+from mumi_gpu._io.readers import is_regression_forest
+from mumi_gpu.kernels.cpu.nodes import FREE, left_size
 
 
-def fit(X, y, device="cpu", ids=None, sample_weight=None, **params):
+def fit(X, y, device="cpu", ids=None, sample_weight=None, kind=MUMIForestClassifier, **params):
     params = {"n_estimators": 12, "random_state": 0} | params
-    return MUMIForestClassifier(device=device, **params).fit(X, y, sample_weight, ids=ids)
+    return kind(device=device, **params).fit(X, y, sample_weight, ids=ids)
+
+
+def fit_regressor(X, y, device="cpu", **params):
+    return fit(X, y, device, kind=MUMIForestRegressor, **params)
 
 
 def adopt(forest, *rows, device="cpu", **params):
-    return MUMIForestClassifier.from_forest(forest, *rows, device=device, random_state=0, **params)
+    kind = MUMIForestRegressor if is_regression_forest(forest) else MUMIForestClassifier
+    return kind.from_forest(forest, *rows, device=device, random_state=0, **params)
 
 
 def without_rows(model):
@@ -33,6 +41,18 @@ def blobs(n_rows, n_features, n_classes, seed=0, missing=0.0):
     X[:, 1::3], X[:, 2::3] = X[:, 1::3].round(), X[:, 2::3] > 0
     X[rng.random(X.shape) < missing] = np.nan
     return X.astype(np.float32), y
+
+
+def noisy_targets(n_rows, seed=0, missing=0.0):
+    X, labels = blobs(n_rows, 6, 4, seed, missing)
+    noise, known = np.random.default_rng(seed).normal(size=n_rows), np.nan_to_num(X)
+    return X, known[:, 0] * known[:, 2] + known[:, 1] + labels + noise
+
+
+def file_of(model, with_rows=False):
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(Path(folder, "model"), with_rows=with_rows)
+        return Path(folder, "model").read_bytes()
 
 
 def snapshot(model):
@@ -55,9 +75,10 @@ def assert_tidy(model):
         tree, slots = forest.read(index)
         reached[slots] = True
         leaves, splits = slots[tree.left == 0], slots[tree.left > 0]
-        assert (counts[leaves].sum(axis=1) > 0).all()
+        assert (counts[leaves, : forest.n_classes].sum(axis=1) > 0).all()
         assert (counts[splits] <= 0).all()
-        np.testing.assert_array_equal(nodes[leaves, 0] & 0xFFFF, counts[leaves].argmax(axis=1))
+        if not forest.regression:
+            np.testing.assert_array_equal(nodes[leaves, 0] & 0xFFFF, counts[leaves].argmax(axis=1))
         np.testing.assert_array_equal(slots[1::2] + parents[slots[1::2] // 2], splits)
     assert not nodes[~reached].any()
     assert not counts[~reached].any()
@@ -82,7 +103,7 @@ def _assert_index_is_sorted(forest, store, index, counts):
         for node, slot in enumerate(slots):
             lo, hi = ranges[node]
             if left := tree.left[node]:
-                middle = lo + int(counts[slot].view(np.uint32)[0] & 0x7FFFFFFF)
+                middle = lo + left_size(counts, slot)
                 ranges[left], ranges[left + 1] = (lo, middle), (middle, hi)
             else:
                 leaf_of_entry[lo:hi] = slot

@@ -19,8 +19,10 @@ class AuditReport:
     Attributes
     ----------
     forgotten_accuracy, held_out_accuracy : float
+        For a regressor, R².
     forgotten_confidence, held_out_confidence : ndarray
-        The probability that the model gives each row's true class.
+        The probability that the model gives each row's true class. For a regressor, minus each
+        row's absolute error, in units of `error_scale`, which is their mean on the held-out rows.
     measures : dict
         The membership AUC and, with reference forests, bias and distance, with their intervals.
     """
@@ -31,6 +33,7 @@ class AuditReport:
     forgotten_confidence: Array = field(repr=False)
     held_out_confidence: Array = field(repr=False)
     classes: Array = field(repr=False)
+    error_scale: float | None = None
 
     @property
     def membership_auc(self) -> float:
@@ -58,9 +61,10 @@ class AuditReport:
         return self.verdict == "pass"
 
     def to_frame(self) -> pd.DataFrame:
+        score = "accuracy" if self.error_scale is None else "R²"
         rows: dict[str, dict[str, Any]] = {
-            "accuracy, forgotten": {"value": self.forgotten_accuracy},
-            "accuracy, held out": {"value": self.held_out_accuracy},
+            f"{score}, forgotten": {"value": self.forgotten_accuracy},
+            f"{score}, held out": {"value": self.held_out_accuracy},
         }
         for name, measure in self.measures.items():
             rows[name] = {
@@ -77,10 +81,17 @@ class AuditReport:
         import matplotlib.pyplot as plt
 
         ax = ax or plt.subplots(layout="constrained")[1]
-        edges = np.linspace(0, 1, 21) + np.r_[0, np.full(19, -1e-9), 0]
-        ax.hist(self.held_out_confidence, edges, density=True, color="0.8", label="held out")
+        forgotten, held_out = self.forgotten_confidence, self.held_out_confidence
+        measure, most = "confidence in the true class", 1.0
+        if self.error_scale is not None:
+            measure, most = "absolute error", 4 * self.error_scale
+            forgotten, held_out = (
+                np.minimum(-part * self.error_scale, most) for part in (forgotten, held_out)
+            )
+        edges = most * (np.linspace(0, 1, 21) + np.r_[0, np.full(19, -1e-9), 0])
+        ax.hist(held_out, edges, density=True, color="0.8", label="held out")
         ax.hist(
-            self.forgotten_confidence,
+            forgotten,
             edges,
             density=True,
             histtype="step",
@@ -88,7 +99,7 @@ class AuditReport:
             color="C3",
             label="forgotten",
         )
-        ax.set(xlabel="confidence in the true class", ylabel="density", xlim=(0, 1))
+        ax.set(xlabel=measure, ylabel="density", xlim=(0, most))
         ax.set_title(f"membership AUC {self.membership_auc:.2f}: {self.verdict}")
         ax.legend(loc="upper left", frameon=False)
         return ax
@@ -98,7 +109,7 @@ class AuditReport:
         if failed is None:
             reason = "no sign of the forgotten rows" if self.passed else "too few rows to tell"
         elif failed is self.measures.get("distance"):
-            reason = "their probabilities are far from retraining's"
+            reason = "their predictions are far from retraining's"
         else:
             reason = (
                 "the model still knows them"

@@ -11,6 +11,7 @@ from mumi_gpu._data.replay import Replay
 from mumi_gpu._data.row_index import RowIndex, digests_of
 from mumi_gpu._data.sources import DeviceRows, RowSource, RowTask
 from mumi_gpu._data.tables import Encoded
+from mumi_gpu._data.vectors import Outcomes
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu.kernels import Array, Device, walk
 from mumi_gpu.kernels.cpu.common import MISSING
@@ -23,12 +24,14 @@ class RowStore:
     def __init__(
         self,
         source: RowSource,
-        labels: Array,
+        outcomes: Outcomes,
         index: RowIndex,
         n_classes: int,
         replay: Replay | None = None,
     ) -> None:
         self.source, self.index, self.replay = source, index, replay
+        labels, targets = outcomes
+        self.targets: Array = None if targets is None else source.device.to_device(targets.copy())
         self.labels = source.device.to_device(labels.astype(np.int32))
         self.class_rows = np.bincount(labels[labels >= 0], minlength=n_classes)
         self.n_used, self.expects_rows = len(labels), False
@@ -39,17 +42,24 @@ class RowStore:
     def device(self) -> Device:
         return self.source.device
 
+    @property
+    def outcomes(self) -> Outcomes:
+        return Outcomes(self.labels, self.targets)
+
+    def host_outcomes(self, rows: Array = None) -> Outcomes:
+        some = self.outcomes if rows is None else self.outcomes.take(self.device.to_device(rows))
+        return Outcomes(*(None if part is None else self.device.to_host(part) for part in some))
+
     def host_labels(self) -> Array:
         return self.device.to_host(self.labels)
 
-    def take(self, rows: Array) -> tuple[Encoded, Array]:
-        """Return some rows and their labels, on the device."""
-        encoded, labels = self.source.take(rows), self.labels[self.device.to_device(rows)]
+    def take(self, rows: Array) -> tuple[Encoded, Outcomes]:
+        """Return some rows on the device, and their outcomes on the host."""
+        encoded, outcomes = self.source.take(rows), self.host_outcomes(rows)
         if self.source.is_referenced:
-            _check_unchanged(
-                self.index.digests[rows], _digest(self.device, encoded, labels), labels
-            )
-        return encoded, labels
+            found = _digest(self.device, encoded, outcomes.codes)
+            _check_unchanged(self.index.digests[rows], found, outcomes.labels)
+        return encoded, outcomes
 
     def map_rows(self, tasks: Iterable[RowTask]) -> Iterator[Any]:
         """Like the source's, but make sure that referenced rows are as they were."""
@@ -58,16 +68,14 @@ class RowStore:
 
         def checked(rows: Array, task: Callable[..., Any]) -> RowTask:
             digests = self.index.digests[self.device.to_host(rows)]
-            return rows, partial(
-                _run_checked, task, digests, self.device.to_host(self.labels[rows])
-            )
+            return rows, partial(_run_checked, task, digests, self.host_outcomes(rows))
 
         return self.source.map_rows(checked(*task) for task in tasks)
 
     def check_unchanged(self) -> None:
         if self.source.is_referenced:
             _check_unchanged(
-                self.index.digests, digest_source(self.source, self.labels), self.labels
+                self.index.digests, digest_source(self.source, self.outcomes), self.labels
             )
 
     def has_nan(self) -> bool:
@@ -89,6 +97,9 @@ class RowStore:
 
     def wipe(self, rows: Array, journal: Journal) -> None:
         self.source.wipe(rows, journal)
+        if self.targets is not None:
+            journal.keep(self.targets, places := self.device.to_device(rows))
+            self.targets[places] = 0
         for derived in filter(None, self.derived.values()):
             derived.wipe(self.device.to_device(rows), journal)
         if self.replay is not None and self.replay.chances is not None:
@@ -97,13 +108,14 @@ class RowStore:
     def add(
         self,
         values: Encoded,
-        labels: Array,
+        outcomes: Outcomes,
         digests: Array,
         weights: Array | None,
         ids: Array | None,
         journal: Journal,
     ) -> Array:
         """Put rows into room that the store has, and return their numbers."""
+        labels, targets = outcomes
         span = slice(self.n_used, self.n_used + len(labels))
         rows = np.arange(span.start, span.stop, dtype=np.int32)
         journal.assign(self, "n_used", span.stop)
@@ -111,6 +123,9 @@ class RowStore:
         self.source.put(span, values)
         journal.record(partial(setitem, self.labels, span, -1))
         self.labels[span] = self.device.to_device(labels)
+        if targets is not None:
+            journal.record(partial(setitem, self.targets, span, 0))
+            self.targets[span] = self.device.to_device(targets)
         class_rows = self.class_rows + np.bincount(labels, minlength=len(self.class_rows))
         journal.assign(self, "class_rows", class_rows)
         self.index.add(rows, digests, weights, ids, journal)
@@ -138,30 +153,35 @@ class RowStore:
         """Give each class its number in `new_labels`, which changes the digests too."""
         labels = np.append(new_labels, -1)[self.host_labels()].astype(np.int32)
         self.check_unchanged()
-        columns = digest_source(self.source, labels), self.index.weights, self.index.ids
+        outcomes = self.host_outcomes()._replace(labels=labels)
+        columns = digest_source(self.source, outcomes), self.index.weights, self.index.ids
         index = RowIndex(
             *(None if column is None else column * (labels >= 0) for column in columns)
         )
-        return self._successor(self.source, labels, index, n_classes, None)
+        return self._successor(self.source, outcomes, index, n_classes, None)
 
     def _moved(self, source: RowSource) -> Self:
         more, old = (0, source.shape[0] - len(self.labels)), self.index
         columns = old.digests, old.weights, old.ids
         index = RowIndex(*(None if column is None else np.pad(column, more) for column in columns))
-        labels = np.pad(self.host_labels(), more, constant_values=-1)
-        store = self._successor(source, labels, index, len(self.class_rows), self.replay)
+        labels, targets = self.host_outcomes()
+        outcomes = Outcomes(
+            np.pad(labels, more, constant_values=-1),
+            None if targets is None else np.pad(targets, more),
+        )
+        store = self._successor(source, outcomes, index, len(self.class_rows), self.replay)
         store.expects_rows = True
         return store
 
     def _successor(
         self,
         source: RowSource,
-        labels: Array,
+        outcomes: Outcomes,
         index: RowIndex,
         n_classes: int,
         replay: Replay | None,
     ) -> Self:
-        store = type(self)(source, labels, index, n_classes, replay)
+        store = type(self)(source, outcomes, index, n_classes, replay)
         store.n_used, store.expects_rows = self.n_used, self.expects_rows
         store.derived = {
             name: part
@@ -175,13 +195,13 @@ def _spare_rows(n_rows: int) -> int:
     return n_rows // 16 + 64
 
 
-def digest_source(source: RowSource, labels: Array) -> Array:
+def digest_source(source: RowSource, outcomes: Outcomes) -> Array:
     """Return the digest of every row, on the host."""
-    return np.concatenate([np.zeros(0, np.uint64), *source.map_blocks(_digest, labels)])
+    return np.concatenate([np.zeros(0, np.uint64), *source.map_blocks(_digest, outcomes.codes)])
 
 
-def _digest(device: Device, rows: Encoded, labels: Array) -> Array:
-    return digests_of(device.to_host(hash_rows(device, rows.single)), device.to_host(labels))
+def _digest(device: Device, rows: Encoded, codes: Array) -> Array:
+    return digests_of(device.to_host(hash_rows(device, rows.single)), device.to_host(codes))
 
 
 def _has_nan(device: Device, rows: Encoded) -> bool:
@@ -201,12 +221,12 @@ def _find_leaves(
 def _run_checked(
     task: Callable[..., Any],
     digests: Array,
-    labels: Array,
+    outcomes: Outcomes,
     device: Device,
     rows: Encoded,
     within: Array,
 ) -> Any:
-    _check_unchanged(digests, _digest(device, rows.take(within), labels), labels)
+    _check_unchanged(digests, _digest(device, rows.take(within), outcomes.codes), outcomes.labels)
     return task(device, rows, within)
 
 

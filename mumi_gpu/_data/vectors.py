@@ -4,7 +4,7 @@ import decimal
 import numbers
 import re
 import uuid
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,8 @@ from mumi_gpu.kernels import Array, is_cupy
 
 _NUMBERS = "fiub"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
+ONE_CLASS = np.zeros(1, np.int64)  # the classes of a regression model
+_LARGEST_TARGET = 1e140  # so that sums of squares stay finite
 
 
 def on_host(vector: Any) -> Any:
@@ -36,6 +38,11 @@ def as_labels(y: Any, n_rows: int, name: str = "y") -> Array:
         raise ValueError(f"This call requires {name} to be passed, but the target {name} is None.")
     if not (type(y) is np.ndarray and y.ndim == 1):
         y = np.asarray(on_host(y))
+        if y.ndim == 2 and y.shape[1] > 1:
+            raise ValueError(
+                f"{name} should be a 1d array, got shape {y.shape}: several outputs are not "
+                "supported."
+            )
         y = y if y.ndim == 1 else column_or_1d(y, warn=True)
     if y.shape != (n_rows,):
         raise ValueError(
@@ -73,6 +80,52 @@ def encode_labels(labels: Array, classes: Array, name: str = "y", lenient: bool 
             )
         indices[unknown] = -1
     return indices.astype(np.int32)
+
+
+def as_targets(y: Array, name: str = "y") -> Array:
+    """Return a vector of regression targets as float64."""
+    if y.dtype.kind not in _NUMBERS:
+        kind = pd.api.types.infer_dtype(y)
+        if kind not in (
+            "integer",
+            "floating",
+            "mixed-integer-float",
+            "decimal",
+            "boolean",
+            "empty",
+        ):
+            raise ValueError(f"{name} must hold numbers, got values of the kind {kind!r}.")
+        y = np.where(pd.isna(y), np.nan, y)
+    targets = y.astype(np.float64) + 0.0  # one zero, not two
+    if not (fine := np.abs(targets) <= _LARGEST_TARGET).all():
+        raise ValueError(
+            f"{name} contains NaN, infinity or a value beyond {_LARGEST_TARGET:g}: "
+            f"{targets[fine.argmin()]} at position {fine.argmin()}."
+        )
+    return targets
+
+
+class Outcomes(NamedTuple):
+    """What rows are to predict. With `targets`, for regression, every label is 0."""
+
+    labels: Array
+    targets: Array | None = None
+
+    @property
+    def codes(self) -> Array:
+        """Integers that, with its values, tell a row from others."""
+        return self.labels if self.targets is None else self.targets.view(np.int64)
+
+    def take(self, rows: Any) -> "Outcomes":
+        return Outcomes(self.labels[rows], None if self.targets is None else self.targets[rows])
+
+
+def encode_outcomes(
+    y: Array, classes: Array, regression: bool, name: str = "y", lenient: bool = False
+) -> Outcomes:
+    if regression:
+        return Outcomes(np.zeros(len(y), np.int32), as_targets(y, name))
+    return Outcomes(encode_labels(y, classes, name, lenient))
 
 
 def narrowed(classes: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -21,6 +21,8 @@ Result = TypeVar("Result")
 
 
 class FittedForest(BaseEstimator):
+    _regression: ClassVar[bool] = False
+
     class_weight: Any
     device: str
     method: str
@@ -46,7 +48,8 @@ class FittedForest(BaseEstimator):
         if isinstance(model, _ModelOf):  # from copy.copy; two locks must not guard one model
             model = model.__deepcopy__({})
         elif model is not None and not isinstance(model, Model):
-            header, arrays, classes = (*model, self.classes_)[:3]  # format 1 has only two
+            header, arrays = model[:2]
+            classes = model[2] if len(model) > 2 else self.classes_  # as in format 1
             on_cpu = self.device == "cpu" or gpu_problem() is not None
             device = select_device("cpu" if on_cpu else "gpu", self.n_jobs)
             model = state.restore(header | {"trainer": self.trainer_}, arrays, classes, device)
@@ -57,7 +60,8 @@ class FittedForest(BaseEstimator):
         self.__dict__.pop("feature_names_in_", None)
         if feature_names is not None:
             self.feature_names_in_ = np.array(feature_names, object)
-        self.classes_, self.n_classes_ = model.classes, len(model.classes)
+        if not self._regression:
+            self.classes_, self.n_classes_ = model.classes, len(model.classes)
         self.n_features_in_, self.trainer_ = model.forest.n_features, trainer
         self._model, self._lock = model, ReadWriteLock()
         return self
@@ -87,6 +91,8 @@ class FittedForest(BaseEstimator):
         if device.n_jobs is not self.n_jobs:
             check("n_jobs", self.n_jobs)
             device.n_jobs = self.n_jobs
+        if self._regression:
+            return True
         if self.voting not in ("hard", "soft"):
             check("voting", self.voting)
         return self.voting == "soft"

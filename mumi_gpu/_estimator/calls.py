@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.utils import check_random_state
 
 from mumi_gpu._data.tables import is_dask
-from mumi_gpu._data.vectors import encode_labels
+from mumi_gpu._data.vectors import encode_outcomes
 from mumi_gpu._estimator import fitting, prediction, requests, supplied
 from mumi_gpu._estimator.base import FittedForest
 from mumi_gpu._estimator.exact_fitting import train_exact_model
@@ -51,7 +51,7 @@ class MUMIForest(FittedForest):
             raise ValueError("max_samples cannot be set when bootstrap=False.")
         device, settings = select_device(self.device, self.n_jobs), self._forest_settings()
         if self.method == "exact":
-            training = fitting.read_training(device, X, y, sample_weight, ids)
+            training = fitting.read_training(device, self._regression, X, y, sample_weight, ids)
             with device.active():
                 model = train_exact_model(
                     settings, training, self._exact_seed(), bool(self.verbose)
@@ -59,7 +59,7 @@ class MUMIForest(FittedForest):
             return self._set_fitted(model, "mumi", training.feature_names)
         run = {"n_jobs": self.n_jobs, "random_state": self.random_state, "verbose": self.verbose}
         source, model = fitting.train_model(
-            settings, run, device, self._draw_seed, X, y, sample_weight, ids
+            settings, run, device, self._regression, self._draw_seed, X, y, sample_weight, ids
         )
         return self._set_fitted(model, source.library, source.feature_names)
 
@@ -80,9 +80,9 @@ class MUMIForest(FittedForest):
                 rows = supplied.read_supplied(
                     device, X, table, y, self._model.forest.double, sample_weight, ids
                 )
-                labels = encode_labels(rows.y, self.classes_)
+                outcomes = encode_outcomes(rows.y, self._model.classes, self._regression)
                 attached = with_trainer(
-                    supplied.with_remaining_rows(self._model, rows, labels, None)
+                    supplied.with_remaining_rows(self._model, rows, outcomes, None)
                 )
             self._model = attached
         return self
@@ -177,7 +177,7 @@ class MUMIForest(FittedForest):
         return self._read(prediction.feature_importances)
 
     def to_sklearn(self) -> Any:
-        """Return a ``RandomForestClassifier`` that predicts as this model now does."""
+        """Return a scikit-learn random forest that predicts as this model now does."""
         soft, names = self._apply_settings(), getattr(self, "feature_names_in_", None)
         return self._read(
             lambda m: export.to_sklearn(
@@ -186,9 +186,11 @@ class MUMIForest(FittedForest):
         )
 
     def to_treelite(self) -> Any:
-        """Return a ``treelite.Model`` with the same probabilities, ordered as `classes_`."""
+        """Return a ``treelite.Model`` with the same numbers, or probabilities as in `classes_`."""
         soft = self._apply_settings()
-        return self._read(lambda model: export.to_treelite(model.forest, soft))
+        return self._read(
+            lambda model: export.to_treelite(model.forest, soft, self.trainer_ == "mumi")
+        )
 
     def save(self, path: str | os.PathLike[str], *, with_rows: bool = False) -> None:
         """Write the model to one file. A failure leaves an existing file whole.
@@ -214,7 +216,9 @@ class MUMIForest(FittedForest):
             check_settings(cls(**params), params)
             return select_device(device, params["n_jobs"])
 
-        params, model, trainer, names = storage.load_model(Path(path), choose_device)
+        params, model, trainer, names = storage.load_model(
+            Path(path), cls._regression, choose_device
+        )
         return cls(**params).set_params(device=device)._set_fitted(model, trainer, names)
 
     def __sklearn_tags__(self) -> Any:
@@ -232,17 +236,22 @@ class MUMIForest(FittedForest):
         if (X is None) != (y is None) or (X is None and not (sample_weight is ids is None)):
             raise ValueError("Pass both X and y, or none of X, y, sample_weight and ids.")
         chosen = select_device(self.device, self.n_jobs)
-        source = read_forest(forest, chosen)
-        settings = self.set_params(**source.settings)._forest_settings()
+        source = read_forest(forest, chosen, self._regression)
+        settings = self._take_settings(source.settings)._forest_settings()
         adopted = fitting.adopt_model(
             source, settings, chosen, self._draw_seed(), X, y, sample_weight, ids
         )
         if not source.tells_sampling:
-            self.set_params(**adopted.tree_params.sampling.as_settings(adopted.classes))
+            self._take_settings(adopted.tree_params.sampling.as_settings(adopted.classes))
         return self._set_fitted(adopted, source.library, source.feature_names)
 
+    def _take_settings(self, settings: dict[str, Any]) -> Self:
+        return self.set_params(
+            **{name: value for name, value in settings.items() if hasattr(self, name)}
+        )
+
     def _forest_settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in FOREST_SETTINGS}
+        return {name: getattr(self, name, None) for name in FOREST_SETTINGS}
 
     def _draw_seed(self) -> int:
         return int(check_random_state(self.random_state).randint(2**62, dtype=np.int64))

@@ -15,8 +15,11 @@ from sklearn.utils.validation import check_is_fitted
 from mumi_gpu._data.tables import is_dask
 from mumi_gpu._data.vectors import as_ids, as_labels, as_weights
 from mumi_gpu._estimator.calibrated import MUMICalibratedClassifierCV, forests_in
+from mumi_gpu._estimator.calls import MUMIForest
 from mumi_gpu._estimator.classifier import MUMIForestClassifier
 from mumi_gpu._estimator.picking import by_value
+from mumi_gpu._estimator.regressor import MUMIForestRegressor
+from mumi_gpu._io.readers import is_regression_forest
 
 
 class _Rows(NamedTuple):
@@ -47,7 +50,7 @@ def adopt(
     Parameters
     ----------
     estimator : object
-        A forest that :meth:`MUMIForestClassifier.from_forest` takes, or a ``Pipeline``, search or
+        A forest that either estimator's ``from_forest`` takes, or a ``Pipeline``, search or
         ``CalibratedClassifierCV`` around one, nested in any way. A model of ours in it, as after
         unpickling, is given its remaining rows.
     X, y
@@ -61,7 +64,7 @@ def adopt(
 
     Returns
     -------
-    The copy. Call ``unlearn(ids=...)`` on the :class:`MUMIForestClassifier` in the forest's place,
+    The copy. Call ``unlearn(ids=...)`` on our estimator in the forest's place,
     such as ``pipeline[-1]``, or on the calibrated classifier, which has one for all its forests.
     """
     if not is_dask(X):
@@ -107,9 +110,10 @@ class _Adoption:
         else:
             self.replacements[id(estimator)] = self._adopted(estimator, rows, uses)
 
-    def _adopted(self, forest: Any, rows: _Rows, uses: Any) -> MUMIForestClassifier:
-        if not isinstance(forest, MUMIForestClassifier):
-            return MUMIForestClassifier.from_forest(
+    def _adopted(self, forest: Any, rows: _Rows, uses: Any) -> MUMIForest:
+        if not isinstance(forest, MUMIForest):
+            kind = MUMIForestRegressor if is_regression_forest(forest) else MUMIForestClassifier
+            return kind.from_forest(
                 forest,
                 rows.X,
                 rows.y,

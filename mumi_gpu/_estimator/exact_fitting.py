@@ -17,6 +17,7 @@ from mumi_gpu._training.params import (
     class_weights,
     count_features,
     count_rows,
+    uses_entropy,
 )
 from mumi_gpu.kernels import Array
 from mumi_gpu.kernels.grow import SplitRule
@@ -63,9 +64,9 @@ def _class_weights(settings: dict[str, Any], classes: Array, class_rows: Array) 
 def train_exact_model(
     settings: dict[str, Any], training: Training, seed: int, progress: bool
 ) -> Model:
-    _check_settings(settings, len(training.labels))
+    _check_settings(settings, len(training.supplied.y))
     classes = training.classes
-    store = training.supplied.stored(training.labels, len(classes), exact=True)
+    store = training.supplied.stored(training.outcomes, len(classes), exact=True)
     n_classes, max_leaves = len(classes), int(settings["max_leaf_nodes"] or 0)
     sampling = Sampling(
         bootstrap=bool(settings["bootstrap"]),
@@ -83,7 +84,7 @@ def train_exact_model(
         min_split=int(min(settings["min_samples_split"], NO_DEPTH_LIMIT)),
         min_leaf=int(min(settings["min_samples_leaf"], NO_DEPTH_LIMIT)),
         min_gain=0.0,
-        entropy=settings["criterion"] != "gini",
+        entropy=uses_entropy(settings),
         random_splits=False,
         most_sorted=MOST_SORTED,
     )

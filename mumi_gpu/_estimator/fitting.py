@@ -10,7 +10,13 @@ from sklearn.utils.multiclass import check_classification_targets
 from mumi_gpu._data.row_index import MaskedRows
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.tables import feature_names_of, is_dask
-from mumi_gpu._data.vectors import class_means, encode_labels, relative_weights
+from mumi_gpu._data.vectors import (
+    ONE_CLASS,
+    Outcomes,
+    class_means,
+    encode_outcomes,
+    relative_weights,
+)
 from mumi_gpu._estimator.supplied import Supplied, example_of, read_supplied
 from mumi_gpu._forest.forest import Forest, check_limits
 from mumi_gpu._forest.trees import Trees
@@ -21,6 +27,8 @@ from mumi_gpu._methods import new_states
 from mumi_gpu._model import Model
 from mumi_gpu._training import trainers, verification
 from mumi_gpu._training.params import TreeParams
+from mumi_gpu._training.scaling import Scaling
+from mumi_gpu._training.target_check import find_target_mismatch
 from mumi_gpu.kernels import Array, Device
 
 
@@ -31,10 +39,12 @@ class Training(NamedTuple):
     feature_names: Array | None
     supplied: Supplied
     classes: Array
-    labels: Array
+    outcomes: Outcomes
 
 
-def read_training(device: Device, X: Any, y: Any, sample_weight: Any, ids: Any) -> Training:
+def read_training(
+    device: Device, regression: bool, X: Any, y: Any, sample_weight: Any, ids: Any
+) -> Training:
     table = example_of(X)
     if not is_dask(X) and 0 in table.shape:
         raise ValueError(
@@ -45,16 +55,20 @@ def read_training(device: Device, X: Any, y: Any, sample_weight: Any, ids: Any) 
     check_limits(table.shape[1], 1)
     with device.active():
         supplied = read_supplied(device, X, table, y, False, sample_weight, ids)
-    check_classification_targets(supplied.y)
-    classes = np.unique(supplied.y)
+    if not regression:
+        check_classification_targets(supplied.y)
+    classes = ONE_CLASS if regression else np.unique(supplied.y)
     check_limits(table.shape[1], len(classes))
-    return Training(table, names, supplied, classes, encode_labels(supplied.y, classes))
+    return Training(
+        table, names, supplied, classes, encode_outcomes(supplied.y, classes, regression)
+    )
 
 
 def train_model(
     settings: dict[str, Any],
     run: dict[str, Any],
     device: Device,
+    regression: bool,
     seed: Callable[[], int],
     X: Any,
     y: Any,
@@ -68,15 +82,24 @@ def train_model(
         distributed.require_cuml(device)
         if sample_weight is not None:
             raise ValueError("cuML's multi-GPU forest does not take sample_weight.")
-    table, names, supplied, classes, labels = read_training(device, X, y, sample_weight, ids)
+    table, names, supplied, classes, outcomes = read_training(
+        device, regression, X, y, sample_weight, ids
+    )
+    scaled, own = outcomes, settings
+    if regression:
+        scaling = Scaling.of_targets(outcomes.targets)
+        targets, own = scaling.for_trainer(outcomes.targets, settings)
+        scaled = outcomes._replace(targets=targets)
     # cuML cannot be imported while our allocator is in use.
     if is_dask(X):
-        trained = distributed.train(settings, supplied.source, labels, classes, run["random_state"])
+        trained = distributed.train(own, supplied.source, scaled, classes, run["random_state"])
     else:
-        trained = trainers.train(settings, table, labels, classes, supplied.weights, device, run)
-    source = replace(read_forest(trained, device), classes=classes, feature_names=names)
+        trained = trainers.train(own, table, scaled, classes, supplied.weights, device, run)
+    source = replace(read_forest(trained, device, regression), classes=classes, feature_names=names)
+    if regression:
+        source.trees = [scaling.restored(tree) for tree in source.trees]
     with device.active():
-        store = supplied.stored(labels, len(classes))
+        store = supplied.stored(outcomes, len(classes))
         forest, params = (
             _build_forest(source, device),
             _params_for(source, settings, store, supplied),
@@ -123,8 +146,11 @@ def adopt_model(
             raise ValueError(f"X has {n_rows:,} rows, but the forest was trained on {trained_on}.")
         _name_classes(source, supplied.y)
         forest = _build_forest(source, device)
-        store = supplied.stored(encode_labels(supplied.y, source.classes), forest.n_classes)
+        outcomes = encode_outcomes(supplied.y, source.classes, source.regression)
+        store = supplied.stored(outcomes, forest.n_classes)
         params = _verified_params(source, settings, forest, store, supplied)
+        if cause := find_target_mismatch(forest, store, params.sampling):
+            raise ValueError(f"X and y cannot be the forest's training rows: {cause}.")
     return _assemble(source, forest, params, store, seed)
 
 

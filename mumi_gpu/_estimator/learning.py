@@ -38,7 +38,10 @@ def learning(estimator: FittedForest, X: Any, y: Any, ids: Any, sample_weight: A
             all_zero=True,
         )
         digests = _id_digests(model, ids, n_rows)
-        old, known = model, classes.joined(model.classes, labels)
+        old, known = (
+            model,
+            model.classes if model.forest.regression else classes.joined(model.classes, labels),
+        )
         request = picking.by_value(model._replace(classes=known), table, labels, "raise")
         if known is not model.classes:
             check_limits(model.forest.n_features, len(known))
@@ -47,7 +50,7 @@ def learning(estimator: FittedForest, X: Any, y: Any, ids: Any, sample_weight: A
         store, sampling = model.rows.with_room_for(n_rows), model.tree_params.sampling
         weights = _own_weights(sampling, request.host_labels, weights)
         numbers = store.add(
-            request.rows, request.host_labels, request.digests, weights, digests, journal
+            request.rows, request.outcomes, request.digests, weights, digests, journal
         )
         sampling = sampling._replace(class_rows=sampling.class_rows + request.class_rows)
         model = model._replace(

@@ -7,7 +7,7 @@ import pandas as pd
 
 from mumi_gpu._data.row_index import RowIndex, digests_of
 from mumi_gpu._data.tables import Encoded, encode, is_dask, is_on_gpu, library_of, refuse_overflow
-from mumi_gpu._data.vectors import as_ids, as_labels, digest_ids, encode_labels
+from mumi_gpu._data.vectors import Outcomes, as_ids, as_labels, digest_ids, encode_outcomes
 from mumi_gpu._estimator.base import FittedForest
 from mumi_gpu._methods.base import CannotForgetError, Request
 from mumi_gpu._model import Model
@@ -54,21 +54,19 @@ def by_value(model: Model, table: Any, y: Any, errors: str) -> Request:
         refuse_overflow(device, table)
     # A request that is sent again may name a class that went with its rows.
     lenient = errors == "ignore" and (model.n_removed > 0 or model.tree_params.is_exact)
-    labels = encode_labels(as_labels(y, n_rows), model.classes, lenient=lenient)
-    digests = digests_of(hashes, labels)
-    return _request(model, rows, labels, digests, model.row_index.find(digests))
+    outcomes = encode_outcomes(
+        as_labels(y, n_rows), model.classes, model.forest.regression, lenient=lenient
+    )
+    digests = digests_of(hashes, outcomes.codes)
+    return _request(model, rows, outcomes, digests, model.row_index.find(digests))
 
 
 def by_id(model: Model, ids: Any, errors: str) -> tuple[Request, int]:
     """Return a request for every row with these ids, and the number of ids that have none."""
     digests = digest_ids(as_ids(ids))
     numbers, unknown = find_ids(model, digests)
-    n_unknown, store = count_unknown_ids(digests, unknown, errors), model.store
-    assert store is not None
-    rows, labels = store.take(numbers)
-    return _request(
-        model, rows, store.device.to_host(labels), store.index.digests[numbers], numbers
-    ), n_unknown
+    n_unknown, store = count_unknown_ids(digests, unknown, errors), model.rows
+    return _request(model, *store.take(numbers), store.index.digests[numbers], numbers), n_unknown
 
 
 def find_ids(model: Model, digests: Array) -> tuple[Array, Array]:
@@ -93,8 +91,10 @@ def count_unknown_ids(digests: Array, unknown: Array, errors: str) -> int:
     return len(set(digests[unknown].tolist()))
 
 
-def _request(model: Model, rows: Encoded, labels: Array, digests: Array, numbers: Array) -> Request:
-    weights = model.row_index.weights
+def _request(
+    model: Model, rows: Encoded, outcomes: Outcomes, digests: Array, numbers: Array
+) -> Request:
+    weights, (labels, targets) = model.row_index.weights, outcomes
     return Request(
         rows,
         model.forest.device.to_device(labels),
@@ -103,6 +103,7 @@ def _request(model: Model, rows: Encoded, labels: Array, digests: Array, numbers
         numbers,
         None if weights is None else weights[numbers],
         np.bincount(labels + 1, minlength=len(model.classes) + 1)[1:],
+        targets,
     )
 
 
@@ -112,7 +113,7 @@ def select(model: Model, request: Request, positions: Array) -> Request:
         request.digests[positions],
     )
     return _request(
-        model, rows, request.host_labels[positions], digests, model.row_index.find(digests)
+        model, rows, request.outcomes.take(positions), digests, model.row_index.find(digests)
     )
 
 

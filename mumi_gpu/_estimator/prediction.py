@@ -36,6 +36,10 @@ def predict_shares(table: Any, soft: bool, model: Model) -> Array:
     )
 
 
+def predict_means(table: Any, soft: bool, model: Model) -> Array:
+    return predict_shares(table, soft, model)[:, 0]
+
+
 def find_leaves(table: Any, soft: bool, model: Model) -> Array:
     forest = model.forest
     numbers = forest.level_order_numbers

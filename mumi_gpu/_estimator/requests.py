@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from mumi_gpu._data.vectors import as_pair, encode_labels, narrowed
+from mumi_gpu._data.vectors import as_pair, encode_outcomes, narrowed
 from mumi_gpu._estimator import commit, picking, supplied
 from mumi_gpu._estimator.base import FittedForest
 from mumi_gpu._estimator.classes import with_classes
@@ -196,8 +196,8 @@ def _with_retained(estimator: FittedForest, model: Model, retained: Any, request
     (X, y), forest = as_pair(retained, "retained"), model.forest
     table = estimator._table(supplied.example_of(X, "retained"), "retained")
     rows = supplied.read_supplied(forest.device, X, table, y, forest.double, hold=False)
-    labels = encode_labels(rows.y, model.classes, "retained y")
-    return supplied.with_remaining_rows(model, rows, labels, request)
+    outcomes = encode_outcomes(rows.y, model.classes, forest.regression, "retained y")
+    return supplied.with_remaining_rows(model, rows, outcomes, request)
 
 
 def itself(receipt: Receipt) -> Receipt:

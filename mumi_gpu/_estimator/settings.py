@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mumi_gpu._methods import METHODS
+from mumi_gpu._methods import METHODS, REMOVING_METHODS
 
 MAX_TREES = 100_000
 Rule = tuple[str, Callable[[Any], bool]]
@@ -74,12 +74,22 @@ RULES: dict[str, Rule] = {
 }
 
 
-def check(name: str, value: Any) -> None:
-    expected, test = RULES[name]
+_FOR_REGRESSION: dict[str, Rule] = {
+    "criterion": _one_of("squared_error"),
+    "method": (
+        "'auto', 'exact' or 'regrow' ('local' and 'global' are defined on class votes)",
+        _one_of("auto", *REMOVING_METHODS)[1],
+    ),
+}
+
+
+def check(name: str, value: Any, regression: bool = False) -> None:
+    expected, test = (regression and _FOR_REGRESSION.get(name)) or RULES[name]
     if not test(value):
         raise ValueError(f"The {name!r} parameter must be {expected}, got {value!r}.")
 
 
 def check_settings(estimator: Any, names: Iterable[str]) -> None:
     for name in names:
-        check(name, getattr(estimator, name))
+        if hasattr(estimator, name):  # the regressor has fewer
+            check(name, getattr(estimator, name), estimator._regression)

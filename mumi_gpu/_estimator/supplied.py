@@ -10,6 +10,7 @@ from mumi_gpu._data.sources import RowSource, open_table
 from mumi_gpu._data.store import RowStore, digest_source
 from mumi_gpu._data.tables import as_table, is_dask
 from mumi_gpu._data.vectors import (
+    Outcomes,
     as_ids,
     as_labels,
     as_weights,
@@ -19,6 +20,7 @@ from mumi_gpu._data.vectors import (
 )
 from mumi_gpu._methods.base import CannotForgetError, Request
 from mumi_gpu._model import Model
+from mumi_gpu._training.target_check import find_target_mismatch
 from mumi_gpu._training.verification import find_mismatch, may_misroute
 from mumi_gpu.kernels import Array, Device
 
@@ -37,15 +39,15 @@ class Supplied(NamedTuple):
     ids: Array | None  # digests
     name: str
 
-    def stored(self, labels: Array, n_classes: int, exact: bool = False) -> RowStore:
+    def stored(self, outcomes: Outcomes, n_classes: int, exact: bool = False) -> RowStore:
         """An `exact` model keeps weights as they are, since a mean depends on all rows."""
         if exact and self.weights is not None:
             with np.errstate(over="ignore"):
                 weights = np.abs(self.weights).astype(np.float32)  # one zero, not two
         else:
-            weights = relative_weights(self.weights, labels)
-        index = RowIndex(digest_source(self.source, labels), weights, self.ids)
-        return RowStore(self.source, labels, index, n_classes)
+            weights = relative_weights(self.weights, outcomes.labels)
+        index = RowIndex(digest_source(self.source, outcomes), weights, self.ids)
+        return RowStore(self.source, outcomes, index, n_classes)
 
 
 def example_of(X: Any, name: str = "X") -> Any:
@@ -81,13 +83,13 @@ def read_supplied(
 
 
 def with_remaining_rows(
-    model: Model, supplied: Supplied, labels: Array, request: Request | None
+    model: Model, supplied: Supplied, outcomes: Outcomes, request: Request | None
 ) -> Model:
     """Return the model with these rows, if they are all that remain after `request`."""
-    if not len(labels):
+    if not len(labels := outcomes.labels):
         raise ValueError(f"{supplied.name} is empty; a forest needs at least one row.")
     params = model.tree_params
-    store = supplied.stored(labels, len(model.classes), params.is_exact)
+    store = supplied.stored(outcomes, len(model.classes), params.is_exact)
     if isinstance(model.row_index, RowIndex):
         _match_digests(model.row_index, store, supplied, request, params.is_exact)
     else:
@@ -199,7 +201,8 @@ def _match_trees(
         more,
         inexact=may_misroute(store),
     )
-    if cause is not None:
+    more = None if request is None else (request.rows, request.targets)
+    if cause := cause or find_target_mismatch(model.forest, store, sampling, more):
         raise ValueError(f"{name} cannot be the forest's remaining training rows: {cause}.")
     return model._replace(tree_params=params._replace(sampling=sampling, n_rows=0))
 

@@ -69,7 +69,7 @@ def replace_subtrees(
         slots = device.to_device(tops.astype(np.int32))
     journal.record(partial(edit.blank_pairs, device, forest.slots, pairs))
     forest.write(subtrees, slots, pairs, left_sizes)
-    if (sizes == 1).any():
+    if not forest.regression and (sizes == 1).any():
         merge_siblings(forest, slots.copy()[None], journal)
     return forest
 

@@ -51,7 +51,9 @@ class Forest:
         xp, n_classes = device.xp, trees.counts.shape[1]
         check_limits(n_features, n_classes)
         slots = Slots(
-            xp.zeros((0, 2), np.uint32), xp.zeros((0, n_classes), np.float32), xp.zeros(0, np.int32)
+            xp.zeros((0, 2), np.uint32),
+            xp.zeros((0, n_classes), trees.counts.dtype),
+            xp.zeros(0, np.int32),
         )
         double, offsets = trees.threshold.dtype == np.float64, np.zeros_like(trees.offsets)
         cursors = xp.zeros(n_original, np.int64)
@@ -66,7 +68,12 @@ class Forest:
 
     @property
     def n_classes(self) -> int:
-        return int(self.counts.shape[1])
+        """For all that is about draws and weights, a regression forest has one class."""
+        return 1 if self.regression else int(self.counts.shape[1])
+
+    @property
+    def regression(self) -> bool:
+        return bool(self.counts.itemsize == 8)
 
     @cached_property
     def most_leaves(self) -> int:
@@ -106,7 +113,9 @@ class Forest:
         to_left, feature, missing_right, keys = node_format.unpack(nodes, self.shift)
         left = np.where(to_left, np.arange(len(nodes)) + to_left, -1)
         threshold = decode(keys.astype(np.uint64 if self.double else np.uint32))
-        plain, order = Trees.from_links(left, left + 1, feature, missing_right, threshold, counts)
+        plain, order = Trees.from_links(
+            left, left + 1, feature, missing_right, threshold, counts, self.regression
+        )
         return plain, start + order
 
     def read_all(self) -> list[Trees]:
@@ -155,7 +164,7 @@ class Forest:
             )
         slots = Slots(
             xp.zeros((n_slots, 2), old.slots.nodes.dtype),
-            xp.zeros((n_slots, self.n_classes), np.float32),
+            xp.zeros((n_slots, self.counts.shape[1]), self.counts.dtype),
             xp.zeros(n_slots // 2, np.int32),
         )
         new = replace(self, slots=slots, offsets=offsets_of(sizes, np))

@@ -21,7 +21,13 @@ class Trees(NamedTuple):
     feature: Array
     missing_right: Array
     threshold: Array
-    counts: Array  # (n_nodes, n_classes) the weight of each class's draws in a leaf
+    # (n_nodes, n_classes) in float32: the weight of each class's draws in a leaf. For regression
+    # (n_nodes, 2) in float64: the weight of its draws, and their mean target.
+    counts: Array
+
+    @property
+    def regression(self) -> bool:
+        return bool(self.counts.dtype == np.float64)
 
     @classmethod
     def from_links(
@@ -32,6 +38,7 @@ class Trees(NamedTuple):
         missing_right: Array,
         threshold: Array,
         counts: Array,
+        regression: bool = False,
     ) -> tuple[Self, Array]:
         """Renumber one tree level by level, and also return each node's old index.
 
@@ -47,15 +54,20 @@ class Trees(NamedTuple):
             feature[order].astype(np.int32) * is_split,
             (missing_right[order] != 0) & is_split,
             np.where(is_split, threshold[order], 0),
-            np.take(counts, order, axis=0).astype(np.float32, copy=False),
+            np.take(counts, order, axis=0).astype(
+                np.float64 if regression else np.float32, copy=False
+            ),
         )
         tree.counts[np.flatnonzero(is_split)] = 0
         return tree, order
 
     @classmethod
-    def stumps(cls, n_trees: int, n_classes: int) -> Self:
+    def stumps(cls, n_trees: int, n_classes: int, regression: bool) -> Self:
         """Return trees of one empty leaf."""
-        zeros, counts = np.zeros(n_trees, np.int32), np.zeros((n_trees, n_classes), np.float32)
+        zeros, counts = (
+            np.zeros(n_trees, np.int32),
+            np.zeros((n_trees, 2)) if regression else np.zeros((n_trees, n_classes), np.float32),
+        )
         return cls(
             np.arange(n_trees + 1), zeros, zeros, zeros > 0, zeros.astype(np.float32), counts
         )
@@ -75,11 +87,29 @@ class Trees(NamedTuple):
             )
 
     def with_classes(self, kept: Array | slice) -> Self:
-        return self._replace(counts=np.ascontiguousarray(self.counts[:, kept]))
+        return (
+            self
+            if self.regression
+            else self._replace(counts=np.ascontiguousarray(self.counts[:, kept]))
+        )
+
+    def as_classes(self) -> Self:
+        """For all that is about draws and weights, a regression tree has one class."""
+        return (
+            self._replace(counts=self.counts[:, :1].astype(np.float32)) if self.regression else self
+        )
+
+    def sum_upwards(self, values: Array) -> Array:
+        """Add to each node's row of values all those under it, in one level-ordered tree."""
+        return _sum_upwards(self.left, values.astype(np.float64))
 
     def subtree_counts(self) -> Array:
-        """Return the class counts under every node of one level-ordered tree."""
-        return _sum_upwards(self.left, self.counts.astype(np.float64))
+        """Return what every node of one level-ordered tree would hold as a leaf."""
+        if not self.regression:
+            return self.sum_upwards(self.counts)
+        (weights, means), centre = self.counts.T, np.median(self.counts[self.left == 0, 1])
+        totals, errors = self.sum_upwards(np.c_[weights, weights * (means - centre)]).T
+        return np.c_[totals, np.where(self.left, centre + errors / totals, means)]
 
     def depth(self) -> int:
         """Return the depth of one level-ordered tree."""
@@ -99,6 +129,9 @@ def impurity(counts: Array, entropy: bool) -> Array:
 def split_gains(tree: Trees, entropy: bool) -> Array:
     """Return the weighted impurity that each split of one level-ordered tree removes."""
     counts = tree.subtree_counts()
+    if tree.regression:
+        (n_left, left), (n_right, right) = counts[1::2].T, counts[2::2].T
+        return (left - right) ** 2 * (n_left * n_right / (n_left + n_right))
     weighted = impurity(counts, entropy) * counts.sum(axis=1)
     return weighted[tree.left > 0] - weighted[1::2] - weighted[2::2]
 
@@ -114,13 +147,15 @@ def pruned(tree: Trees, n_leaves: int, entropy: bool) -> Trees:
         for child in (left[node], left[node] + 1):
             if tree.left[child]:
                 heapq.heappush(waiting, (-gains[child], child))
-    return Trees.from_links(left, left + 1, *tree[2:5], tree.subtree_counts())[0]
+    return Trees.from_links(left, left + 1, *tree[2:5], tree.subtree_counts(), tree.regression)[0]
 
 
 def weakest_split(trees: Sequence[Trees], entropy: bool) -> float:
     """Return the ``min_impurity_decrease`` that a typical one of these trees just meets."""
     gains = [
-        split_gains(tree, entropy).min() / tree.counts.sum() for tree in trees if len(tree.left) > 1
+        split_gains(tree, entropy).min() / tree.as_classes().counts.sum()
+        for tree in trees
+        if len(tree.left) > 1
     ]
     return max(0.0, float(np.median(gains))) if gains else 0.0
 
@@ -151,5 +186,5 @@ def _sum_upwards(left: Array, counts: Array) -> Array:
     for node in range(len(left) - 1, -1, -1):
         if left[node]:
             for label in range(counts.shape[1]):
-                counts[node, label] = counts[left[node], label] + counts[left[node] + 1, label]
+                counts[node, label] += counts[left[node], label] + counts[left[node] + 1, label]
     return counts

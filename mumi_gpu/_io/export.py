@@ -1,5 +1,6 @@
 """Write a forest out for other libraries."""
 
+import copy
 import warnings
 from fractions import Fraction
 from typing import Any
@@ -7,15 +8,17 @@ from typing import Any
 import numpy as np
 
 from mumi_gpu._forest.forest import Forest
-from mumi_gpu._forest.trees import Trees, impurity
+from mumi_gpu._forest.trees import Trees, impurity, split_gains
 from mumi_gpu.kernels.cpu.common import Array
 
 _MOST_COPIES = 20
 
 
 def _ballots(tree: Trees, soft: bool) -> tuple[Array, Array]:
-    """Return each node's class counts and its vote, as fractions of 1."""
+    """Return each node's class counts and its vote as fractions, or its weight and its mean."""
     counts = tree.subtree_counts()
+    if tree.regression:
+        return counts[:, :1], counts[:, 1:]
     if soft:
         return counts, counts / counts.sum(axis=1, keepdims=True)
     return counts, (counts.argmax(axis=1)[:, None] == np.arange(counts.shape[1])).astype(np.float64)
@@ -35,25 +38,40 @@ def _equal_votes(forest: Forest) -> tuple[list[int], Array]:
     return [1] * len(ratios), forest.weights / forest.weights.mean()
 
 
-def to_treelite(forest: Forest, soft: bool) -> Any:
+def _widened(thresholds: Array) -> Array:
+    """Return the largest float64 that rounds to each float32, so that all input goes our way."""
+    with np.errstate(over="ignore"):
+        middles = (thresholds.astype(np.float64) + np.nextafter(thresholds, np.inf)) / 2
+        return np.where(
+            middles.astype(np.float32) > thresholds, np.nextafter(middles, -np.inf), middles
+        )
+
+
+def to_treelite(forest: Forest, soft: bool, on_values: bool) -> Any:
+    """If thresholds lie `on_values` of training rows, float32 ones would misroute float64 input."""
     from treelite.model_builder import Metadata, ModelBuilder, PostProcessorFunc, TreeAnnotation
 
     copies, scales = _equal_votes(forest)
-    n_trees, n_classes = sum(copies), max(2, forest.n_classes)
-    real = np.dtype(np.float64 if forest.double else np.float32)
+    n_trees, n_classes = sum(copies), 1 if forest.regression else max(2, forest.n_classes)
+    real = np.dtype(np.float64 if forest.double or forest.regression or on_values else np.float32)
+    task, link = (
+        ("kRegressor", "identity") if forest.regression else ("kMultiClf", "identity_multiclass")
+    )
     builder = ModelBuilder(
         threshold_type=real.name,
         leaf_output_type=real.name,
-        metadata=Metadata(forest.n_features, "kMultiClf", True, 1, [n_classes], (1, n_classes)),
-        tree_annotation=TreeAnnotation(n_trees, [0] * n_trees, [-1] * n_trees),
-        postprocessor=PostProcessorFunc("identity_multiclass"),
+        metadata=Metadata(forest.n_features, task, True, 1, [n_classes], (1, n_classes)),
+        tree_annotation=TreeAnnotation(
+            n_trees, [0] * n_trees, [0 if forest.regression else -1] * n_trees
+        ),
+        postprocessor=PostProcessorFunc(link),
         base_scores=[0.0] * n_classes,
     )
     # The builder takes microseconds a node, so it makes stumps, whose arrays are then replaced.
     for _ in range(n_trees):
         builder.start_tree()
         builder.start_node(0)
-        builder.leaf([0.0] * n_classes)
+        builder.leaf(0.0 if forest.regression else [0.0] * n_classes)
         builder.end_node()
         builder.end_tree()
     model = builder.commit()
@@ -71,7 +89,10 @@ def to_treelite(forest: Forest, soft: bool) -> Any:
             "cright": (np.where(is_split, tree.left + 1, -1), np.int32),
             "split_index": (np.where(is_split, tree.feature, -1), np.int32),
             "default_left": (is_split & ~tree.missing_right, np.uint8),
-            "threshold": (tree.threshold, real),
+            "threshold": (
+                tree.threshold if tree.threshold.dtype == real else _widened(tree.threshold),
+                real,
+            ),
             "cmp": (3 * is_split, np.int8),  # <=
             "leaf_value": (np.zeros(n_nodes), real),
             "leaf_vector": (votes.ravel(), real),
@@ -81,6 +102,13 @@ def to_treelite(forest: Forest, soft: bool) -> Any:
             "category_list_begin": (np.zeros(n_nodes), np.uint64),
             "category_list_end": (np.zeros(n_nodes), np.uint64),
         }
+        if forest.regression:
+            fields |= {
+                name: (np.zeros(n_nodes), np.uint64)
+                for name in ("leaf_vector_begin", "leaf_vector_end")
+            }
+            fields |= {"leaf_value": (tree.counts[:, 1], real)}
+            del fields["leaf_vector"]
         for _ in range(n_copies):
             accessor = model.get_tree_accessor(next(places))
             for name, (values, dtype) in fields.items():
@@ -91,8 +119,8 @@ def to_treelite(forest: Forest, soft: bool) -> Any:
 def to_sklearn(
     forest: Forest, soft: bool, entropy: bool, classes: Array, feature_names: Array | None
 ) -> Any:
-    from sklearn.ensemble import RandomForestClassifier
-    from sklearn.tree import DecisionTreeClassifier
+    from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+    from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
     copies, scales = _equal_votes(forest)
     if (scales != 1).any():
@@ -102,17 +130,21 @@ def to_sklearn(
             "does not.",
             stacklevel=3,
         )
-    criterion = "entropy" if entropy else "gini"
-    shared = {"n_features_in_": forest.n_features, "n_outputs_": 1, "n_classes_": len(classes)}
-    exported = RandomForestClassifier(sum(copies), criterion=criterion)
-    vars(exported).update(
-        shared, classes_=classes.copy(), estimator_=DecisionTreeClassifier(), estimators_=[]
-    )
+    shared: dict[str, Any] = {"n_features_in_": forest.n_features, "n_outputs_": 1}
+    if forest.regression:
+        exported, template = RandomForestRegressor(sum(copies)), DecisionTreeRegressor()
+        own = shared
+    else:
+        criterion, shared = "entropy" if entropy else "gini", shared | {"n_classes_": len(classes)}
+        exported = RandomForestClassifier(sum(copies), criterion=criterion)
+        template, exported.classes_ = DecisionTreeClassifier(criterion=criterion), classes.copy()
+        own = shared | {"classes_": np.arange(len(classes), dtype=np.float64)}
+    vars(exported).update(shared, estimator_=template, estimators_=[])
     if feature_names is not None:
         exported.feature_names_in_ = feature_names.copy()
     for tree, n_copies, scale in zip(forest.read_all(), copies, scales, strict=True):
-        member = DecisionTreeClassifier(criterion=criterion)
-        vars(member).update(shared, classes_=np.arange(len(classes), dtype=np.float64))
+        member = copy.copy(template)
+        vars(member).update(own)
         member.tree_ = _sklearn_tree(tree, forest.n_features, soft, entropy, scale)
         exported.estimators_ += [member] * n_copies
     return exported
@@ -129,7 +161,12 @@ def _sklearn_tree(tree: Trees, n_features: int, soft: bool, entropy: bool, scale
     nodes["feature"] = np.where(is_split, tree.feature, -2)
     nodes["threshold"] = np.where(is_split, tree.threshold, -2)
     nodes["missing_go_to_left"] = is_split & ~tree.missing_right
-    nodes["impurity"] = impurity(counts, entropy)
+    if tree.regression:  # the spread within a leaf is not kept, so only that between leaves counts
+        gains = np.zeros((len(counts), 1))
+        gains[is_split, 0] = split_gains(tree, False)
+        nodes["impurity"] = (tree.sum_upwards(gains) / counts)[:, 0]
+    else:
+        nodes["impurity"] = impurity(counts, entropy)
     nodes["weighted_n_node_samples"] = counts.sum(axis=1)
     nodes["n_node_samples"] = np.ceil(counts.sum(axis=1))
     built = Tree(n_features, np.array([counts.shape[1]], np.intp), 1)

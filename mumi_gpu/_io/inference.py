@@ -1,6 +1,7 @@
 """Work out how a forest was trained, from its settings and its counts."""
 
 import math
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -13,15 +14,17 @@ from mumi_gpu._training.params import (
     TreeParams,
     count_features,
     count_rows,
+    uses_entropy,
 )
 from mumi_gpu.kernels import Array
 from mumi_gpu.kernels.grow import SplitRule
 
 
 def infer_params(source: Source, settings: dict[str, Any], class_rows: Array | None) -> TreeParams:
-    totals = np.array([np.ones(len(tree.left)) @ tree.counts for tree in source.trees])
-    sampling = _infer_sampling(source, settings["bootstrap"], totals, class_rows)
-    n_rows, entropy = round(sampling.class_rows.sum()), settings["criterion"] != "gini"
+    drawn = replace(source, trees=[tree.as_classes() for tree in source.trees])
+    totals = np.array([np.ones(len(tree.left)) @ tree.counts for tree in drawn.trees])
+    sampling = _infer_sampling(drawn, settings["bootstrap"], totals, class_rows)
+    n_rows, entropy = round(sampling.class_rows.sum()), uses_entropy(settings)
     decrease = settings["min_impurity_decrease"]
     if settings["max_leaf_nodes"] is not None:
         # Growing the best splits first, up to a number, is growing all those above some gain.
@@ -44,7 +47,7 @@ def infer_params(source: Source, settings: dict[str, Any], class_rows: Array | N
 
 
 def has_whole_counts(source: Source) -> bool:
-    return all(np.array_equal(tree.counts, np.rint(tree.counts)) for tree in source.trees[:3])
+    return not any((tree.as_classes().counts % 1).any() for tree in source.trees[:3])
 
 
 def _infer_sampling(

@@ -5,21 +5,28 @@ from typing import Any
 
 import numpy as np
 
+from mumi_gpu._data.vectors import ONE_CLASS
 from mumi_gpu._forest.trees import weakest_split
 from mumi_gpu._io.read_treelite import read_trees
-from mumi_gpu._io.source import SHARED_SETTINGS, Source
-from mumi_gpu._training.params import rows_for_draws
+from mumi_gpu._io.source import SHARED_SETTINGS, Source, check_criterion
+from mumi_gpu._training.params import rows_for_draws, uses_entropy
+
+_CRITERIA = {"0": "gini", "1": "entropy", "2": "squared_error", "mse": "squared_error"}
 
 
 def read_cuml(forest: Any) -> Source:
     source, params = read_trees(forest.as_treelite()), forest.get_params()
-    entropy = params["split_criterion"] in ("entropy", 1, "1")
-    source.settings = {name: params[name] for name in SHARED_SETTINGS} | {
-        "criterion": "entropy" if entropy else "gini",
+    criterion = _CRITERIA.get(str(params["split_criterion"]), params["split_criterion"])
+    check_criterion(criterion, source.regression)
+    source.settings = {name: params.get(name) for name in SHARED_SETTINGS} | {
+        "criterion": criterion,
         "max_depth": None if params["max_depth"] == -1 else params["max_depth"],
         "max_leaf_nodes": params["max_leaves"] if params["max_leaves"] > 0 else None,
     }
-    source.library, source.classes = "cuml", np.array(forest.classes_)
+    source.library, source.classes = (
+        "cuml",
+        ONE_CLASS if source.regression else np.array(forest.classes_),
+    )
     source.feature_names = getattr(forest, "feature_names_in_", None)
     source.n_rows = getattr(forest, "_n_samples", None)
     return with_cuml_sizes(source)
@@ -38,9 +45,7 @@ def with_cuml_sizes(source: Source) -> Source:
     # These two limits mean something else in cuML, so the trees have to tell their effect.
     if settings["min_impurity_decrease"] or settings["max_leaf_nodes"]:
         settings["max_leaf_nodes"] = None
-        settings["min_impurity_decrease"] = weakest_split(
-            source.trees, settings["criterion"] != "gini"
-        )
+        settings["min_impurity_decrease"] = weakest_split(source.trees, uses_entropy(settings))
     return replace(
         source,
         # cuML pads a forest of one class with an empty column.

@@ -7,13 +7,17 @@ from sklearn.utils.validation import check_is_fitted
 
 from mumi_gpu._data.replay import Replay
 from mumi_gpu._data.tables import library_of
+from mumi_gpu._data.vectors import ONE_CLASS
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._io.read_cuml import with_cuml_sizes
 from mumi_gpu._io.read_treelite import counts_from
-from mumi_gpu._io.source import SHARED_SETTINGS, Source
+from mumi_gpu._io.source import SHARED_SETTINGS, Source, check_criterion
 from mumi_gpu.kernels import Array, Device
 
 _BALANCED = "imblearn", "BalancedRandomForestClassifier"
+_FORESTS = [
+    kind + task for kind in ("RandomForest", "ExtraTrees") for task in ("Classifier", "Regressor")
+]
 
 
 def _kind(forest: Any) -> tuple[str, str]:
@@ -25,18 +29,19 @@ def is_sklearn_forest(forest: Any) -> bool:
     library, name = _kind(forest)
     if library == "cuml" and not type(forest).__module__.startswith("cuml.accel"):
         return False
-    known = library in ("sklearn", "cuml") and name in (
-        "RandomForestClassifier",
-        "ExtraTreesClassifier",
-    )
+    known = library in ("sklearn", "cuml") and name in _FORESTS
     return known or (library, name) == _BALANCED
 
 
 def read_sklearn(forest: Any, device: Device) -> Source:
-    _check_supported(forest)
+    check_is_fitted(forest)
+    regression = type(forest).__name__.endswith("Regressor")
+    _check_supported(forest, regression)
     members = [member.tree_ for member in forest.estimators_]
     read: dict[int, tuple[Trees, Array]] = {}
-    device.run_on_host(lambda t: read.update({t: _read_tree(members[t])}), range(len(members)))
+    device.run_on_host(
+        lambda t: read.update({t: _read_tree(members[t], regression)}), range(len(members))
+    )
     trees, leaf_rows = map(list, zip(*(read[t] for t in range(len(members))), strict=True))
 
     names = *SHARED_SETTINGS, "criterion", "max_leaf_nodes"
@@ -54,7 +59,7 @@ def read_sklearn(forest: Any, device: Device) -> Source:
         "sklearn",
         trees,
         forest.n_features_in_,
-        forest.classes_.copy(),
+        ONE_CLASS if regression else forest.classes_.copy(),
         settings,
         feature_names=getattr(forest, "feature_names_in_", None),
         n_rows=n_rows,
@@ -81,8 +86,8 @@ def read_sklearn(forest: Any, device: Device) -> Source:
     return source
 
 
-def _check_supported(forest: Any) -> None:
-    check_is_fitted(forest)
+def _check_supported(forest: Any, regression: bool) -> None:
+    check_criterion(forest.criterion, regression)
     if forest.n_outputs_ != 1:
         raise ValueError(
             f"Cannot adopt a forest with {forest.n_outputs_} outputs; it must have one."
@@ -93,7 +98,7 @@ def _check_supported(forest: Any) -> None:
         )
     for index, member in enumerate(forest.estimators_):
         for name, size, expected in (
-            ("classes", member.tree_.max_n_classes, len(forest.classes_)),
+            ("classes", member.tree_.max_n_classes, 1 if regression else len(forest.classes_)),
             ("features", member.tree_.n_features, forest.n_features_in_),
         ):
             padded = (
@@ -140,12 +145,19 @@ def _read_weights(source: Source, forest: Any, n_draws: int) -> None:
         source.replay = Replay(seeds, source.n_rows, n_draws, chances)
 
 
-def _read_tree(tree: Any) -> tuple[Trees, Array]:
+def _read_tree(tree: Any, regression: bool) -> tuple[Trees, Array]:
     # scikit-learn compares float32 values with float64 thresholds. The nearest float32 may be above
     # the threshold, and would then send itself the other way.
     thresholds = tree.threshold.astype(np.float32)
     np.nextafter(thresholds, np.float32(-np.inf), out=thresholds, where=thresholds > tree.threshold)
-    if _is_converted(tree):
+    if regression:
+        sizes = (
+            np.maximum(tree.n_node_samples, 1)
+            if _is_converted(tree)
+            else tree.weighted_n_node_samples
+        )
+        counts = np.c_[sizes, tree.value[:, 0, 0]]
+    elif _is_converted(tree):
         counts = counts_from(tree.value[:, 0], np.maximum(tree.n_node_samples, 1))
     else:
         counts = tree.value[:, 0] * tree.weighted_n_node_samples[:, None]
@@ -157,5 +169,6 @@ def _read_tree(tree: Any) -> tuple[Trees, Array]:
             tree.missing_go_to_left == 0,
             thresholds,
             counts,
+            regression,
         )
     return plain, tree.n_node_samples[order] * (plain.left == 0)

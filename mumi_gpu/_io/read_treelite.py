@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mumi_gpu._data.vectors import ONE_CLASS
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._io.source import Source
 from mumi_gpu._training.params import rows_for_draws
@@ -12,6 +13,11 @@ from mumi_gpu.kernels import Array
 
 # Treelite's codes for <, <=, > and >=.
 _LESS, _AT_MOST, _MORE, _AT_LEAST = 2, 3, 4, 5
+_REGRESSOR, _MULTICLASS = 1, 2
+
+
+def is_treelite_regressor(model: Any) -> bool:
+    return bool(model.get_header_accessor().get_field("task_type")[0] == _REGRESSOR)
 
 
 def read_treelite(model: Any) -> Source:
@@ -30,32 +36,36 @@ def counts_from(fractions: Array, sizes: Array) -> Array:
 def read_trees(model: Any) -> Source:
     header = model.get_header_accessor().get_field
     n_outputs, n_classes = header("leaf_vector_shape")
+    regression = is_treelite_regressor(model)
     if not (
         model.num_tree
         and header("average_tree_output")[0]
         and header("postprocessor") in ("identity", "identity_multiclass")
         and not header("base_scores").any()
-        and (n_outputs, header("task_type")[0]) == (1, 2)  # one multiclass target
+        and n_outputs == header("num_target")[0] == 1
+        and header("task_type")[0] in (_REGRESSOR, _MULTICLASS)
         and n_classes == header("num_class")[0]
     ):
         raise ValueError(
-            "Cannot adopt this model: its leaves must hold class fractions that are averaged, as "
-            "in a random forest classifier. Boosted, regression and multi-output models have none."
+            "Cannot adopt this model: its leaves must hold class fractions, or one number, that "
+            "are averaged as in a random forest. Boosted and multi-output models are not."
         )
-    read = [_read_tree(model, index, n_classes) for index in range(model.num_tree)]
+    read = [_read_tree(model, index, n_classes, regression) for index in range(model.num_tree)]
     has_counts = all(has_counts for _, has_counts, _ in read)
     leaf_rows = [rows for _, _, rows in read if rows is not None]
     return Source(
         "treelite",
         [tree for tree, _, _ in read],
         model.num_feature,
-        None,
+        ONE_CLASS if regression else None,
         has_counts=has_counts,
         leaf_rows=leaf_rows if len(leaf_rows) == len(read) else None,
     )
 
 
-def _read_tree(model: Any, index: int, n_classes: int) -> tuple[Trees, bool, Array | None]:
+def _read_tree(
+    model: Any, index: int, n_classes: int, regression: bool
+) -> tuple[Trees, bool, Array | None]:
     # Fields are views of the model's memory. Everything returned here is a copy.
     get = model.get_tree_accessor(index).get_field
     left, right, comparison, feature = get("cleft"), get("cright"), get("cmp"), get("split_index")
@@ -77,7 +87,11 @@ def _read_tree(model: Any, index: int, n_classes: int) -> tuple[Trees, bool, Arr
     fractions = np.zeros((len(left), n_classes))
     if (get("leaf_vector_end")[~is_split] - starts == n_classes).all():
         fractions[~is_split] = get("leaf_vector")[starts[:, None] + np.arange(n_classes)]
-    if not fractions.min() >= 0 or not np.allclose(fractions[~is_split].sum(axis=1), 1, atol=1e-4):
+    elif regression:
+        fractions[:, 0] = get("leaf_value")
+    if not regression and (
+        not fractions.min() >= 0 or not np.allclose(fractions[~is_split].sum(axis=1), 1, atol=1e-4)
+    ):
         raise ValueError(
             f"Cannot adopt this model: the leaves of tree {index} are not class fractions."
         )
@@ -88,9 +102,11 @@ def _read_tree(model: Any, index: int, n_classes: int) -> tuple[Trees, bool, Arr
     has_rows, has_weights = (
         len(sizes) > 0 and bool((sizes[~is_split] > 0).all()) for sizes in (rows, weights)
     )
-    counts = fractions
-    if has_rows or has_weights:
-        counts = counts_from(fractions, weights if has_weights else rows)
+    counts, sizes = fractions, weights if has_weights else rows if has_rows else np.ones(len(left))
+    if regression:
+        counts = np.c_[sizes, fractions]
+    elif has_rows or has_weights:
+        counts = counts_from(fractions, sizes)
     tree, order = Trees.from_links(
         np.where(swapped, right, left),
         np.where(swapped, left, right),
@@ -98,6 +114,7 @@ def _read_tree(model: Any, index: int, n_classes: int) -> tuple[Trees, bool, Arr
         (get("default_left") == 0) ^ swapped,
         thresholds,
         counts,
+        regression,
     )
     leaf_rows = rows[order] * (tree.left == 0) if has_rows and has_weights else None
     return tree, has_rows or has_weights, leaf_rows
@@ -106,7 +123,11 @@ def _read_tree(model: Any, index: int, n_classes: int) -> tuple[Trees, bool, Arr
 def _guess_settings(source: Source) -> dict[str, Any]:
     """Read what can be read off the trees, since a Treelite model keeps no settings."""
     depths = np.array([tree.depth() for tree in source.trees])
-    totals = np.array([tree.counts.sum(axis=0, dtype=np.float64) for tree in source.trees])
+    totals = np.array([tree.subtree_counts()[0] for tree in source.trees])
+    if source.regression:  # measured against the spread of the leaves, a common offset is no matter
+        totals[:, 1] += (
+            np.ptp(source.trees[0].counts[source.trees[0].left == 0, 1]) or 1
+        ) - totals[0, 1]
     settings: dict[str, Any] = {"n_estimators": len(depths)}
     if depths.max() > 0 and np.mean(depths == depths.max()) > 0.5:
         settings["max_depth"] = int(depths.max())
@@ -117,7 +138,7 @@ def _guess_settings(source: Source) -> dict[str, Any]:
         )
         if source.leaf_rows and np.ptp([rows.sum() for rows in source.leaf_rows]):
             settings["bootstrap"] = True  # "balanced_subsample" evens out the totals
-        sizes = source.leaf_rows or [tree.counts.sum(axis=1) for tree in source.trees]
+        sizes = source.leaf_rows or [tree.as_classes().counts.sum(axis=1) for tree in source.trees]
         smallest = float(min(size[size > 0].min() for size in sizes))
         if not source.leaf_rows and settings["bootstrap"]:
             smallest = rows_for_draws(smallest, 1.0)

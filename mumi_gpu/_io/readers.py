@@ -5,24 +5,38 @@ from typing import Any
 import numpy as np
 
 from mumi_gpu._data.tables import library_of
+from mumi_gpu._data.vectors import as_targets
 from mumi_gpu._io.read_cuml import read_cuml
 from mumi_gpu._io.read_sklearn import is_sklearn_forest, read_sklearn
-from mumi_gpu._io.read_treelite import read_treelite
+from mumi_gpu._io.read_treelite import is_treelite_regressor, read_treelite
 from mumi_gpu._io.source import Source
 from mumi_gpu.kernels import Device
 
 
-def read_forest(trained: Any, device: Device) -> Source:
+def is_regression_forest(trained: Any) -> bool:
+    if library_of(trained) == "treelite":
+        return is_treelite_regressor(trained)
+    return "Regressor" in type(trained).__name__
+
+
+def read_forest(trained: Any, device: Device, regression: bool) -> Source:
     source = _read(trained, device)
+    if source.regression != regression:
+        kind = "Regressor" if source.regression else "Classifier"
+        raise TypeError(
+            f"This forest is a {kind.lower()}; adopt it with MUMIForest{kind}.from_forest."
+        )
     for index, tree in enumerate(source.trees):
-        totals = tree.counts @ np.ones(tree.counts.shape[1], np.float32)
-        if not (
-            np.isfinite(totals).all() and tree.counts.min() >= 0 and totals[tree.left == 0].all()
-        ):
+        with np.errstate(over="ignore"):
+            counts = tree.as_classes().counts
+        totals = counts @ np.ones(counts.shape[1], np.float32)
+        if not (np.isfinite(totals).all() and counts.min() >= 0 and totals[tree.left == 0].all()):
             raise ValueError(
                 f"Tree {index} has a leaf whose counts are negative, all zero, NaN or beyond "
                 "float32. Extreme sample weights can cause that; scale them."
             )
+        if regression:
+            as_targets(tree.counts[:, 1], f"Tree {index}")
     return source
 
 
@@ -42,25 +56,26 @@ def _read(trained: Any, device: Device) -> Source:
 
 def _why_not(trained: Any) -> str:
     from sklearn import ensemble
-    from sklearn.base import is_regressor
 
-    if isinstance(trained, ensemble.RandomForestClassifier | ensemble.ExtraTreesClassifier):
+    if isinstance(
+        trained,
+        ensemble.RandomForestClassifier
+        | ensemble.ExtraTreesClassifier
+        | ensemble.RandomForestRegressor
+        | ensemble.ExtraTreesRegressor,
+    ):
         return (
             "it is a subclass of a scikit-learn forest that may draw rows or grow trees in its own "
             "way, so we could not regrow them as it would."
         )
-    if isinstance(trained, ensemble.BaggingClassifier):
+    if isinstance(trained, ensemble.BaggingClassifier | ensemble.BaggingRegressor):
         return (
             "bagging gives each member its own features and settings, which we cannot regrow. "
-            "Train a RandomForestClassifier instead; max_features=None makes it bagged trees."
+            "Train a random forest instead; max_features=None makes it bagged trees."
         )
     if any(hasattr(trained, name) for name in ("steps", "best_params_", "calibrated_classifiers_")):
         return "pass it to mumi_gpu.adopt, with the raw training table."
-    expected = (
-        "expected a random forest or extra trees classifier from scikit-learn, cuML or Treelite."
-    )
-    if hasattr(trained, "learning_rate") or (
-        hasattr(trained, "__sklearn_tags__") and is_regressor(trained)
-    ):
-        return f"{expected} Boosted and regression models have no class votes to unlearn."
+    expected = "expected a random forest or extra trees from scikit-learn, cuML or Treelite."
+    if hasattr(trained, "learning_rate"):
+        return f"{expected} Boosted trees each depend on all those before them."
     return expected

@@ -42,3 +42,15 @@ class Source:
     weight_scales: Array | None = None  # each class's mean sample weight
     replay: Replay | None = None
     warm_start: bool = False
+
+    @property
+    def regression(self) -> bool:
+        return self.trees[0].regression
+
+
+def check_criterion(criterion: Any, regression: bool) -> None:
+    if regression and criterion != "squared_error":
+        raise ValueError(
+            f"Cannot adopt a regressor with the criterion {criterion!r}: we regrow its trees only "
+            "by squared error."
+        )

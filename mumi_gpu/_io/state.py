@@ -57,7 +57,7 @@ def restore(header: Header, arrays: Arrays, classes: Array, device: Device) -> M
     """Rebuild a model from any format version, after checking all on which a kernel relies."""
     header, arrays = migrate(header, arrays)
     trees = _checked_trees(header, arrays)
-    n_trees, n_classes = len(trees.offsets) - 1, trees.counts.shape[1]
+    n_trees, n_classes = len(trees.offsets) - 1, trees.as_classes().counts.shape[1]
     require(classes.shape == (n_classes,), "its classes do not match its trees")
     require(
         0 < as_count(header["n_original"]) <= n_trees,
@@ -66,6 +66,9 @@ def restore(header: Header, arrays: Arrays, classes: Array, device: Device) -> M
     check_array(arrays, "tree_weights", np.float64, (n_trees,), least=1e-300)
     check_array(arrays, "masked", np.int64, (n_classes,), least=0)
     params, index = _checked_params(header, arrays, n_classes), _checked_row_index(header, arrays)
+    require(
+        not (trees.regression and params.rule.entropy), "it is a regressor that splits by entropy"
+    )
     states = {name: _checked_state(name, header, arrays, n_classes) for name in METHODS}
     with device.active():
         forest = Forest.build(
@@ -157,8 +160,13 @@ def _checked_trees(header: Header, arrays: Arrays) -> Trees:
             "a tree has a cycle or a child index out of range",
         )
     is_leaf = trees.left == 0
-    check_array(arrays, "counts", np.float32, (int(is_leaf.sum()), n_classes), least=0)
-    require(trees.counts.any(axis=1).all(), "a leaf is empty")
-    counts = np.zeros((n_nodes, n_classes), np.float32)
+    if trees.regression:
+        check_array(arrays, "counts", np.float64, (int(is_leaf.sum()), 2))
+        require(np.abs(trees.counts[:, 0]).max() < 1e38, "a leaf is too heavy")
+        require((trees.counts[:, 0] > 0).all(), "a leaf is empty")
+    else:
+        check_array(arrays, "counts", np.float32, (int(is_leaf.sum()), n_classes), least=0)
+        require(trees.counts.any(axis=1).all(), "a leaf is empty")
+    counts = np.zeros((n_nodes, n_classes), trees.counts.dtype)
     counts[is_leaf] = trees.counts
     return trees._replace(counts=counts, missing_right=trees.missing_right.view(np.uint8) > 0)

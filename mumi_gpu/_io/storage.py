@@ -10,6 +10,7 @@ from scipy import sparse
 from mumi_gpu._data.row_index import RowIndex
 from mumi_gpu._data.sources import open_table
 from mumi_gpu._data.store import RowStore, digest_source
+from mumi_gpu._data.vectors import Outcomes, as_targets
 from mumi_gpu._io import container, state
 from mumi_gpu._io.container import Arrays, check_array, require
 from mumi_gpu._methods.exact import with_trainer
@@ -30,7 +31,7 @@ def save_model(path: Path, saved: Saved, with_rows: bool) -> None:
     params, model = saved.params, saved.model
     if model.tree_params.is_exact:
         params = _canonical(params, model)
-    if isinstance(params["class_weight"], dict):  # JSON would turn its keys into text
+    if isinstance(params.get("class_weight"), dict):  # JSON would turn its keys into text
         params = params | {"class_weight": list(params["class_weight"].items())}
     if isinstance(params["random_state"], np.random.RandomState):
         params = params | {"random_state": None}
@@ -44,12 +45,18 @@ def save_model(path: Path, saved: Saved, with_rows: bool) -> None:
     container.write(path, header, arrays | (_row_arrays(model) if with_rows else {}), with_rows)
 
 
-def load_model(path: Path, choose_device: Callable[[dict[str, Any]], Device]) -> Saved:
+def load_model(
+    path: Path, regression: bool, choose_device: Callable[[dict[str, Any]], Device]
+) -> Saved:
     """`choose_device` is given the saved settings, which it must check."""
     try:
         header, arrays = container.read(path)
-        params = dict(header["params"])
-        if isinstance(params["class_weight"], list):
+        params, is_regressor = dict(header["params"]), arrays["counts"].dtype == np.float64
+        other = "Regressor" if is_regressor else "Classifier"
+        require(
+            is_regressor == regression, f"it holds a {other.lower()}; use MUMIForest{other}.load"
+        )
+        if isinstance(params.get("class_weight"), list):
             params["class_weight"] = dict(params["class_weight"])
         model = state.restore(
             header, arrays, _labels_from(header["classes"]), choose_device(params)
@@ -72,7 +79,7 @@ def load_model(path: Path, choose_device: Callable[[dict[str, Any]], Device]) ->
 def _canonical(params: dict[str, Any], model: Model) -> dict[str, Any]:
     """An exact model's file does not tell how or where it was made."""
     params = params | {"n_jobs": -1, "device": "auto", "verbose": False, "method": "exact"}
-    if isinstance(weights := params["class_weight"], dict):
+    if isinstance(weights := params.get("class_weight"), dict):
         params["class_weight"] = {label: float(weights[label]) for label in sorted(weights)}
     return params | {"random_state": model.seed}
 
@@ -85,7 +92,8 @@ def _row_arrays(model: Model) -> Arrays:
     order = store.index.in_digest_order()
     with store.device.active():
         store.check_unchanged()
-        table, arrays = store.source.export(order), {"labels": store.host_labels()[order]}
+        table, outcomes = store.source.export(order), store.host_outcomes(order)
+    arrays = {name: part for name, part in outcomes._asdict().items() if part is not None}
     arrays |= {} if store.index.ids is None else {"ids": store.index.ids[order]}
     if sparse.issparse(table):
         arrays |= {part: getattr(table, part) for part in _SPARSE_PARTS}
@@ -110,13 +118,19 @@ def _with_rows(model: Model, arrays: Arrays) -> Model:
     require(
         table.shape == shape and labels.max() < forest.n_classes, "its rows do not fit its trees"
     )
+    outcomes = Outcomes(labels)
+    if forest.regression:
+        check_array(arrays, "rows.targets", np.float64, shape[:1])
+        outcomes = Outcomes(labels, as_targets(arrays["rows.targets"]))
     source = open_table(forest.device, table, forest.double, hold=True)
     require(
-        np.array_equal(digest_source(source, labels), known.digests),
+        np.array_equal(digest_source(source, outcomes), known.digests),
         "its rows do not match their digests",
     )
     index = RowIndex(known.digests, known.weights, None if ids is None else ids.copy())
-    return model._replace(row_index=index, store=RowStore(source, labels, index, forest.n_classes))
+    return model._replace(
+        row_index=index, store=RowStore(source, outcomes, index, forest.n_classes)
+    )
 
 
 def _describe_labels(labels: Array | None) -> dict[str, Any] | None:

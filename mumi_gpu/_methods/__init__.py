@@ -18,6 +18,7 @@ def new_states(n_classes: int) -> dict[str, Any]:
 
 
 def saved_states(model: Model) -> dict[str, Any]:
-    if model.tree_params.is_exact:  # its file depends on its rows alone
+    # An exact model's file depends on its rows alone, and a regressor cannot mask.
+    if model.tree_params.is_exact or model.forest.regression:
         return new_states(len(model.classes))
     return {name: method.saved_state(model) for name, method in METHODS.items()}

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 from mumi_gpu._data.tables import Encoded
+from mumi_gpu._data.vectors import Outcomes
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._model import Model
 from mumi_gpu.kernels import Array
@@ -24,6 +25,11 @@ class Request(NamedTuple):
     numbers: Array  # in the model's row index; -1 for a row that it cannot forget
     weights: Array | None
     class_rows: Array  # (n_classes,)
+    targets: Array | None = None  # for regression
+
+    @property
+    def outcomes(self) -> Outcomes:
+        return Outcomes(self.host_labels, self.targets)
 
 
 Changes: TypeAlias = dict[str, int]

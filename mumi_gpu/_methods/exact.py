@@ -62,7 +62,7 @@ class Exact(RemovingMethod):
         def apply(journal: Journal) -> tuple[Model, Changes]:
             if len(recounted):
                 slots = forest.device.to_device(recounted[:, 0].astype(np.int32))
-                totals = trainer.records.totals(recounted[:, -1])
+                totals = trainer.records.leaf_counts(recounted[:, -1], forest.regression)
                 editing.replace_leaves(forest, slots, forest.counts[slots], totals, journal)
             changes = {"subtrees_regrown": len(stale), "leaves_edited": len(recounted)}
             return model._replace(forest=replace(journal)), changes
@@ -108,7 +108,10 @@ def _find_stale(model: Model, trainer: exact.Trainer, change: Change) -> Array:
     """Return the rows of `find_stale_nodes` that name a node, each node once, on the host."""
     forest, store, params, index = model.forest, model.rows, model.tree_params, trainer.index
     assert isinstance(store.source, DeviceRows)
-    rows = Rows(store.source.rows.single, store.labels, index.draw_weights, trainer.row_keys)
+    targets = store.targets if forest.regression else forest.device.xp.empty(0)
+    rows = Rows(
+        store.source.rows.single, store.labels, index.draw_weights, trainer.row_keys, targets
+    )
     found = find_stale_nodes(
         forest.device,
         forest.slots,

@@ -10,6 +10,7 @@ import numpy as np
 from mumi_gpu._data.dask_rows import DaskRows, example
 from mumi_gpu._data.sources import RowSource
 from mumi_gpu._data.tables import as_table, dense
+from mumi_gpu._data.vectors import Outcomes
 from mumi_gpu._training import trainers
 from mumi_gpu.kernels import Array, Device, Gpu
 
@@ -24,13 +25,15 @@ def require_cuml(device: Device) -> Gpu:
 
 
 def train(
-    settings: dict[str, Any], rows: RowSource, labels: Array, classes: Array, random_state: Any
+    settings: dict[str, Any], rows: RowSource, outcomes: Outcomes, classes: Array, random_state: Any
 ) -> Any:
     """cuML pairs the blocks of X and y one to one, and takes only whole rows of numbers."""
     assert isinstance(rows, DaskRows)
-    settings = trainers.by_class_index(settings, classes)
+    settings, (labels, targets) = trainers.by_class_index(settings, classes), outcomes
+    y = labels if targets is None else targets
     rate = trainers.draw_rate(settings, labels, None)
     obstacle = trainers.cuml_obstacle(settings, rate, has_weights=False)
+    obstacle = obstacle if trainers.fits_cuml(y) else "targets beyond float32"
     if obstacle or settings["class_weight"] is not None:
         raise ValueError(f"cuML's multi-GPU forest cannot train with {obstacle or 'class_weight'}.")
     sizes, n_features = [stop - start for start, stop in pairwise(rows.starts)], rows.shape[1]
@@ -40,12 +43,11 @@ def train(
             da.from_delayed(dask.delayed(_as_floats)(part), (size, n_features), meta=meta)
             for part, size in zip(rows.parts, sizes, strict=True)
         ]
-        from cuml.dask.ensemble import RandomForestClassifier
+        from cuml.dask import ensemble
 
-        forest = RandomForestClassifier(
-            **trainers.cuml_settings(settings, rows.shape, rate, random_state)
-        )
-        return forest.fit(da.concatenate(blocks), da.from_array(labels, (tuple(sizes),)))
+        translated = trainers.cuml_settings(settings, rows.shape, rate, random_state)
+        forest, y = trainers.for_cuml(ensemble, y, translated)
+        return forest.fit(da.concatenate(blocks), da.from_array(y, (tuple(sizes),)))
 
 
 def _as_floats(part: Any) -> Array:

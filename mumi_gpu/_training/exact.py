@@ -46,7 +46,7 @@ class Trainer:
     """Grows a forest on a store's rows, and keeps what it takes to grow any part of it again."""
 
     def __init__(self, stumps: Forest, store: RowStore, params: TreeParams, seed: int) -> None:
-        device, n_trees, n_classes = store.device, stumps.n_original, stumps.n_classes
+        device, n_trees, n_classes = store.device, stumps.n_original, stumps.counts.shape[1]
         rates, draw_weights = bags.rates_of_store(store, params.sampling)
         self.scale, keys = WeightScale(draw_weights), store.index.row_keys()
         self.row_keys = device.to_device(keys)
@@ -93,7 +93,7 @@ def train(
     def build(trees: Trees) -> Forest:
         return Forest.build(trees, np.ones(n_trees), n_trees, store.source.shape[1], store.device)
 
-    stumps = build(Trees.stumps(n_trees, len(store.class_rows)))
+    stumps = build(Trees.stumps(n_trees, len(store.class_rows), store.targets is not None))
     trainer = Trainer(stumps, store, params, seed)
     roots, links = trainer.index.roots(stumps), np.arange(n_trees)
     forest = trainer.regrow(stumps, store, params, roots, trainer.root_seeds, links, progress)(

@@ -23,6 +23,7 @@ class TreeBatch(NamedTuple):
     n_classes: int
     rule: SplitRule
     grid: Array | None = None  # the only thresholds allowed; see `kernels.bins`
+    targets: Array = None  # the samples', for regression
 
 
 class Grown(NamedTuple):
@@ -59,6 +60,7 @@ def grow(
         device.to_device(batch.max_depths.astype(np.int32)),
         batch.rule,
         recording,
+        None if batch.targets is None else device.to_device(batch.targets),
     )
     sizes = device.to_host(nodes.n_nodes)
     offsets = offsets_of(sizes, np)

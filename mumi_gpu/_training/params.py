@@ -92,6 +92,10 @@ class TreeParams(NamedTuple):
         return self.rule.most_sorted > 0
 
 
+def uses_entropy(settings: dict[str, Any]) -> bool:
+    return settings["criterion"] in ("entropy", "log_loss")
+
+
 def class_weights(setting: Any, classes: Array) -> Array:
     named = setting if isinstance(setting, dict) else {}
     return np.array([named.get(label, 1) for label in classes.tolist()], np.float64)

@@ -5,7 +5,8 @@ import numpy as np
 from mumi_gpu._data.tables import Encoded
 from mumi_gpu._training import growth
 from mumi_gpu.kernels import Array, Device
-from mumi_gpu.kernels.cpu.binned_split import NO_RECORD, TOTALS, Pool, Records
+from mumi_gpu.kernels.cpu.binned_split import NO_RECORD, RANGE_AT, TOTALS, Pool, Records
+from mumi_gpu.kernels.cpu.targets import HIGH, LOW, mean_of
 from mumi_gpu.kernels.grow import Recording, SplitRule, new_records
 
 # Records save time and change no tree, so their memory can be chosen: the larger of these.
@@ -40,10 +41,17 @@ class RecordPool:
         self._n_free = 0
         self._push(self.device.xp.arange(n_used, n_kept, dtype=np.int32))
 
-    def totals(self, records: Array) -> Array:
-        """Return the class counts of these records' nodes."""
+    def leaf_counts(self, records: Array, regression: bool) -> Array:
+        """Return what these records' nodes hold as leaves."""
         heads = self.records.head.take(self.device.to_device(records), axis=0)
-        return heads[:, TOTALS:-1].astype(np.float32)
+        if not regression:
+            return heads[:, TOTALS:-1].astype(np.float32)
+        low, high, first, second = (
+            heads[:, at, None] for at in (RANGE_AT + LOW, RANGE_AT + HIGH, TOTALS, TOTALS + 1)
+        )
+        return self.device.xp.concatenate(
+            [first + second, mean_of(low, high, first, second)], axis=1
+        )
 
     def release(self, links: Array) -> None:
         """Blank and free the records at these links, and all below them."""

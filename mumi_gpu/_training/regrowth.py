@@ -43,7 +43,11 @@ def regrow(
     """
     if not len(subtrees.slots):
         return lambda journal: forest
-    device, n_classes, sizes = forest.device, forest.n_classes, subtrees.stops - subtrees.starts
+    device, n_classes, sizes = (
+        forest.device,
+        forest.counts.shape[1],
+        subtrees.stops - subtrees.starts,
+    )
     budget = growth.samples_per_batch(device, n_classes, 0 if grid is None else len(grid))
     fetched = store.source.most_fetched()
     # Threads share a batch's trees, so it needs several, unless its rows must be fetched.
@@ -55,8 +59,16 @@ def regrow(
             waiting.append(ranges := index.read(store, subtrees.some(some)))
             max_depths = params.max_depth - subtrees.depths[some]
             offsets = offsets_of(sizes[some], np)
+            targets = None if store.targets is None else store.targets.take(ranges.samples.rows)
             batch = growth.TreeBatch(
-                ranges.samples, offsets, seeds[some], max_depths, n_classes, params.rule, grid
+                ranges.samples,
+                offsets,
+                seeds[some],
+                max_depths,
+                n_classes,
+                params.rule,
+                grid,
+                targets,
             )
             yield ranges.samples.rows, partial(grower(some), batch)
 

@@ -10,10 +10,12 @@ from sklearn.utils import check_random_state
 from sklearn.utils.fixes import parse_version
 
 from mumi_gpu._data.tables import dense
+from mumi_gpu._data.vectors import Outcomes
 from mumi_gpu._training.params import class_weights, count_features, count_rows, rows_for_draws
 from mumi_gpu.kernels import Array, Device, Gpu, is_cupy
 
 SKLEARN_VERSION = parse_version(sklearn.__version__).release[:2]
+_CUML_CRITERIA = {"gini": "gini", "squared_error": "mse"}
 FOREST_SETTINGS = (
     "n_estimators",
     "criterion",
@@ -33,29 +35,41 @@ FOREST_SETTINGS = (
 def train(
     settings: dict[str, Any],
     table: Any,
-    labels: Array,
+    outcomes: Outcomes,
     classes: Array,
     weights: Array | None,
     device: Device,
     run: dict[str, Any],
 ) -> Any:
     """Return the trainer's forest. `run` has ``n_jobs``, ``random_state``, ``verbose``."""
-    settings = by_class_index(settings, classes)
-    if isinstance(device, Gpu) and has_cuml() and not sparse.issparse(table):
+    settings, (labels, targets) = by_class_index(settings, classes), outcomes
+    y = labels if targets is None else targets
+    if isinstance(device, Gpu) and has_cuml() and not sparse.issparse(table) and fits_cuml(y):
         rate = draw_rate(settings, labels, weights)
         if cuml_obstacle(settings, rate, weights is not None) is None:
             with device.lent_to_cuml():
                 # cuML would keep float64, and so compare rows differently from scikit-learn.
                 X = dense(table, slice(0, len(labels))).astype(np.float32, copy=False)
                 if not np.isnan(float(X.min())):
-                    from cuml.ensemble import RandomForestClassifier
+                    from cuml import ensemble
 
                     translated = cuml_settings(settings, X.shape, rate, run["random_state"])
-                    return RandomForestClassifier(**translated).fit(
-                        X, labels, sample_weight=weights
-                    )
+                    forest, y = for_cuml(ensemble, y, translated)
+                    return forest.fit(X, y, sample_weight=weights)
     X = table if sparse.issparse(table) else dense(table, slice(0, len(labels)))
-    return _train_sklearn(settings, X.get() if is_cupy(X) else X, labels, weights, **run)
+    return _train_sklearn(settings, X.get() if is_cupy(X) else X, y, weights, **run)
+
+
+def fits_cuml(y: Array) -> bool:
+    return bool(np.abs(y).max() <= np.finfo(np.float32).max)
+
+
+def for_cuml(library: Any, y: Array, translated: dict[str, Any]) -> tuple[Any, Array]:
+    """Return an unfitted forest from one of cuML's ``ensemble`` modules, and `y` as it takes it."""
+    if translated["split_criterion"] != "mse":
+        return library.RandomForestClassifier(**translated), y
+    shared = {name: value for name, value in translated.items() if name != "class_weight"}
+    return library.RandomForestRegressor(**shared), y.astype(np.float32)
 
 
 def has_cuml() -> bool:
@@ -84,7 +98,7 @@ def cuml_settings(
     n_tried = count_features(settings["max_features"], n_features)
     translated = {
         "n_estimators": int(settings["n_estimators"]),
-        "split_criterion": "gini" if settings["criterion"] == "gini" else "entropy",
+        "split_criterion": _CUML_CRITERIA.get(settings["criterion"], "entropy"),
         "max_depth": settings["max_depth"] and int(settings["max_depth"]),
         # cuML truncates ratio * n_features in float32, which could lose a feature.
         "max_features": min(1.0, (n_tried + 0.5) / n_features),
@@ -135,13 +149,19 @@ def by_class_index(settings: dict[str, Any], classes: Array) -> dict[str, Any]:
 def _train_sklearn(
     settings: dict[str, Any],
     X: Any,
-    labels: Array,
+    y: Array,
     weights: Array | None,
     verbose: bool,
     **run: Any,
 ) -> Any:
-    from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
+    from sklearn import ensemble
 
-    kind = ExtraTreesClassifier if settings["splitter"] == "random" else RandomForestClassifier
-    forest = kind(**{name: value for name, value in settings.items() if name != "splitter"}, **run)
-    return forest.set_params(verbose=int(verbose)).fit(X, labels, sample_weight=weights)
+    own = {name: value for name, value in settings.items() if name != "splitter"}
+    is_extra = settings["splitter"] == "random"
+    if settings["criterion"] == "squared_error":
+        kind = ensemble.ExtraTreesRegressor if is_extra else ensemble.RandomForestRegressor
+        del own["class_weight"]
+    else:
+        kind = ensemble.ExtraTreesClassifier if is_extra else ensemble.RandomForestClassifier
+    forest = kind(**own, **run)
+    return forest.set_params(verbose=int(verbose)).fit(X, y, sample_weight=weights)

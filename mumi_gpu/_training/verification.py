@@ -21,7 +21,7 @@ _LEAST_TREES = 3
 # more at every level. Only the first nodes are compared, and on pure noise they stay within about
 # 6.
 _TOP_NODES = 63
-_WORST_DEVIATION = 9.0
+WORST_DEVIATION = 9.0
 _TREES_COMPARED = 7
 _LEAST_FREE_COUNTS = 6  # fewer could match by chance, with the rows in another order
 _OTHER_WEIGHTS_OR_ROWS = (
@@ -41,7 +41,7 @@ class _Routed(NamedTuple):
         return np.bincount(self.cells, values, self.counts.size).reshape(self.counts.shape)
 
 
-def _route(
+def route(
     forest: Forest, store: RowStore, trees: Array, labels: Array, more: Encoded | None
 ) -> Iterator[_Routed]:
     device, step = forest.device, max(2, 16 * _CELLS_CHECKED // len(labels))
@@ -54,11 +54,15 @@ def _route(
             ]
         for tree, slots in zip(some, leaves, strict=True):
             start, stop = forest.offsets[tree : tree + 2]
-            counts = np.maximum(device.to_host(forest.counts[start:stop]), 0, dtype=np.float64)
+            counts = np.maximum(
+                device.to_host(forest.counts[start:stop])[:, : forest.n_classes],
+                0,
+                dtype=np.float64,
+            )
             yield _Routed(tree, counts, (slots - start) * forest.n_classes + labels)
 
 
-def _spread(forest: Forest, n_rows: int, most: int) -> Array:
+def spread_trees(forest: Forest, n_rows: int, most: int) -> Array:
     n_trees = min(max(_CELLS_CHECKED // n_rows, _LEAST_TREES), most, forest.n_original)
     return np.linspace(0, forest.n_original - 1, n_trees).round().astype(int)
 
@@ -74,9 +78,13 @@ def replays(
     """Say whether these draws give exactly the counts of up to `most` trees, or of all."""
     labels, weights = store.host_labels(), store.index.weights
     weights = 1.0 if weights is None or sampling.weights_draw else weights
-    trees = np.arange(forest.n_original) if most is None else _spread(forest, 2 * len(labels), most)
+    trees = (
+        np.arange(forest.n_original)
+        if most is None
+        else spread_trees(forest, 2 * len(labels), most)
+    )
     counts_are_draws, n_free = sampling.weights_draw and (sampling.draw_weights == 1).all(), 0
-    for routed in _route(forest, store, trees, labels, None):
+    for routed in route(forest, store, trees, labels, None):
         sums = routed.sums(replay.draws(routed.tree) * weights)
         expected = sums if counts_are_draws else sums * _fitted_to(routed.counts, sums)
         if (np.abs(routed.counts - expected) > 1e-5 * expected).any() or sums[
@@ -109,10 +117,10 @@ def find_mismatch(
     labels, weights = store.host_labels(), store.index.weights
     if more is not None:
         labels = np.append(labels, more[1])
-    trees = np.arange(forest.n_original) if every_tree else _spread(forest, len(labels), 64)
+    trees = np.arange(forest.n_original) if every_tree else spread_trees(forest, len(labels), 64)
     comparable, n_absent = sampling.has_counts and not inexact, np.zeros(len(labels), np.int32)
     verdicts: list[bool] = []
-    for routed in _route(forest, store, trees, labels, more and more[0]):
+    for routed in route(forest, store, trees, labels, more and more[0]):
         sums, holds = routed.sums(weights), routed.counts > 0
         # A masked row may have had a leaf to itself, and given another to a different class.
         n_unreached = np.count_nonzero(holds & (sums == 0))
@@ -148,10 +156,12 @@ def _never_drawn(
 
 def find_class_mismatch(trees: Sequence[Trees], class_rows: Array) -> str | None:
     """For a forest without weights, whose trees together tell the size of each class closely."""
-    n_draws = np.sum([tree.counts.sum(axis=0, dtype=np.float64) for tree in trees], axis=0)
+    n_draws = np.sum(
+        [tree.as_classes().counts.sum(axis=0, dtype=np.float64) for tree in trees], axis=0
+    )
     expected = n_draws.sum() * class_rows / class_rows.sum()
     label = int(np.argmax(np.abs(np.sqrt(n_draws) - np.sqrt(expected))))
-    if 2 * abs(np.sqrt(n_draws[label]) - np.sqrt(expected[label])) <= _WORST_DEVIATION:
+    if 2 * abs(np.sqrt(n_draws[label]) - np.sqrt(expected[label])) <= WORST_DEVIATION:
         return None
     return (
         f"the trees drew from about {n_draws[label] / n_draws.sum() * class_rows.sum():,.0f} rows "
@@ -177,7 +187,7 @@ def _strays(
         variance *= routed.sums(weights.astype(np.float64) ** 2) / np.maximum(sums, 1e-300)
     tree, slots = forest.read(routed.tree)
     seen, mean, variance = (
-        tree._replace(counts=cells[slots - slots[0]]).subtree_counts()[:_TOP_NODES]
+        tree.sum_upwards(cells[slots - slots[0]])[:_TOP_NODES]
         for cells in (routed.counts, expected, variance)
     )
     # Masked rows may still be counted, and may have moved some counts to other classes.
@@ -189,7 +199,7 @@ def _strays(
         np.sqrt(np.maximum(part, 0) * draws_per_weight + 0.375)
         for part in (mean + unexplained, mean)
     ]
-    return bool(2 * np.abs(roots[0] - roots[1]).max() > _WORST_DEVIATION)
+    return bool(2 * np.abs(roots[0] - roots[1]).max() > WORST_DEVIATION)
 
 
 def _explain(routed: _Routed, sums: Array, share: float) -> str:
@@ -207,7 +217,8 @@ def _explain(routed: _Routed, sums: Array, share: float) -> str:
             "may be other rows or only some of them, or be scaled, encoded or ordered by column "
             "differently than at training"
         )
+    which = " of the class that they hold" if holds.shape[1] > 1 else ""
     return (
-        f"some leaves of tree {routed.tree} get no row of the class that they hold, so some "
+        f"some leaves of tree {routed.tree} get no row{which}, so some "
         "training rows are missing or were changed"
     )

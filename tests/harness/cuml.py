@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import treelite
 from sklearn import ensemble
-from sklearn.tree import DecisionTreeClassifier
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from sklearn.utils.class_weight import compute_sample_weight
 from treelite.model_builder import Metadata, ModelBuilder, PostProcessorFunc, TreeAnnotation
 
@@ -33,6 +33,8 @@ DEFAULTS = {
     "class_weight": None,
     "random_state": None,
 }
+REGRESSOR_DEFAULTS = DEFAULTS | {"split_criterion": "mse", "max_features": 1.0}
+del REGRESSOR_DEFAULTS["class_weight"]
 
 
 def new_builder(n_trees, n_features, n_classes, dtype="float32", task="kMultiClf", average=True):
@@ -40,16 +42,27 @@ def new_builder(n_trees, n_features, n_classes, dtype="float32", task="kMultiClf
         threshold_type=dtype,
         leaf_output_type=dtype,
         metadata=Metadata(n_features, task, average, 1, [n_classes], (1, n_classes)),
-        tree_annotation=TreeAnnotation(n_trees, [0] * n_trees, [-1] * n_trees),
-        postprocessor=PostProcessorFunc("identity_multiclass"),
+        tree_annotation=TreeAnnotation(n_trees, [0] * n_trees, [-(n_classes > 1)] * n_trees),
+        postprocessor=PostProcessorFunc("identity_multiclass" if n_classes > 1 else "identity"),
         base_scores=[0.0] * n_classes,
     )
 
 
 class RandomForestClassifier:
+    defaults, member, task = DEFAULTS, DecisionTreeClassifier, "kMultiClf"
+
     def __init__(self, **params):
-        assert params.keys() <= DEFAULTS.keys()
-        self.params = DEFAULTS | params
+        assert params.keys() <= self.defaults.keys()
+        self.params = self.defaults | params
+
+    def _encode(self, X, y):
+        self.classes_, y = np.unique(y, return_inverse=True)
+        return y, max(2, len(self.classes_))
+
+    def _leaf(self, fitted, node, n_classes):
+        fractions = np.zeros(n_classes)
+        fractions[fitted.classes_] = fitted.tree_.value[node, 0]
+        return fractions.tolist()
 
     def get_params(self):
         return self.params
@@ -79,19 +92,20 @@ class RandomForestClassifier:
     def fit(self, X, y, sample_weight=None):
         X = X.get() if isinstance(X, cupy.ndarray) else X
         params, rng = self.params, np.random.default_rng(self.params["random_state"] or 0)
-        self.classes_, y = np.unique(y, return_inverse=True)
-        n_classes = max(2, len(self.classes_))
+        y, n_classes = self._encode(X, y)
         sample = np.sort(X[rng.permutation(len(y))[: 4 * params["n_bins"]]], axis=0)
         ranks = np.rint(np.arange(1, params["n_bins"] + 1) * len(sample) / params["n_bins"]) - 1
         edges = self.grid = [np.unique(column[ranks.astype(int).clip(0)]) for column in sample.T]
-        weights = compute_sample_weight(params["class_weight"], y) * (
+        weights = compute_sample_weight(params.get("class_weight"), y) * (
             1 if sample_weight is None else sample_weight
         )
         self._n_samples = len(y)
         bins = np.column_stack(
             [np.searchsorted(edge, x) for edge, x in zip(edges, X.T, strict=True)]
         )
-        builder = new_builder(params["n_estimators"], X.shape[1], n_classes, X.dtype.name)
+        builder = new_builder(
+            params["n_estimators"], X.shape[1], n_classes, X.dtype.name, self.task
+        )
         shared = {name: params[name] for name in ("max_depth", "max_features", "min_samples_leaf")}
         for _ in range(params["n_estimators"]):
             n_draws = round(params["max_samples"] * len(y))
@@ -100,7 +114,7 @@ class RandomForestClassifier:
                 if params["bootstrap"]
                 else np.arange(len(y))
             )
-            fitted = DecisionTreeClassifier(**shared, random_state=rng.integers(2**31)).fit(
+            fitted = self.member(**shared, random_state=rng.integers(2**31)).fit(
                 bins[bag], y[bag], None if params["bootstrap"] else weights
             )
             tree, queue = fitted.tree_, [0]
@@ -108,9 +122,7 @@ class RandomForestClassifier:
             for index, node in enumerate(queue):
                 builder.start_node(index)
                 if tree.children_left[node] < 0:
-                    fractions = np.zeros(n_classes)
-                    fractions[fitted.classes_] = tree.value[node, 0]
-                    builder.leaf(fractions.tolist())
+                    builder.leaf(self._leaf(fitted, node, n_classes))
                 else:
                     feature = int(tree.feature[node])
                     builder.numerical_test(
@@ -129,9 +141,25 @@ class RandomForestClassifier:
         return self
 
 
+class RandomForestRegressor(RandomForestClassifier):
+    defaults, member, task = REGRESSOR_DEFAULTS, DecisionTreeRegressor, "kRegressor"
+
+    def _encode(self, X, y):
+        return y.astype(X.dtype), 1
+
+    def _leaf(self, fitted, node, n_classes):
+        return float(fitted.tree_.value[node, 0, 0])
+
+    def as_sklearn(self):
+        forest = ensemble.RandomForestRegressor(self.params["n_estimators"], max_samples=1.0)
+        forest.estimators_ = treelite.sklearn.export_model(self.model).estimators_
+        vars(forest).update(n_outputs_=1, n_features_in_=self.model.num_feature)
+        return forest
+
+
 class DaskRandomForestClassifier(SimpleNamespace):
     def fit(self, X, y):
-        if self.bootstrap and self.class_weight is not None:
+        if self.bootstrap and getattr(self, "class_weight", None) is not None:
             raise NotImplementedError("Weighted bootstrapping is not yet supported")
         if len(getattr(X, "chunks", (0, [0]))[1]) > 1:
             raise ValueError("Input array must be chunked along axis 0")
@@ -142,7 +170,8 @@ class DaskRandomForestClassifier(SimpleNamespace):
         for rows, labels in zip(*blocks, strict=True):
             if not isinstance(rows, np.ndarray) or len(rows) != len(labels):
                 raise ValueError("Input validation failed on another worker")
-        self.combined = RandomForestClassifier(**vars(self)).fit(*map(np.concatenate, blocks))
+        kind = RandomForestRegressor if self.split_criterion == "mse" else RandomForestClassifier
+        self.combined = kind(**vars(self)).fit(*map(np.concatenate, blocks))
         return self
 
     def get_combined_model(self):
@@ -166,4 +195,7 @@ class Importer:
         distributed = "dask" in module.__name__
         module.RandomForestClassifier = (
             DaskRandomForestClassifier if distributed else RandomForestClassifier
+        )
+        module.RandomForestRegressor = (
+            DaskRandomForestClassifier if distributed else RandomForestRegressor
         )

@@ -171,15 +171,15 @@ def test_sampling_is_measured_from_the_trees(params, through_treelite, knows_row
 
 def test_other_models_are_refused(small):
     X, y = small
-    boosted, regressor = (
-        GradientBoostingClassifier(n_estimators=2).fit(X, y),
-        RandomForestRegressor(2).fit(X, y),
-    )
-    for model in (boosted, regressor):
-        with pytest.raises(TypeError, match="Boosted and regression"):
-            adopt(model)
-        with pytest.raises(ValueError, match="Boosted, regression"):
-            adopt(treelite.sklearn.import_model(model))
+    boosted = GradientBoostingClassifier(n_estimators=2).fit(X, y)
+    for model, message in (
+        (boosted, "Boosted"),
+        (RandomForestRegressor(2).fit(X, y), "a regressor"),
+    ):
+        with pytest.raises(TypeError, match=message):
+            MUMIForestClassifier.from_forest(model)
+        with pytest.raises((TypeError, ValueError), match=message):
+            MUMIForestClassifier.from_forest(treelite.sklearn.import_model(model))
     with pytest.raises(ValueError, match="not fitted"):
         adopt(RandomForestClassifier())
     with pytest.raises(ValueError, match="2 outputs"):

@@ -20,14 +20,15 @@ from scipy import sparse
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.tree import DecisionTreeClassifier
 
-from mumi_gpu import CannotForgetError, MUMIForestClassifier
+from mumi_gpu import CannotForgetError, MUMIForestClassifier, MUMIForestRegressor
 from mumi_gpu._estimator import exact_fitting
 from mumi_gpu._forest import editing
 from mumi_gpu._methods import exact
 from mumi_gpu._sample_data import make_collisions
 from mumi_gpu._training import record_pool
-from tests.helpers import adopt, assert_tidy, blobs, fit, without_rows
+from tests.helpers import adopt, assert_tidy, blobs, file_of, fit, without_rows
 
+FOR_CLASSES = {"criterion", "voting", "class_weight"}
 SETTINGS = st.fixed_dictionaries(
     {"random_state": st.integers(0, 99)},
     optional={
@@ -41,12 +42,6 @@ SETTINGS = st.fixed_dictionaries(
         "max_samples": st.sampled_from([0.6, 1.0]),
     },
 )
-
-
-def file_of(model, with_rows=False):
-    with tempfile.TemporaryDirectory() as folder:
-        model.save(Path(folder, "model"), with_rows=with_rows)
-        return Path(folder, "model").read_bytes()
 
 
 def fit_exact(X, y, device="cpu", **params):
@@ -69,7 +64,7 @@ def awkward_rows(n_rows, seed):
 class Stream(RuleBasedStateMachine):
     """Row i has the id i // 2, and is in the model if `present[i]`."""
 
-    device = "cpu"
+    device, kind = "cpu", MUMIForestClassifier
 
     @initialize(seed=st.integers(0, 10**6), params=SETTINGS, weighted=st.booleans())
     def start(self, seed, params, weighted):
@@ -77,7 +72,13 @@ class Stream(RuleBasedStateMachine):
         (self.X, self.y), self.ids = awkward_rows(360, seed), np.arange(360) // 2
         self.weights = self.rng.choice([0, 0.1, 1, 1, 3.7], 360) if weighted else np.ones(360)
         self.weights[self.rng.integers(360)] *= 1e9 if weighted else 1
-        self.present = self.ids < 130
+        self.present, self.is_rare = self.ids < 130, np.isin(self.y, ["ab", "zz"])
+        if self.kind is MUMIForestRegressor:
+            self.params = {name: params[name] for name in params.keys() - FOR_CLASSES}
+            # Few values or many, at any scale and offset, with outliers in the rare rows.
+            noise = np.nan_to_num(self.X[:, 0]).astype(np.float64) * (seed % 3 > 0)
+            self.y = (self.y == "b") + noise + 1e12 * self.is_rare * (-1) ** self.ids
+            self.y = self.y * self.rng.choice([1, 1e-9]) + self.rng.choice([0, 1e9])
         self.model = self.fresh(self.device)
 
     def rows(self, chosen):
@@ -87,11 +88,11 @@ class Stream(RuleBasedStateMachine):
 
     def fresh(self, device):
         rows, extras = self.rows(self.present)
-        return fit_exact(*rows, device, n_jobs=1, **extras, **self.params)
+        return fit_exact(*rows, device, n_jobs=1, kind=self.kind, **extras, **self.params)
 
     def pick(self, present, n_ids, rare):
         among = self.present == present
-        rare = among & np.isin(self.y, ["ab", "zz"]) & rare
+        rare = among & self.is_rare & rare
         ids = np.unique(self.ids[rare if rare.any() else among])
         return among & np.isin(self.ids, self.rng.permutation(ids)[:n_ids])
 
@@ -111,7 +112,7 @@ class Stream(RuleBasedStateMachine):
     def restart(self, with_rows):
         with tempfile.TemporaryDirectory() as folder:
             self.model.save(Path(folder, "model"), with_rows=with_rows)
-            self.model = MUMIForestClassifier.load(Path(folder, "model"), device=self.device)
+            self.model = self.kind.load(Path(folder, "model"), device=self.device)
         if not with_rows:
             rows, extras = self.rows(self.present)
             self.model.attach(*rows, **extras)
@@ -123,12 +124,14 @@ class Stream(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("record_bytes", [1 << 30, 1 << 15])
-def test_any_stream_ends_in_the_file_of_a_fresh_fit(monkeypatch, device, record_bytes):
+@pytest.mark.parametrize("kind", [MUMIForestClassifier, MUMIForestRegressor])
+def test_any_stream_ends_in_the_file_of_a_fresh_fit(monkeypatch, device, kind, record_bytes):
     # So that small tables have large nodes, with records and without, and are seldom refitted.
     monkeypatch.setattr(exact_fitting, "MOST_SORTED", 12)
     monkeypatch.setattr(exact, "_REFIT_SHARE", 4)
     monkeypatch.setattr(record_pool, "_ANY_FOREST_BYTES", record_bytes)
     monkeypatch.setattr(Stream, "device", device)
+    monkeypatch.setattr(Stream, "kind", kind)
     n_streams = 30 if device == "cpu" else 4
     run_state_machine_as_test(
         Stream, settings=settings(max_examples=n_streams, stateful_step_count=16)

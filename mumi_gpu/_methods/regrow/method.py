@@ -109,7 +109,10 @@ def _plan_subtrees(
 def _leaving(model: Model, request: Request, weights: Array) -> Leaving:
     to_device = model.forest.device.to_device
     numbers = to_device(request.numbers.astype(np.int32))
-    rows = Leaving(request.rows.compared, request.labels, numbers, to_device(weights))
+    targets = (
+        model.forest.device.xp.empty(0) if request.targets is None else to_device(request.targets)
+    )
+    rows = Leaving(request.rows.compared, request.labels, numbers, to_device(weights), targets)
     if len(weights) == 1:
         return rows
     # The order of a request must not change its result.

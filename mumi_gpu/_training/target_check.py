@@ -1,0 +1,54 @@
+"""Check that targets are the ones that a regression forest was trained on."""
+
+import numpy as np
+
+from mumi_gpu._data.store import RowStore
+from mumi_gpu._data.tables import Encoded
+from mumi_gpu._forest.forest import Forest
+from mumi_gpu._training.params import Sampling
+from mumi_gpu._training.verification import WORST_DEVIATION, may_misroute, route, spread_trees
+from mumi_gpu.kernels import Array
+
+_LEAST_DRAWS = 30  # in a leaf whose mean is about normal
+
+
+def find_target_mismatch(
+    forest: Forest, store: RowStore, sampling: Sampling, more: tuple[Encoded, Array] | None = None
+) -> str | None:
+    """Describe a leaf whose mean the rows in it, with `more`, cannot have given."""
+    if not forest.regression or may_misroute(store):
+        return None
+    targets = np.append(store.device.to_host(store.targets), () if more is None else more[1])
+    labels = np.zeros(len(targets), np.int32)
+    rates, draw_weights = sampling.for_rows(labels, store.index.weights)
+    for routed in route(
+        forest, store, spread_trees(forest, len(labels), 8), labels, more and more[0]
+    ):
+        start, stop = forest.offsets[routed.tree : routed.tree + 2]
+        means, leaves = forest.device.to_host(forest.counts[start:stop])[:, 1], routed.cells
+        errors, weights = targets - means[leaves], rates * draw_weights
+        lowest, highest = np.full(len(means), np.inf), np.full(len(means), -np.inf)
+        np.minimum.at(lowest, leaves, errors)
+        np.maximum.at(highest, leaves, errors)
+        if store.replay is not None:
+            weights = store.replay.draws(routed.tree) * draw_weights
+        total, squares, error, spread, size = (
+            routed.sums(weights * part)[:, 0]
+            for part in (1, weights, errors, errors**2, abs(targets))
+        )
+        with np.errstate(all="ignore"):  # slots without rows give NaN, which is never wrong
+            is_single = (means.astype(np.float32) == means).all()
+            rounding = (1e-6 if is_single else 1e-10) * size / total
+            error, n_draws = error / total, total**2 / squares * min(sampling.mean_rate(), 1)
+            allowed = WORST_DEVIATION * np.sqrt(np.maximum(spread / total - error**2, 0) / n_draws)
+            allowed[n_draws < _LEAST_DRAWS] = np.inf
+            if store.replay is not None or (sampling.has_counts and not sampling.bootstrap):
+                allowed = 1e-5 * np.sqrt(spread / total)  # our weights are float32
+            wrong = (np.maximum(lowest, -highest) > rounding) | (abs(error) > allowed + rounding)
+        if wrong.any():
+            return (
+                f"{np.count_nonzero(wrong):,} leaves of tree {routed.tree} have a mean that their "
+                "rows' targets would not give. y may be in another order than X, or on another "
+                "scale than at training"
+            )
+    return None
