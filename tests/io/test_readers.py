@@ -18,7 +18,7 @@ from sklearn.ensemble import (
 )
 from sklearn.pipeline import make_pipeline
 
-from mumi_gpu import CannotForgetError
+from mumi_gpu import CannotForgetError, MUMIForestClassifier
 from tests.harness.cuml import new_builder
 from tests.helpers import adopt, assert_tidy, blobs, hard_shares
 

@@ -185,6 +185,11 @@ def _fill_columns(
         size = min(_CHUNK, lo + n - first)
         if n_classes == 2 and pack(samples, first, size, 0, scratch.packed)[0] >= 0:
             for column in range(n_columns):
+                if samples.stride == 1:  # each key is then in a line of its own
+                    for sample in range(first, first + size):
+                        prefetch(
+                            samples.cells, samples.starts[at(sample)] + record.features[column]
+                        )
                 _add_packed(samples, first, size, record, column, scratch)
             continue
         for sample in range(first, first + size):

@@ -48,7 +48,7 @@ from mumi_gpu.kernels.cpu.split import (
     open_node,
 )
 
-_MOST_TRANSPOSED = 64 << 20  # bytes for each thread
+_MOST_TRANSPOSED = 64 << 20  # bytes for each thread, or four times that if rows are wide
 _CACHED_CELLS = 1 << 17
 
 
@@ -258,11 +258,12 @@ def grow_trees(
         return
     # Trees that take much of the table find its columns in the cache, and others its rows.
     by_column = 4 * len(rows) > len(sizes) * len(X_encoded)
-    by_column &= X_encoded.nbytes < _MOST_TRANSPOSED
+    # A copy of whole rows pays only if a subtree reads much of each.
+    is_wide = n_features > 12 * rule.max_features
+    by_column &= X_encoded.nbytes < _MOST_TRANSPOSED * (1 + 3 * is_wide)
     cells = _transposed(X_encoded) if by_column else X_encoded.reshape(-1)
     row_stride, stride = (1, len(X_encoded)) if by_column else (n_features, 1)
-    # A copy of whole rows pays only if a subtree reads much of each.
-    caching = not by_column and n_features <= 12 * rule.max_features
+    caching = not (by_column or is_wide)
     cache = np.empty(min(_CACHED_CELLS, room * n_features) * caching, np.uint32)
     own = new_samples(cells, room, n_features, rule, len(targets) > 0)
     node, stack = new_node(room, counts.shape[1]), np.empty((room, 6), np.int64)

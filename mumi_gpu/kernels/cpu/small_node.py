@@ -31,11 +31,13 @@ from mumi_gpu.kernels.cpu.split import (
     between,
     is_known_constant,
     note_constant,
+    score_two,
     shuffled,
 )
 
 NOT_SMALL = -2
 _MOST_SAMPLES = 208
+_MOST_ENUMERATED = 7
 _ROOM = _MOST_SAMPLES + LANES
 # A sample's count, its whole weight and the first class's part of that are added as one word.
 _MOST_WEIGHT = (1 << 11) - 1
@@ -174,6 +176,23 @@ def unpack(sum_: int) -> tuple[int, int, int]:
 
 
 @inlined
+def _ceiling(packed: Array, firsts: Array, n: int, totals: tuple[float, float]) -> float:
+    """Return the best score of any way to part a few samples, or infinity for more."""
+    if n > _MOST_ENUMERATED:
+        return np.inf
+    best = n_left = first = 0.0
+    for step in range(1, 1 << (n - 1)):  # in a Gray code, one sample changes sides at each step
+        sample = 0
+        while not step >> sample & 1:
+            sample += 1
+        sign = 1 - 2 * (step >> (sample + 1) & 1)
+        n_left += sign * integer(packed[sample] & _MOST_WEIGHT)
+        first += sign * firsts[sample]
+        best = max(best, score_two(totals[0], totals[1], n_left, first))
+    return best
+
+
+@inlined
 def best_small_split(
     samples: Samples,
     lo: int,
@@ -195,6 +214,7 @@ def best_small_split(
         sums = totals[0], totals[1]
         for sample in range(n + _CHAINS):
             firsts[sample] = samples.firsts[at(lo + sample)] if sample < n else 0
+    ceiling = _ceiling(packed, firsts, n, sums) if regression else sums[0] + sums[1]
     best, best_feature, best_cuts, spare, n_visited, any_varied = 0.0, -1, 0, 0, 0, False
     while (
         first >= 0 and n_visited < n_features and (n_visited < rule.max_features or not any_varied)
@@ -226,7 +246,7 @@ def best_small_split(
             score = _score_cuts(keys, packed, cuts, below, own_scores, sizes, sums, None)
         if score > best:
             best, best_feature, best_cuts, spare = score, feature, n_cuts, 1 - spare
-            if n == 2 or (score == first + second and not regression):  # both sides are pure
+            if score >= ceiling:  # a later feature could only tie
                 break
     if best_feature < 0:
         return -np.inf, -1 if first >= 0 else NOT_SMALL, 0, False

@@ -157,7 +157,7 @@ def purity(left: float, right: float, n_left: float, n_right: float, entropy: bo
 
 
 @inlined
-def _score_two(all_first: float, all_second: float, n_left: float, first: float) -> float:
+def score_two(all_first: float, all_second: float, n_left: float, first: float) -> float:
     """Return the Gini score of two classes, when `first` of the weight on the left is the first."""
     second = n_left - first
     left, right = first**2 + second**2, (all_first - first) ** 2 + (all_second - second) ** 2
@@ -175,7 +175,7 @@ def _scan_two(node: Node, low: int, high: int) -> tuple[float, int]:
         firsts[index] = first = first + weights[sample + at(1)]
     scores, best = node.spare, 0  # as bits, which have the order of positive floats
     for index in range(high):
-        score = _score_two(all_first, all_second, n_lefts[index], firsts[index])
+        score = score_two(all_first, all_second, n_lefts[index], firsts[index])
         allowed = ((entries[index] ^ entries[index + 1]) >> at(32) != 0) & (index >= low - 1)
         scores[index] = bits = np.float64(score).view(np.int64) * allowed
         best = max(best, bits)
@@ -252,7 +252,7 @@ def _best_cut(
     plain, n_least = n_classes == 2 and not entropy, count_least(node.column, n, least, most)
     if n_least and plain:  # as in a one-hot column, which needs no sorting
         n_left, first = _weigh(node.column, node.weights, n, np.uint32(least))
-        score = _score_two(node.totals[0], node.totals[1], n_left, first)
+        score = score_two(node.totals[0], node.totals[1], n_left, first)
         return score if low <= n_least <= high else -np.inf, n_least, least, most
     n_values = fill_histogram(node.by_value, node.column, node.labels, node.weights, n, n_classes)
     if n_values:

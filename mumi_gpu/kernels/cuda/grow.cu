@@ -32,9 +32,8 @@ extern "C" __global__ void __launch_bounds__(512, 1) grow_nodes(GROWER_PARAMETER
         const Range range =
             open_node(block, [&](int i) { return grower.sample_at(samples[i]); }, n, n_classes);
         Split best{NO_SCORE};
-        bool any_varied = false;
-        const int most_visits = grower.may_split(task, block.totals) ? n_features : 0;
-        for (int visit = 0; visit < most_visits && (visit < max_features || !any_varied); ++visit) {
+        int most_visits = grower.may_split(task, block.totals) ? n_features : 0;
+        for (int visit = 0; visit < most_visits; ++visit) {
             const int column = shuffled(task.seed, visit, n_features);
             for (int side = 0; side < 2; ++side) {
                 __syncthreads();
@@ -43,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) grow_nodes(GROWER_PARAMETER
                 sort_entries(block.entries, n);
                 const u32 last = block.entries[n - 1] >> 32;
                 if (block.entries[0] >> 32 == last) break;
-                any_varied = true;
+                most_visits = max_features;  // since some feature varies
                 Split split = grower.score_tile(block, task, block.entries, 0, column, side,
                                                 block.totals, nullptr, range);
                 if (split.score > best.score) best = split;
