@@ -156,12 +156,14 @@ def _add_packed(
     cells, sums = samples.cells[at(record.features[column] * samples.stride) :], scratch.keys[0]
     edges, bins = record.edges[at(column * EDGES) :], record.bins[at(column * EDGES * 3) :]
     starts, firsts, regression = samples.starts[at(lo) :], scratch.left, len(samples.targets) > 0
+    following = record.features[min(column + 1, len(record.features) - 1)]
+    ahead = (following - record.features[column]) * samples.stride
     if regression:
         add_up_to_edges(
-            edges, cells, starts, n, scratch.packed, sums, samples.firsts[at(lo) :], firsts
+            edges, cells, starts, n, ahead, scratch.packed, sums, samples.firsts[at(lo) :], firsts
         )
     else:
-        add_up_to_edges(edges, cells, starts, n, scratch.packed, sums, None, None)
+        add_up_to_edges(edges, cells, starts, n, ahead, scratch.packed, sums, None, None)
     before, first_before = 0, 0.0
     for edge in range(EDGES):
         first, second, size = unpack(integer(sums[edge]) - before)
@@ -185,11 +187,6 @@ def _fill_columns(
         size = min(_CHUNK, lo + n - first)
         if n_classes == 2 and pack(samples, first, size, 0, scratch.packed)[0] >= 0:
             for column in range(n_columns):
-                if samples.stride == 1:  # each key is then in a line of its own
-                    for sample in range(first, first + size):
-                        prefetch(
-                            samples.cells, samples.starts[at(sample)] + record.features[column]
-                        )
                 _add_packed(samples, first, size, record, column, scratch)
             continue
         for sample in range(first, first + size):

@@ -101,17 +101,20 @@ def signed(_: Any, word: Any) -> Any:
     return types.int64(word), generate
 
 
+def emit_prefetch(builder: Any, data: Any, index: Any) -> None:
+    place = builder.bitcast(builder.gep(data, [index]), cgutils.voidptr_t)
+    kind = ir.FunctionType(ir.VoidType(), [place.type, *[cgutils.int32_t] * 3])
+    reading_data_into_l2 = map(cgutils.int32_t, (0, 2, 1))
+    function = builder.module.declare_intrinsic("llvm.prefetch", [place.type], kind)
+    builder.call(function, [place, *reading_data_into_l2])
+
+
 @intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Start to fetch an item of a contiguous array into the cache. Any index is safe."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(array)(context, builder, args[0]).data
-        place = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [place.type, *[cgutils.int32_t] * 3])
-        reading_data_into_l2 = map(cgutils.int32_t, (0, 2, 1))
-        function = builder.module.declare_intrinsic("llvm.prefetch", [place.type], kind)
-        builder.call(function, [place, *reading_data_into_l2])
+        emit_prefetch(builder, context.make_array(array)(context, builder, args[0]).data, args[1])
 
     return types.void(array, types.intp), generate
 

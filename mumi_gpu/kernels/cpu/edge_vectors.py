@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from mumi_gpu.kernels.cpu.common import add_where, intrinsic, optional_data, spread
+from mumi_gpu.kernels.cpu.common import add_where, emit_prefetch, intrinsic, optional_data, spread
 
 EDGES = 32
 
@@ -38,6 +38,7 @@ def add_up_to_edges(
     cells: Any,
     starts: Any,
     n: Any,
+    ahead: Any,
     words: Any,
     word_sums: Any,
     reals: Any,
@@ -45,14 +46,14 @@ def add_up_to_edges(
 ) -> Any:
     """For each edge, add up those of `n` words whose key, ``cells[starts]``, is not above it.
 
-    Do the same for `reals`, unless they are None.
+    Do the same for `reals`, unless they are None. Start to fetch the cells `ahead` of the keys.
     """
     kinds = edges, cells, starts, words, word_sums, reals, real_sums
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         edges, cells, starts, *summed = (
             optional_data(context, builder, kind, value)
-            for kind, value in zip(kinds, (*args[:3], *args[4:]), strict=True)
+            for kind, value in zip(kinds, (*args[:3], *args[5:]), strict=True)
         )
         zero, channels = (
             args[3].type(0),
@@ -65,6 +66,7 @@ def add_up_to_edges(
         ]
         with cgutils.for_range(builder, args[3]) as loop:
             start = builder.load(builder.gep(starts, [loop.index]))
+            emit_prefetch(builder, cells, builder.add(start, args[4]))
             key = spread(builder, builder.load(builder.gep(cells, [start])), EDGES)
             counted = builder.icmp_unsigned("<=", key, own)
             for (values, _), total in zip(channels, totals, strict=True):
@@ -72,4 +74,4 @@ def add_up_to_edges(
         for total, target in zip(totals, targets, strict=True):
             builder.store(builder.load(total), target, align=4)
 
-    return types.void(*kinds[:3], types.intp, *kinds[3:]), generate
+    return types.void(*kinds[:3], types.intp, types.intp, *kinds[3:]), generate
