@@ -34,7 +34,8 @@ class RowStore:
         self.targets: Array = None if targets is None else source.device.to_device(targets.copy())
         self.labels = source.device.to_device(labels.astype(np.int32))
         self.class_rows = np.bincount(labels[labels >= 0], minlength=n_classes)
-        self.n_used, self.expects_rows = len(labels), False
+        self.n_first = self.n_used = len(labels)  # the rows between these two were learned
+        self.expects_rows = False
         # What methods build on first use, by name. Each is None or has a `wipe(rows, journal)`.
         self.derived: dict[str, Any] = {}
 
@@ -182,7 +183,11 @@ class RowStore:
         replay: Replay | None,
     ) -> Self:
         store = type(self)(source, outcomes, index, n_classes, replay)
-        store.n_used, store.expects_rows = self.n_used, self.expects_rows
+        store.n_first, store.n_used, store.expects_rows = (
+            self.n_first,
+            self.n_used,
+            self.expects_rows,
+        )
         store.derived = {
             name: part
             for name, part in self.derived.items()

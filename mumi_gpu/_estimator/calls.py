@@ -157,9 +157,9 @@ class MUMIForest(FittedForest):
         return self._fitted().forest.device.name
 
     @property
-    def seed_(self) -> int:
-        """For an exact model, the `random_state` with which a fresh fit gives it."""
-        return self._fitted().seed
+    def seed_(self) -> int | None:
+        """For an exact model, the `random_state` with which a fresh fit gives it; else None."""
+        return self._model.seed if self._fitted().tree_params.is_exact else None
 
     @property
     def holds_rows_(self) -> bool:

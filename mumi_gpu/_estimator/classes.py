@@ -1,13 +1,15 @@
 """Give a model other classes, when the last row of one leaves or the first row of one arrives."""
 
+from typing import Any
+
 import numpy as np
 
-from mumi_gpu._data.vectors import encode_labels, narrowed
+from mumi_gpu._data.vectors import class_means, encode_labels, narrowed
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._methods import new_states
 from mumi_gpu._model import Model
-from mumi_gpu._training.params import Sampling
+from mumi_gpu._training.params import Sampling, class_weights
 from mumi_gpu.kernels import Array
 
 
@@ -50,3 +52,36 @@ def with_classes(model: Model, classes: Array, sampling: Sampling) -> Model:
 
 def places_of(labels: Array, classes: Array) -> Array:
     return encode_labels(labels, classes, lenient=True)
+
+
+def widened(
+    model: Model, known: Array, labels: Array, weights: Array | None, class_weight: Any
+) -> Sampling:
+    """Return the sampling with the new classes, weighted as training would have weighted them."""
+    old, places = model.tree_params.sampling, places_of(model.classes, known)
+    sizes = np.bincount(labels, minlength=len(known))
+    named = class_weights(class_weight, known)
+    if model.tree_params.is_exact:
+        rates, draw_weights, scales = np.full(len(known), old.rates[0]), named, np.ones(len(known))
+    else:
+        scales = (
+            np.ones(len(known)) if weights is None else class_means(weights, labels, len(known))
+        )
+        masses = old.rates * old.draw_weights * old.class_rows
+        if isinstance(class_weight, str):  # each class weighs the same in all
+            levels = masses.mean() / np.maximum(sizes, 1)
+        else:
+            old_scales = np.where(old.weight_scales > 0, old.weight_scales, 1)
+            levels = named * scales * masses.sum() / ((named[places] * old_scales) @ old.class_rows)
+        if old.weights_draw and class_weight != "balanced_subsample":
+            rates, draw_weights = levels, np.ones(len(known))
+        else:
+            rates = np.full(len(known), old.mean_rate())
+            rates, draw_weights = rates * (levels > 0), np.where(levels > 0, levels / rates, 1)
+    for new, kept in (
+        (rates, old.rates),
+        (draw_weights, old.draw_weights),
+        (scales, old.weight_scales),
+    ):
+        new[places] = kept
+    return old._replace(rates=rates, draw_weights=draw_weights, weight_scales=scales)

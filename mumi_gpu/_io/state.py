@@ -90,6 +90,7 @@ def _checked_params(header: Header, arrays: Arrays, n_classes: int) -> TreeParam
     )
     require(rule.max_features <= header["n_features"], "it tries more features than it has")
     require(0 <= rule.most_sorted <= MOST_SORTED, "its nodes are too large to sort")
+    require(not rule.most_sorted or arrays["rates"].max() <= 1, "its trees draw too many rows")
     sampling = Sampling(**header["sampling"], **{name: arrays[name] for name in _PER_CLASS})
     return TreeParams(
         rule,

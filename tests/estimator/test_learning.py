@@ -176,3 +176,27 @@ def test_weights_of_an_unknown_scale_are_refused(small):
         model.learn(X[0], y[0], sample_weight=2)
     model.attach(X, y, sample_weight=weights).learn(X[0] + 1, y[0], sample_weight=4)
     assert model._model.row_index.weights[300] == pytest.approx(4 / weights[y == y[0]].mean())
+
+
+def test_a_failed_first_learn_leaves_an_index_that_still_works(monkeypatch, small):
+    X, y = small
+    model = fit(X[1:], y[1:], cell_size=8)
+    model.unlearn(X[1], y[1])
+    with monkeypatch.context() as patch:
+        patch.setattr(editing, "replace_subtrees", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            model.learn(X[0], y[0])
+    model.unlearn(X[2], y[2])
+    assert_tidy(model)
+
+
+def test_a_cuml_forest_learns_beyond_its_old_thresholds():
+    X, y = blobs(1500, 3, 2)
+    X[1000:, 0] += 50
+    y[1000:] = X[1000:, 0] > 50
+    model = adopt(
+        cuml.RandomForestClassifier(n_estimators=20).fit(X[:1000], y[:1000]), X[:1000], y[:1000]
+    )
+    for rows in np.split(np.arange(1000, 1300), 30):
+        model.learn(X[rows], y[rows])
+    assert model.score(X[1300:], y[1300:]) > 0.95

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import treelite
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -232,6 +233,15 @@ def test_a_seed_is_drawn_once_and_kept(small):
     assert model.seed_ != other.seed_
     model.unlearn(X[0], y[0])
     assert file_of(model) == file_of(fit_exact(X[1:], y[1:], random_state=model.seed_))
+
+
+def test_treelite_routes_float64_rows_that_lie_on_thresholds():
+    X, y = blobs(2000, 3, 2)
+    X = X.astype(np.float64).round(1)
+    model = fit_exact(X, y, voting="soft")
+    np.testing.assert_allclose(
+        treelite.gtil.predict(model.to_treelite(), X)[:, 0], model.predict_proba(X)
+    )
 
 
 def test_retained_rows_serve_a_model_without_its_own(small):

@@ -19,6 +19,8 @@ from mumi_gpu.kernels import Array, Cpu, Device
 from mumi_gpu.kernels.bins import survey_bins
 from mumi_gpu.kernels.rows import encode_rows
 
+_QUANTILES = 128  # cuML's default
+
 
 class Grid:
     outlasts_store = True  # it depends on neither labels nor the number of rows
@@ -30,6 +32,7 @@ class Grid:
         )[0]
         self.edges = self._lay_out(features, keys, store.source.shape[1])
         self.witnesses = _survey(self.edges, store)[1]  # a row with each edge's value, or -1
+        self.n_seen = store.n_first
 
     @classmethod
     def of_forest(cls, forest: Forest, store: RowStore, requested: Encoded) -> Self | None:
@@ -40,6 +43,21 @@ class Grid:
             _survey_block(grid.edges, device, requested, labels)[1] >= 0
         )
         return grid if 2 * on_edge.sum() > np.count_nonzero(grid.edges != grid.highest) else None
+
+    def take_new_values(self, store: RowStore, journal: Journal) -> None:
+        """Make edges of as many learned rows' values as cuML would, or none could part new ones."""
+        digests = store.index.digests[self.n_seen : store.n_used]
+        is_chosen = (digests > 0) & (digests * 2.0**-64 < _QUANTILES / store.index.n_remaining)
+        chosen = self.n_seen + np.flatnonzero(is_chosen)
+        journal.assign(self, "n_seen", store.n_used)
+        if len(chosen):
+            keys = np.c_[self.edges, store.device.to_host(store.source.take(chosen).compared).T]
+            self._set_edges(keys, store, journal)
+
+    def _set_edges(self, keys: Array, store: RowStore, journal: Journal) -> None:
+        features = np.arange(len(keys)).repeat(keys.shape[1])
+        journal.assign(self, "edges", self._lay_out(features, keys.ravel(), len(keys)))
+        journal.assign(self, "witnesses", _survey(self.edges, store)[1])
 
     def drop_forgotten_values(
         self, store: RowStore, journal: Journal
@@ -54,9 +72,7 @@ class Grid:
             return None
         below = np.maximum(np.maximum.accumulate(_survey(old, store)[0], axis=1), self.lowest)
         moved = np.where(old == self.highest, old, below)
-        features = np.arange(len(old)).repeat(old.shape[1])
-        journal.assign(self, "edges", self._lay_out(features, moved.ravel(), len(old)))
-        journal.assign(self, "witnesses", _survey(self.edges, store)[1])
+        self._set_edges(moved, store, journal)
         return None if (moved == old).all() else partial(_move_thresholds, old, moved)
 
     def wipe(self, rows: Array, journal: Journal) -> None:

@@ -47,7 +47,6 @@ class Regrow(RemovingMethod):
     ) -> Edit:
         store, sampling, forest = model.rows, model.tree_params.sampling, model.forest
         rates, weights = bags.rates_and_weights(sampling, request.host_labels, request.weights)
-        journal.record(store.derived.clear)
         if "leaf_index" in store.derived and not bags.index_new_rows(
             forest, store, sampling, model.seed, request.rows, request.numbers, rates, weights
         ):
@@ -89,6 +88,8 @@ def _plan_subtrees(
         index = _draw_again(model, journal)
         subtrees = index.roots(forest)
     grid: Grid | None = store.derived.get("grid")
+    if grid is not None:
+        grid.take_new_values(store, journal)
     move_thresholds = None if grid is None else grid.drop_forgotten_values(store, journal)
     edges, seeds = (
         None if grid is None else grid.edges,
