@@ -63,11 +63,6 @@ def new_records(xp: Any, n_records: int, n_columns: int, n_classes: int) -> Reco
     )
 
 
-@functools.cache
-def _nothing_recorded() -> list[Array]:
-    return [np.zeros(0, np.uint64), np.zeros(0, np.int32), *new_records(np, 0, 0, 0)]
-
-
 def _block_shape(call: GpuCall, n_blocks: int, block: int) -> dict[str, Any]:
     # Blocks loop over their work, so this many fill the card however much there is.
     most = call.gpu.card.attributes["MultiProcessorCount"] * min(32, 2048 // block)
@@ -179,6 +174,7 @@ GROW_TREES = Kernel(
     lambda args: (len(args.sizes), len(args.rows), args.X_encoded.shape[1], args.counts.shape[1]),
     {"COUNT_BYTES": "counts"},
     launch=lambda call: _Levels(call).run(),
+    absent={"recording": Recording(None, None, Records(*[None] * 4), Pool(None, 0, None, None, 0))},
 )
 
 
@@ -210,9 +206,6 @@ def grow_trees(
         left_sizes=xp.empty(room, np.int32),
     )
     work = n_trees, 1, 30 * rule.max_features * room // n_trees
-    if recording is None:
-        keys, none, *records = device.constants(_nothing_recorded)
-        recording = Recording(keys, none, Records(*records), Pool(none, 0, none, none, 0))
     targets = xp.empty(0) if targets is None else targets
     args = *samples, targets, largest, seeds, max_depths, rule, recording, *nodes
     device.run(GROW_TREES, work, X_encoded, *args)

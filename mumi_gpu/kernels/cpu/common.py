@@ -12,6 +12,8 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
+from mumi_gpu.kernels.cpu.cache import KernelCache
+
 Array: TypeAlias = Any
 """A NumPy or CuPy array, on the device of the forest."""
 
@@ -20,7 +22,12 @@ GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 def _compiler(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    return cast(Any, numba.njit(nogil=True, cache=True, error_model="numpy", **options))
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        dispatcher: Any = numba.njit(nogil=True, error_model="numpy", **options)(function)
+        dispatcher._cache = KernelCache(function)
+        return cast(Callable[..., Any], dispatcher)
+
+    return decorate
 
 
 compiled = _compiler()

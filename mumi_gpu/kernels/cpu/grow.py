@@ -138,6 +138,15 @@ def _take_record(pool: Pool, link: int, n_rows: int) -> int:
     return integer(place)
 
 
+@inlined
+def _open_record(head: Array, node: Node, n_rows: int) -> None:
+    head[N_VISITED], head[STATE], head[-1] = 0, UNCHANGED, n_rows
+    for label in range(len(node.left)):
+        head[TOTALS + label] = node.left[label]
+    for cell in range(len(node.range)):
+        head[RANGE_AT + cell] = node.range[cell]
+
+
 @helper
 def _grow_tree(
     own: Samples,
@@ -150,7 +159,7 @@ def _grow_tree(
     root_link: int,
     max_depth: int,
     rule: SplitRule,
-    recording: Recording,
+    recording: Recording | None,
     binned: Scratch,
     node: Node,
     small: tuple[Array, Array],
@@ -169,15 +178,12 @@ def _grow_tree(
         tree.left[index] = tree.feature[index] = tree.left_sizes[index] = 0
         tree.missing_right[index], tree.threshold[index] = False, 0
         n_classes = open_node(table, lo, hi, node, tree.counts[index])
-        is_large = hi - lo > rule.most_sorted > 0
-        place = _take_record(recording.pool, task[5], hi - lo)
-        if is_large:
-            head = record_at(recording.records, place, binned).head
-            head[N_VISITED], head[STATE], head[-1] = 0, UNCHANGED, hi - lo
-            for label in range(len(node.left)):
-                head[TOTALS + label] = node.left[label]
-            for cell in range(len(node.range)):
-                head[RANGE_AT + cell] = node.range[cell]
+        is_large, place, left_link = hi - lo > rule.most_sorted > 0, NO_RECORD, NO_RECORD
+        if recording is not None:  # Numba then compiles these parts only for exact forests
+            place = _take_record(recording.pool, task[5], hi - lo)
+            left_link = child_link(recording.pool, place, 0)
+            if is_large:
+                _open_record(record_at(recording.records, place, binned).head, node, hi - lo)
         if not may_split(n_classes > 1, hi - lo, max_depth - depth, rule):
             continue
         if lo < cached_from:  # nodes are taken from right to left
@@ -186,7 +192,7 @@ def _grow_tree(
                 _cache_rows(table, lo, hi, n_features, cache)
                 samples, cached_from = laid_out(table, cache, (hi - lo) | 1, table.offset), lo
         score, feature, cut, missing_right = 0.0, NOT_SMALL, 0, False
-        if is_large:
+        if recording is not None and is_large:
             record = record_at(recording.records, place, binned)
             fill_record(samples, lo, hi - lo, n_features, seed, record, binned)
             score, feature, cut, missing_right = best_binned_split(record, rule, binned)
@@ -212,7 +218,7 @@ def _grow_tree(
             stack[n_waiting, 0], stack[n_waiting, 3] = n_nodes, depth + 1
             stack[n_waiting, 1], stack[n_waiting, 2] = (middle, hi) if side else (lo, middle)
             stack[n_waiting, 4] = child_seed(seed, side)
-            stack[n_waiting, 5] = child_link(recording.pool, place, side)
+            stack[n_waiting, 5] = left_link + side * (place != NO_RECORD)
             n_waiting, n_nodes = n_waiting + 1, n_nodes + 1
     return n_nodes
 
@@ -242,7 +248,7 @@ def grow_trees(
     seeds: Array,
     max_depths: Array,
     rule: SplitRule,
-    recording: Recording,
+    recording: Recording | None,
     n_nodes: Array,
     order: Array,
     left: Array,
@@ -267,7 +273,8 @@ def grow_trees(
     cache = np.empty(min(_CACHED_CELLS, room * n_features) * caching, np.uint32)
     own = new_samples(cells, room, n_features, rule, len(targets) > 0)
     node, stack = new_node(room, counts.shape[1]), np.empty((room, 6), np.int64)
-    small, binned = new_scratch(), new_binned_scratch(recording.records)
+    small = new_scratch()
+    binned: Any = None if recording is None else new_binned_scratch(recording.records)
     for step in range(2 * n_trees):
         tree = step % n_trees
         if (step < n_trees and sizes[tree] * n_trees < 1.5 * len(rows)) or atomic_max(
@@ -281,8 +288,9 @@ def grow_trees(
                 labels[first + sample],
                 weights[first + sample],
             )
-        for sample in range(n_samples if n_samples > rule.most_sorted > 0 else 0):
-            own.keys[sample] = recording.row_keys[rows[first + sample]]
+        if recording is not None:
+            for sample in range(n_samples if n_samples > rule.most_sorted else 0):
+                own.keys[sample] = recording.row_keys[rows[first + sample]]
         for sample in range(n_samples if len(targets) else 0):
             own.targets[sample] = targets[first + sample]
         n_nodes[tree] = _grow_tree(
@@ -293,7 +301,7 @@ def grow_trees(
             offsets[tree + 1] - first,
             n_features,
             seeds[tree],
-            integer(recording.root_links[tree]) if rule.most_sorted else NO_RECORD,
+            NO_RECORD if recording is None else integer(recording.root_links[tree]),
             max_depths[tree],
             rule,
             recording,

@@ -178,7 +178,10 @@ class GpuCall:
     def __init__(self, gpu: Gpu, kernel: Kernel, n_threads: int, args: tuple[Any, ...]) -> None:
         self.gpu, self.n_threads, self._kernel = gpu, n_threads, kernel
         self.args = SimpleNamespace(**dict(zip(kernel.parameters, args, strict=True)))
-        self._values = _typed((*args, *kernel.sizes(self.args)))
+        given = (
+            kernel.absent.get(name) if arg is None else arg for name, arg in vars(self.args).items()
+        )
+        self._values = _typed((*given, *kernel.sizes(self.args)))
         self._widths = {
             macro: getattr(self.args, name).itemsize for macro, name in kernel.widths.items()
         }

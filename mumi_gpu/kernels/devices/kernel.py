@@ -29,6 +29,8 @@ class Kernel:
         Macros that `launch` sets, each with all of its values.
     launch : callable
         Takes a `GpuCall`, and launches anything other than one thread an item.
+    absent : dict
+        What CUDA gets for a tuple that is None.
     """
 
     cpu: Any
@@ -36,6 +38,7 @@ class Kernel:
     widths: Mapping[str, str] = field(default_factory=dict)
     options: Mapping[str, Sequence[int]] = field(default_factory=dict)
     launch: Callable[[Any], None] = lambda call: call.launch()
+    absent: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
     def name(self) -> str:
