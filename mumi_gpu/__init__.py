@@ -4,8 +4,10 @@ from mumi_gpu._audit.audit import audit
 from mumi_gpu._audit.report import AuditReport
 from mumi_gpu._estimator import MUMIForestClassifier, MUMIForestRegressor
 from mumi_gpu._estimator.composites import adopt
+from mumi_gpu._io.container import SaveConflictError
 from mumi_gpu._methods.base import CannotForgetError
 from mumi_gpu._methods.receipt import Receipt
+from mumi_gpu._version import __version__ as __version__
 
 __all__ = [
     "AuditReport",
@@ -13,7 +15,7 @@ __all__ = [
     "MUMIForestClassifier",
     "MUMIForestRegressor",
     "Receipt",
+    "SaveConflictError",
     "adopt",
     "audit",
 ]
-__version__ = "0.2.0"

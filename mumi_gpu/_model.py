@@ -20,6 +20,7 @@ class Model(NamedTuple):
     n_removed: int
     masked: Array  # (n_classes,) the forgotten rows that the trees may still show
     states: dict[str, Any]  # each method's own, by its name
+    fingerprint: str = ""
 
     @property
     def rows(self) -> RowStore:

@@ -48,6 +48,7 @@ class RowIndex:
         self._by_digest, self._by_id = _Lookup(digests), None if ids is None else _Lookup(ids)
         self.digests, self.weights, self.ids = digests, weights, ids
         self.n_remaining = int(np.count_nonzero(digests))
+        self.total = self._sum(np.flatnonzero(digests))  # over the remaining rows, modulo 2**64
 
     def find(self, digests: Array) -> Array:
         """Return a different remaining row for each digest, or -1."""
@@ -104,6 +105,9 @@ class RowIndex:
             self._by_id.add(swapped, ids, journal)
         return last.astype(np.int32)
 
+    def _sum(self, rows: Array) -> int:
+        return int(self._identities(rows).sum())
+
     def _identities(self, rows: Array) -> Array:
         weights = np.ones(len(rows), np.float32) if self.weights is None else self.weights[rows]
         return digests_of(self.digests[rows], weights.view(np.uint32).astype(np.int64))
@@ -126,9 +130,11 @@ class RowIndex:
         if self.weights is not None:
             journal.keep(self.weights, rows)
             self.weights[rows] = 1 if weights is None else weights
+        journal.assign(self, "total", (self.total + self._sum(rows)) % 2**64)
 
     def forget(self, rows: Array, digests: Array, journal: Journal) -> None:
         journal.assign(self, "n_remaining", self.n_remaining - len(rows))
+        journal.assign(self, "total", (self.total - self._sum(rows)) % 2**64)
         self._by_digest.remove(rows, journal)
         if self._by_id is not None:
             self._by_id.remove(rows, journal)
@@ -144,6 +150,7 @@ class MaskedRows:
 
     def __init__(self, digests: Array = ()) -> None:
         self._digests = set(np.asarray(digests, np.uint64).tolist())
+        self.total = sum(self._digests)
 
     @property
     def digests(self) -> Array:
@@ -157,6 +164,7 @@ class MaskedRows:
     def forget(self, rows: Array, digests: Array, journal: Journal) -> None:
         journal.record(partial(self._digests.difference_update, digests.tolist()))
         self._digests.update(digests.tolist())
+        journal.assign(self, "total", self.total + sum(digests.tolist()))
 
 
 @compiled

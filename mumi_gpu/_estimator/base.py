@@ -34,6 +34,9 @@ class FittedForest(BaseEstimator):
     trainer_: str
     _model: Model
     _lock: ReadWriteLock
+    _checksums: dict[
+        str, str
+    ]  # of the files that it was loaded from or saved to, as they were then
 
     def __getstate__(self) -> dict[str, Any]:
         fields = dict(super().__getstate__())
@@ -55,6 +58,7 @@ class FittedForest(BaseEstimator):
             model = state.restore(header | {"trainer": self.trainer_}, arrays, classes, device)
         if model is not None:
             self._set_fitted(model, self.trainer_, fields.get("feature_names_in_"))
+            self._checksums = fields.get("_checksums", {})
 
     def _set_fitted(self, model: Model, trainer: str, feature_names: Array | None) -> Self:
         self.__dict__.pop("feature_names_in_", None)
@@ -64,6 +68,7 @@ class FittedForest(BaseEstimator):
             self.classes_, self.n_classes_ = model.classes, len(model.classes)
         self.n_features_in_, self.trainer_ = model.forest.n_features, trainer
         self._model, self._lock = model, ReadWriteLock()
+        self._checksums = {}
         return self
 
     def _replace_model(self, model: Model, journal: Journal) -> None:

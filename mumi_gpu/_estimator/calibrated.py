@@ -1,7 +1,7 @@
 """One call for the several forests of a calibrated classifier."""
 
 import time
-from dataclasses import replace
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
@@ -11,13 +11,21 @@ from sklearn.frozen import FrozenEstimator
 from mumi_gpu._data.vectors import as_ids, digest_ids
 from mumi_gpu._estimator import picking, requests
 from mumi_gpu._estimator.settings import check
+from mumi_gpu._fingerprint import hashed
 from mumi_gpu._methods.receipt import Receipt
 
 
 class MUMICalibratedClassifierCV(CalibratedClassifierCV):
     """What :func:`adopt` makes of a ``CalibratedClassifierCV``."""
 
-    def unlearn(self, *, ids: Any, errors: Literal["raise", "ignore"] = "raise") -> Receipt:
+    @property
+    def fingerprint_(self) -> str:
+        """A hash of its forests' fingerprints."""
+        return _joined(forest.fingerprint_ for forest in set(forests_in(self)))
+
+    def unlearn(
+        self, *, ids: Any, errors: Literal["raise", "ignore"] = "raise", request_id: Any = None
+    ) -> Receipt:
         """Forget every row with these ids in every forest that has it, or if this raises, in none.
 
         The receipt adds up the forests', so a row counts once for each forest that had it. The
@@ -25,6 +33,7 @@ class MUMICalibratedClassifierCV(CalibratedClassifierCV):
         """
         check("errors", errors)
         started, ids = time.perf_counter(), as_ids(ids)
+        request_id = requests.as_request_id(request_id)
         # Once each, and in the order in which a fork locks them.
         forests = sorted(set(forests_in(self)), key=lambda forest: id(forest._lock))
         digests = digest_ids(ids)
@@ -35,10 +44,13 @@ class MUMICalibratedClassifierCV(CalibratedClassifierCV):
 
         def forget_from(first: int, receipts: list[Receipt]) -> Receipt:
             if first == len(forests):
-                return replace(
-                    Receipt.total(receipts),
+                return Receipt.total(
+                    receipts,
                     n_skipped=n_skipped,
                     seconds=time.perf_counter() - started,
+                    request_id=request_id,
+                    fingerprint_before=_joined(each.fingerprint_before for each in receipts),
+                    fingerprint_after=_joined(each.fingerprint_after for each in receipts),
                 )
             forest, n_classes = forests[first], forests[first].n_classes_
 
@@ -52,10 +64,14 @@ class MUMICalibratedClassifierCV(CalibratedClassifierCV):
 
             # A failure in a later forest passes through this request, which then undoes itself.
             return requests.run(
-                forest, requests.forgetting(forest, None, None, ids, None, "ignore"), then
+                forest, requests.forgetting(forest, None, None, ids, None, "ignore"), None, then
             )
 
         return forget_from(0, [])
+
+
+def _joined(fingerprints: Iterable[str]) -> str:
+    return hashed(sorted(fingerprints))
 
 
 def forests_in(estimator: Any) -> list[Any]:

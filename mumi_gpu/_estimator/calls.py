@@ -99,6 +99,7 @@ class MUMIForest(FittedForest):
         ids: Any = None,
         retained: tuple[Any, Any] | None = None,
         errors: Literal["raise", "ignore"] = "raise",
+        request_id: Any = None,
     ) -> Receipt:
         """Forget training rows, in place. If this raises, the model is as it was.
 
@@ -113,6 +114,8 @@ class MUMIForest(FittedForest):
         errors : {"raise", "ignore"}, default="raise"
             Whether to refuse or to skip a row or id that is already forgotten or was never trained
             on.
+        request_id : str, int or UUID, optional
+            Your name for the request, which the receipt repeats.
 
         Raises
         ------
@@ -120,10 +123,15 @@ class MUMIForest(FittedForest):
             If the model neither holds the remaining rows nor is given them, and must remove rows.
         """
         return requests.run(
-            self, requests.forgetting(self, X, y, ids, retained, errors), requests.itself
+            self,
+            requests.forgetting(self, X, y, ids, retained, errors),
+            request_id,
+            requests.itself,
         )
 
-    def learn(self, X: Any, y: Any, *, ids: Any = None, sample_weight: Any = None) -> Receipt:
+    def learn(
+        self, X: Any, y: Any, *, ids: Any = None, sample_weight: Any = None, request_id: Any = None
+    ) -> Receipt:
         """Add training rows, in place. If this raises, the model is as it was.
 
         The model must hold its rows. An exact one stays exact, and any other regrows the subtrees
@@ -137,8 +145,11 @@ class MUMIForest(FittedForest):
             Needed if the model's rows have ids. An id may already be in use.
         sample_weight : array-like of shape (n_rows,), optional
             On the scale of those in training. The default is 1.
+        request_id : str, int or UUID, optional
         """
-        return requests.run(self, learning(self, X, y, ids, sample_weight), requests.itself)
+        return requests.run(
+            self, learning(self, X, y, ids, sample_weight), request_id, requests.itself
+        )
 
     def verify(self) -> bool:
         """Fit again on the rows that an exact model holds, and say whether the trees match."""
@@ -155,6 +166,11 @@ class MUMIForest(FittedForest):
     @property
     def device_(self) -> str:
         return self._fitted().forest.device.name
+
+    @property
+    def fingerprint_(self) -> str:
+        """A hash that names the model's state, in receipts and in its saved file."""
+        return self._fitted().fingerprint
 
     @property
     def seed_(self) -> int | None:
@@ -197,6 +213,12 @@ class MUMIForest(FittedForest):
 
         Only `with_rows` does the file hold the remaining rows and their ids. It is then personal
         data, and readable by its owner alone.
+
+        Raises
+        ------
+        SaveConflictError
+            If this model was loaded from the file or saved to it, and another has been saved there
+            since. Saving over that could bring its forgotten rows back.
         """
         self._fitted()
         check_settings(self, self.get_params())
@@ -205,7 +227,11 @@ class MUMIForest(FittedForest):
         # Saves take turns with requests, so an older state can never replace a newer one.
         with self._lock.planning:
             saved = storage.Saved(self.get_params(), self._model, self.trainer_, names)
-            storage.save_model(Path(path), saved, with_rows)
+            target = Path(path).resolve()
+            checksum = storage.save_model(
+                target, saved, with_rows, self._checksums.get(str(target))
+            )
+            self._checksums = self._checksums | {str(target): checksum}
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: str = "auto") -> Self:
@@ -216,10 +242,12 @@ class MUMIForest(FittedForest):
             check_settings(cls(**params), params)
             return select_device(device, params["n_jobs"])
 
-        params, model, trainer, names = storage.load_model(
+        (params, model, trainer, names), checksum = storage.load_model(
             Path(path), cls._regression, choose_device
         )
-        return cls(**params).set_params(device=device)._set_fitted(model, trainer, names)
+        loaded = cls(**params).set_params(device=device)._set_fitted(model, trainer, names)
+        loaded._checksums = {str(Path(path).resolve()): checksum}
+        return loaded
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

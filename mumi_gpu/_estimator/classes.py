@@ -47,6 +47,7 @@ def with_classes(model: Model, classes: Array, sampling: Sampling) -> Model:
         model.n_forgotten,
         np.zeros(len(classes), np.int64),
         new_states(len(classes)),
+        model.fingerprint,
     )
 
 

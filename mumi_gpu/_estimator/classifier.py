@@ -166,13 +166,13 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         y, weights = as_labels(y, len(predicted)), as_weights(sample_weight, len(predicted))
         return float(accuracy_score(y, predicted, sample_weight=weights))
 
-    def compact(self, X: Any, y: Any) -> Receipt:
+    def compact(self, X: Any, y: Any, *, request_id: Any = None) -> Receipt:
         """Replace all image trees with one set (section 6 of the paper).
 
         `X` and `y` are all the rows that ``"global"`` has forgotten, which the model does not keep.
         Further rows may follow them, and are forgotten too.
         """
-        return requests.run(self, requests.compacting(self, X, y), requests.itself)
+        return requests.run(self, requests.compacting(self, X, y), request_id, requests.itself)
 
     @property
     def n_image_trees_(self) -> int:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from mumi_gpu import _fingerprint
 from mumi_gpu._data.vectors import could_be_classes, narrowed
 from mumi_gpu._estimator.fitting import Training
 from mumi_gpu._methods import new_states
@@ -99,7 +100,7 @@ def train_exact_model(
         store, params, int(settings["n_estimators"]), seed, progress
     )
     masked = np.zeros(n_classes, np.int64)
-    return Model(
+    model = Model(
         forest,
         params,
         narrowed(classes),
@@ -110,3 +111,4 @@ def train_exact_model(
         masked,
         new_states(n_classes),
     )
+    return model._replace(fingerprint=_fingerprint.of_exact(model))

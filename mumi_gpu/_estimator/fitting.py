@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils.multiclass import check_classification_targets
 
+from mumi_gpu import _fingerprint
 from mumi_gpu._data.row_index import MaskedRows
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.tables import feature_names_of, is_dask
@@ -272,4 +273,5 @@ def _assemble(
         n_removed=0,
         masked=np.zeros(n_classes, np.int64),
         states=new_states(n_classes),
+        fingerprint=_fingerprint.of_trees(source.trees),
     )

@@ -1,12 +1,14 @@
 """The way of a request: check the input, pick the rows, plan, commit, and write the receipt."""
 
 import time
+import uuid
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from mumi_gpu import _fingerprint
 from mumi_gpu._data.vectors import as_pair, encode_outcomes, narrowed
 from mumi_gpu._estimator import commit, picking, supplied
 from mumi_gpu._estimator.base import FittedForest
@@ -32,9 +34,11 @@ class Plan(NamedTuple):
 Planner = Callable[[Model, Journal], Plan]
 
 
-def run(estimator: FittedForest, plan: Planner, then: Callable[[Receipt], Result]) -> Result:
+def run(
+    estimator: FittedForest, plan: Planner, request_id: Any, then: Callable[[Receipt], Result]
+) -> Result:
     """Carry out a request, and pass its receipt on. If anything raises, the model is as it was."""
-    started = time.perf_counter()
+    started, request_id = time.perf_counter(), as_request_id(request_id)
     estimator._apply_settings()
     check_settings(estimator, _SETTINGS)
     lock, journal, device = estimator._lock, Journal(), estimator._model.forest.device
@@ -49,6 +53,9 @@ def run(estimator: FittedForest, plan: Planner, then: Callable[[Receipt], Result
         try:
             with device.active():
                 model, changes = planned.edit(journal)
+            settings = [str(getattr(estimator, name, None)) for name in (*_SETTINGS[1:], "voting")]
+            done = planned.method, sorted(changes.items())
+            model = model._replace(fingerprint=_fingerprint.after_request(model, done, settings))
             committed.append(model)
             estimator._replace_model(model, journal)
         except BaseException:
@@ -59,13 +66,23 @@ def run(estimator: FittedForest, plan: Planner, then: Callable[[Receipt], Result
     try:
         with lock.planning:
             try:
+                before = estimator._model.fingerprint
                 with device.active():
                     planned = plan(estimator._model, journal)
                     changes = {} if planned.edit is None else lock.write(lambda: apply(planned))
-                counts = {"n_forgotten": 0, "n_skipped": 0} | planned.counts | changes
-                return then(
-                    Receipt(planned.method, seconds=time.perf_counter() - started, **counts)
+                fields: dict[str, Any] = (
+                    {"n_forgotten": 0, "n_skipped": 0} | planned.counts | changes
                 )
+                receipt = Receipt(
+                    planned.method,
+                    seconds=time.perf_counter() - started,
+                    guarantee=METHODS[planned.method].guarantee,
+                    request_id=request_id,
+                    fingerprint_before=before,
+                    fingerprint_after=estimator._model.fingerprint,
+                    **fields,
+                )
+                return then(receipt)
             except BaseException:
                 if journal:
                     lock.write(undo)
@@ -76,6 +93,14 @@ def run(estimator: FittedForest, plan: Planner, then: Callable[[Receipt], Result
             if journal and (not committed or estimator._model is committed[0]):
                 lock.write(undo)
         raise
+
+
+def as_request_id(request_id: Any) -> str | int | None:
+    if isinstance(request_id, uuid.UUID):
+        return str(request_id)
+    if not isinstance(request_id, str | int | np.integer | None):
+        raise ValueError(f"request_id must be text, an int or a UUID, got {request_id!r}.")
+    return int(request_id) if isinstance(request_id, np.integer) else request_id
 
 
 def method_for(model: Model, setting: str, journal: Journal) -> tuple[str, Model]:

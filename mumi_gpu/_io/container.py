@@ -1,10 +1,8 @@
 """The file around a saved model: safetensors, with a JSON header and a checksum."""
 
+import contextlib
 import hashlib
 import json
-import os
-import secrets
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from mumi_gpu._io import replacing
 from mumi_gpu.kernels import Array
 
 FORMAT_VERSION = 3
@@ -19,25 +18,34 @@ Header = dict[str, Any]
 Arrays = dict[str, Array]
 
 
-def write(path: Path, header: Header, arrays: Arrays, private: bool = False) -> None:
-    """Replace the file in one step, so that it is always the old model or the new one.
+class SaveConflictError(FileExistsError):
+    """Another model was saved to the file since this one read or wrote it. Nothing was written."""
 
-    A `private` file is for its owner alone, and any other keeps the mode of the one it replaces.
-    """
+
+def write(
+    path: Path, header: Header, arrays: Arrays, private: bool = False, expected: str | None = None
+) -> str:
+    """Return the new checksum. The file, if there is one, must have the `expected` one."""
     text, path = json.dumps(header, default=_plain), path.resolve()
-    content = _in_fixed_order(save(arrays, {"mumi_gpu": text, "sha256": _checksum(text, arrays)}))
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
-    try:
-        draft.touch(0o600 if private else 0o666, exist_ok=False)
-        with draft.open("wb") as file:
-            if path.exists() and not private:
-                shutil.copymode(path, draft)
-            file.writelines(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    checksum = _checksum(text, arrays)
+    content = _in_fixed_order(save(arrays, {"mumi_gpu": text, "sha256": checksum}))
+    with replacing.taking_turns(path):
+        replacing.remove_drafts(path)
+        if expected is not None and _stated_checksum(path) not in (None, expected, checksum):
+            raise SaveConflictError(
+                f"Another model was saved to {path} since this one was loaded from it or saved to "
+                "it, and saving over that could bring its forgotten rows back. Load the file "
+                "again, repeat your requests on it, and save that."
+            )
+        replacing.replace_file(path, content, private)
+    return checksum
+
+
+def _stated_checksum(path: Path) -> str | None:
+    """Return None if there is no model there to lose."""
+    with contextlib.suppress(FileNotFoundError, SafetensorError), safe_open(path, "numpy") as file:
+        return (file.metadata() or {}).get("sha256")
+    return None
 
 
 def _in_fixed_order(content: bytes) -> list[bytes | memoryview]:
@@ -48,6 +56,11 @@ def _in_fixed_order(content: bytes) -> list[bytes | memoryview]:
 
 
 def read(path: Path) -> tuple[Header, Arrays]:
+    """The header gains the file's checksum, as "sha256"."""
+    with contextlib.suppress(OSError):  # a reader may not be allowed to
+        if replacing.drafts_of(target := path.resolve()):
+            with replacing.taking_turns(target):
+                replacing.remove_drafts(target)
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
@@ -61,7 +74,7 @@ def read(path: Path) -> tuple[Header, Arrays]:
         metadata.get("sha256") == _checksum(metadata["mumi_gpu"], arrays),
         "it is corrupt: its checksum is wrong",
     )
-    return header, arrays
+    return header | {"sha256": metadata["sha256"]}, arrays
 
 
 def _plain(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from mumi_gpu._fingerprint import hashed
 from mumi_gpu._io.container import Arrays, Header, check_version, require
 
 
@@ -55,6 +56,7 @@ def _from_2(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     is_weighted = "row_weights" in arrays or header["sampling"]["lacks_weights"]
     scales = np.full(arrays["rates"].shape, float(not is_weighted))
     changes = {"version": 3, "max_leaves": 0, "rule": header["rule"] | {"most_sorted": 0}}
+    changes["fingerprint"] = hashed(*(arrays[name] for name in sorted(arrays)))
     return header | changes, arrays | {"weight_scales": scales}
 
 

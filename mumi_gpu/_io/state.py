@@ -40,6 +40,7 @@ def flatten(model: Model) -> tuple[Header, Arrays]:
     header = params._asdict() | {
         "version": FORMAT_VERSION,
         "seed": model.seed,
+        "fingerprint": model.fingerprint,
         "n_removed": 0 if params.is_exact else model.n_removed,
         "n_features": forest.n_features,
         "n_original": forest.n_original,
@@ -75,7 +76,9 @@ def restore(header: Header, arrays: Arrays, classes: Array, device: Device) -> M
             trees, arrays["tree_weights"], header["n_original"], header["n_features"], device
         )
     seed, n_removed = as_count(header["seed"]), as_count(header["n_removed"])
-    return Model(forest, params, classes, index, None, seed, n_removed, arrays["masked"], states)
+    model = Model(forest, params, classes, index, None, seed, n_removed, arrays["masked"], states)
+    require(isinstance(header["fingerprint"], str), "its fingerprint is not text")
+    return model._replace(fingerprint=header["fingerprint"])
 
 
 def _checked_params(header: Header, arrays: Arrays, n_classes: int) -> TreeParams:

@@ -17,6 +17,7 @@ from mumi_gpu._methods.exact import with_trainer
 from mumi_gpu._model import Model
 from mumi_gpu.kernels import Array, Device
 
+_WIDEST_LABEL, _MOST_LABEL_BYTES = 1 << 12, 1 << 26
 _SPARSE_PARTS = ("data", "indices", "indptr")
 
 
@@ -27,7 +28,8 @@ class Saved(NamedTuple):
     feature_names: Array | None
 
 
-def save_model(path: Path, saved: Saved, with_rows: bool) -> None:
+def save_model(path: Path, saved: Saved, with_rows: bool, expected: str | None) -> str:
+    """Return the file's new checksum. If it exists, it must have any `expected` one."""
     params, model = saved.params, saved.model
     if model.tree_params.is_exact:
         params = _canonical(params, model)
@@ -42,13 +44,14 @@ def save_model(path: Path, saved: Saved, with_rows: bool) -> None:
         "classes": _describe_labels(model.classes),
         "feature_names": _describe_labels(saved.feature_names),
     }
-    container.write(path, header, arrays | (_row_arrays(model) if with_rows else {}), with_rows)
+    arrays |= _row_arrays(model) if with_rows else {}
+    return container.write(path, header, arrays, with_rows, expected)
 
 
 def load_model(
     path: Path, regression: bool, choose_device: Callable[[dict[str, Any]], Device]
-) -> Saved:
-    """`choose_device` is given the saved settings, which it must check."""
+) -> tuple[Saved, str]:
+    """Also return the checksum. `choose_device` gets the saved settings, which it must check."""
     try:
         header, arrays = container.read(path)
         params, is_regressor = dict(header["params"]), arrays["counts"].dtype == np.float64
@@ -69,10 +72,17 @@ def load_model(
         if "rows.labels" in arrays:
             with model.forest.device.active():
                 model = with_trainer(_with_rows(model, arrays))
-        return Saved(params, model, str(header["trainer"]), names)
+        return Saved(params, model, str(header["trainer"]), names), header["sha256"]
     except ValueError as error:
         raise ValueError(f"Cannot load {path}: {error}") from error
-    except (KeyError, TypeError, IndexError, OverflowError, AttributeError) as error:
+    except (
+        KeyError,
+        TypeError,
+        IndexError,
+        OverflowError,
+        AttributeError,
+        RecursionError,
+    ) as error:
         raise ValueError(f"Cannot load {path}: it is corrupt ({error!r})") from error
 
 
@@ -112,6 +122,7 @@ def _with_rows(model: Model, arrays: Arrays) -> Model:
     if "rows.X" in arrays:
         table = arrays["rows.X"]
     else:
+        require(not model.tree_params.is_exact, "it is exact, and its rows are sparse")
         table = sparse.csr_array(tuple(arrays[f"rows.{part}"] for part in _SPARSE_PARTS), shape)
         table.check_format()
     labels = arrays["rows.labels"]
@@ -141,4 +152,16 @@ def _describe_labels(labels: Array | None) -> dict[str, Any] | None:
 
 
 def _labels_from(description: dict[str, Any]) -> Array:
-    return np.array(description["values"], description["dtype"])
+    """A few bytes can declare any width, so that of text is not taken on trust."""
+    values, dtype = description["values"], np.dtype(str(description["dtype"]))
+    is_flat = isinstance(values, list) and not any(
+        isinstance(value, list | dict) for value in values
+    )
+    require(is_flat and dtype.kind in "biufmMOSU", f"it has labels of the type {dtype}")
+    if dtype.kind in "SU":
+        longest = max(len(str(value)) for value in ["", *values])
+        dtype = np.dtype(f"{dtype.kind}{longest}") if dtype.itemsize > _WIDEST_LABEL else dtype
+        require(
+            max(dtype.itemsize, 4) * len(values) <= _MOST_LABEL_BYTES, "its labels are too long"
+        )
+    return np.array(values, dtype)

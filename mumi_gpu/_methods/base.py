@@ -47,6 +47,7 @@ class Method(ABC):
     """A way to forget. Its state is a named tuple of counts and float64 arrays, which is saved."""
 
     name: str
+    guarantee = "masked"  # as the receipt names it
 
     def new_state(self, n_classes: int) -> Any:
         """Return the state before any request. A saved one must have the same shapes."""
@@ -78,6 +79,8 @@ class Method(ABC):
 
 class RemovingMethod(Method):
     """One that takes rows out of the trees. It gets the remaining rows in ``model.store``."""
+
+    guarantee = "removed"
 
     @abstractmethod
     def plan_learning(

@@ -22,7 +22,7 @@ _LEAST_DRAWS = 50
 
 
 class Exact(RemovingMethod):
-    name = "exact"
+    name = guarantee = "exact"
 
     def choose_copies(self, model: Model, request: Request, journal: Journal) -> Request:
         """Equal rows are drawn by their number among the copies, so the last ones must go."""

@@ -2,8 +2,19 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
 from typing import Any, Self
+
+from mumi_gpu._version import __version__
+
+_CHANGES = (
+    "leaves_edited",
+    "leaves_turned",
+    "subtrees_regrown",
+    "image_trees_added",
+    "image_trees_removed",
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,16 @@ class Receipt:
     subtrees_regrown, image_trees_added, image_trees_removed : int
     n_learned : int
         The rows added.
+    guarantee : {"exact", "removed", "masked"}
+        What the method does to the rows that it forgets.
+    time : str
+        When the request ended, in UTC and ISO 8601.
+    request_id : str, int or None
+        The caller's.
+    version : str
+        That of mumi-gpu.
+    fingerprint_before, fingerprint_after : str
+        The model's ``fingerprint_``. Each receipt starts where the one before it ended.
     """
 
     method: str
@@ -35,11 +56,24 @@ class Receipt:
     image_trees_added: int = 0
     image_trees_removed: int = 0
     n_learned: int = 0
+    guarantee: str = ""
+    time: str = field(default_factory=lambda: datetime.now(UTC).isoformat())
+    request_id: str | int | None = None
+    version: str = __version__
+    fingerprint_before: str = ""
+    fingerprint_after: str = ""
 
     @classmethod
-    def total(cls, receipts: Sequence[Self]) -> Self:
-        method, *counts = zip(*map(astuple, receipts), strict=True)
-        return cls(method[0], *map(sum, counts))
+    def total(cls, receipts: Sequence[Self], **fields: Any) -> Self:
+        """Add up the receipts of several forests, and claim what the weakest does."""
+        weakest = max(
+            receipts, key=lambda each: ["exact", "removed", "masked"].index(each.guarantee)
+        )
+        sums: dict[str, Any] = {
+            name: sum(getattr(each, name) for each in receipts)
+            for name in ("n_forgotten", *_CHANGES)
+        }
+        return cls(weakest.method, guarantee=weakest.guarantee, **sums, **fields)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -48,7 +82,7 @@ class Receipt:
         return json.dumps(self.to_dict())
 
     def __str__(self) -> str:
-        changes = list(self.to_dict().items())[4:-1]
+        changes = ((name, getattr(self, name)) for name in _CHANGES)
         done = ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in changes if n)
         verb, n_rows = (
             ("Learned", self.n_learned) if self.n_learned else ("Forgot", self.n_forgotten)

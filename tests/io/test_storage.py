@@ -20,9 +20,17 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from safetensors.numpy import save_file
 from sklearn.base import clone
 
-from mumi_gpu import MUMIForestClassifier
+from mumi_gpu import MUMIForestClassifier, MUMIForestRegressor
 from mumi_gpu._io import container
-from tests.helpers import assert_same_state, assert_tidy, blobs, fit, snapshot, without_rows
+from tests.helpers import (
+    assert_same_state,
+    assert_tidy,
+    blobs,
+    fit,
+    fit_regressor,
+    snapshot,
+    without_rows,
+)
 
 DATA = Path(__file__).with_name("released")
 
@@ -190,8 +198,13 @@ def test_other_files_are_refused(saved):
         load(saved)
 
 
-def test_a_fuzzed_file_is_refused_or_works(saved, small):
+@pytest.mark.parametrize("method", [None, "auto", "exact"])
+def test_a_fuzzed_file_is_refused_or_works(saved, small, method):
     rng, (X, y), n_refused = np.random.default_rng(0), small, 0
+    load = MUMIForestClassifier.load if method is None else MUMIForestRegressor.load
+    if method is not None:
+        model = fit_regressor(X, y, method=method, n_estimators=2, max_depth=4, ids=range(300))
+        model.save(saved, with_rows=True)
     original = container.read(saved)
     n_rounds = int(os.environ.get("MUMI_FUZZ_ROUNDS", 400))
     for _ in range(n_rounds):
@@ -217,7 +230,9 @@ def test_a_fuzzed_file_is_refused_or_works(saved, small):
         except ValueError:
             n_refused += 1
             continue
-        if model.n_features_in_ == 28 and model.classes_.tolist() == [0, 1]:
+        if method is not None:
+            assert np.isfinite(model.predict(X[:20])).all()
+        elif model.n_features_in_ == 28 and model.classes_.tolist() == [0, 1]:
             np.testing.assert_allclose(model.predict_proba(X[:20]).sum(axis=1), 1)
             for row, method in enumerate(("local", "regrow"), 20):
                 model.set_params(method=method).unlearn(X[row], y[row], errors="ignore")

@@ -1,0 +1,62 @@
+"""Replace a file in one step, so that it is always the old content or the new."""
+
+import contextlib
+import glob
+import os
+import secrets
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def taking_turns(path: Path) -> Iterator[None]:
+    """Shut out other saves to this folder. The lock ends with the process, and leaves no file."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def drafts_of(path: Path) -> list[Path]:
+    return list(path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.tmp"))
+
+
+def remove_drafts(path: Path) -> None:
+    """While saves are shut out, any draft is that of one that was killed."""
+    for draft in drafts_of(path):
+        draft.unlink(missing_ok=True)
+
+
+def replace_file(path: Path, content: Iterable[bytes | memoryview], private: bool) -> None:
+    """The file keeps its owner and mode, but a `private` one is for its owner alone."""
+    old = path.stat() if path.exists() else None
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        draft.touch(0o600 if private or old else 0o666, exist_ok=False)
+        with draft.open("wb") as file:
+            file.writelines(content)
+            file.flush()
+            if old is not None:
+                _give_to_owner(draft, old)
+                draft.chmod(stat.S_IMODE(old.st_mode) & (0o700 if private else 0o7777))
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _give_to_owner(draft: Path, old: os.stat_result) -> None:
+    if sys.platform != "win32":
+        for owner in ((-1, old.st_gid), (old.st_uid, -1)):
+            with contextlib.suppress(PermissionError):  # only root may give a file away
+                os.chown(draft, *owner)
