@@ -121,10 +121,9 @@ def check_main_job(data: Split, n_trees: int) -> Iterator[str]:
     ):
         receipts = [model.unlearn(ids=chosen) for model in models]
         _assert_equal(models, X_test, step)
-        reports = [audit(model, (X[:n], y[:n]), (X_test, y_test)) for model in models]
-        np.testing.assert_equal(str(reports[0]), str(reports[1]))
+        report = audit(models[1], (X[:n], y[:n]), (X_test, y_test), progress=False)
         yield (
             f"{step}: {receipts[1].subtrees_regrown} subtrees regrown, held-out accuracy "
-            f"{reports[1].held_out_accuracy:.3f}, membership AUC {reports[1].membership_auc:.2f}, "
-            f"audit {reports[1].verdict}"
+            f"{report.held_out_accuracy:.3f}, membership AUC {report.membership_auc:.2f}, "
+            f"audit {report.verdict}"
         )

@@ -16,7 +16,7 @@ from sklearn.ensemble import RandomForestClassifier
 
 from bench.datasets import Split
 from bench.timing import Timing, run_and_watch
-from mumi_gpu import MUMIForestClassifier, MUMIForestRegressor
+from mumi_gpu._estimator.composites import estimator_for
 
 
 class Predictor(NamedTuple):
@@ -68,8 +68,7 @@ def _nvforest(forest: Any, X: Any, y: Any) -> Predictor:
 
     # A classifier's export has float32 thresholds that route exactly, which is nvForest's fastest
     # form.
-    kind = MUMIForestRegressor if is_regressor(forest) else MUMIForestClassifier
-    exported = kind.from_forest(forest, device="cpu").to_treelite()
+    exported = estimator_for(forest).from_forest(forest, device="cpu").to_treelite()
     served = nvforest.load_from_treelite_model(exported, device="cpu")
     served = served.optimize(data=X[:4096], timeout=0.5) or served
     return Predictor(

@@ -17,8 +17,8 @@ from bench.shadow import shadow_test
 from bench.timing import Timing, hardware, measure, row, stream_row, wall_clock
 from mumi_gpu import MUMIForestRegressor
 
-# The columns are m_bb, age and duration.
-TARGETS = {"higgs": 25, "adult": 0, "bank_marketing": 1}
+# The columns are m_bb, age and age.
+TARGETS = {"higgs": 25, "adult": 0, "bank_marketing": 0}
 
 
 def load(name: str, folder: Path, max_rows: int) -> datasets.Split:

@@ -9,8 +9,9 @@ from typing import Any
 
 import pandas as pd
 
-from mumi_gpu import AuditReport, MUMIForestClassifier, audit
-from mumi_gpu._audit.audit import compare_with_references
+from mumi_gpu import AuditReport, MUMIForestClassifier
+from mumi_gpu._audit.audit import Auditor
+from mumi_gpu._audit.rows import Rows
 from mumi_gpu._sample_data import make_collisions
 
 _EFFECTS = {
@@ -74,13 +75,8 @@ def main(argv: list[str] | None = None) -> None:
     models["retrain"] = train(retained, 1)
     seconds["retrain"] = time.perf_counter() - started
 
-    references = [train(retained, seed) for seed in (2, 3)]
-    reports = {
-        name: compare_with_references(
-            audit(model, forgotten, held_out), references, forgotten, held_out
-        )
-        for name, model in models.items()
-    }
+    auditor = Auditor(Rows(*forgotten), Rows(*held_out), Rows(*retained))
+    reports = {name: auditor.report(model) for name, model in models.items()}
     rows = {
         name: {
             "time": f"{1000 * seconds[name]:,.1f} ms",
@@ -90,15 +86,15 @@ def main(argv: list[str] | None = None) -> None:
             "membership AUC": report.membership_auc,
             "bias": report.bias,
             "distance": f"{report.distance:.2f}",
+            "small leaves": report.measures["small leaves"].value,
             "audit": report.verdict,
         }
         for name, report in reports.items()
     }
     print(pd.DataFrame.from_dict(rows, "index").to_string(float_format="%.3f"))
     print(
-        "\nAfter retraining, the membership AUC is near 0.5, the bias near 0 and the distance "
-        "near 1.\nThe audit reads only predictions. Anyone with the trees can still find masked "
-        "rows."
+        "\nAfter retraining, the membership AUC is near 0.5, the bias and small leaves near 0, and "
+        f"the distance near 1.\nThe audit of 'local': {reports['local'].reason}."
     )
     one_by_one = [trained.unlearn(ids=[row]).seconds for row in range(min(n, 50))]
     print(

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from mumi_gpu import MUMIForestClassifier, MUMIForestRegressor
+from mumi_gpu._estimator.composites import estimator_for
 from mumi_gpu._io import state
-from mumi_gpu._io.readers import is_regression_forest
 from mumi_gpu.kernels.cpu.nodes import FREE, left_size
 
 
@@ -20,8 +20,7 @@ def fit_regressor(X, y, device="cpu", **params):
 
 
 def adopt(forest, *rows, device="cpu", **params):
-    kind = MUMIForestRegressor if is_regression_forest(forest) else MUMIForestClassifier
-    return kind.from_forest(forest, *rows, device=device, random_state=0, **params)
+    return estimator_for(forest).from_forest(forest, *rows, device=device, random_state=0, **params)
 
 
 def without_rows(model):

@@ -28,7 +28,7 @@ def test_the_demo(capsys, tmp_path):
     )
     assert verdicts == [
         ("do nothing", "fail"),
-        ("local", "pass"),
+        ("local", "fail"),
         ("regrow", "pass"),
         ("retrain", "pass"),
     ]

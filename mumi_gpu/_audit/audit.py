@@ -1,28 +1,22 @@
 """Judge whether a model treats forgotten rows as it treats rows it never saw."""
 
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from sklearn.base import clone, is_regressor
 from sklearn.utils import check_random_state
-from tqdm.auto import tqdm
 
+from mumi_gpu._audit import records
+from mumi_gpu._audit.measures import judge, measure
+from mumi_gpu._audit.records import Finding
+from mumi_gpu._audit.references import N_CONTROLS, References, Seen, train_references
 from mumi_gpu._audit.report import AuditReport
-from mumi_gpu._audit.statistics import AUC_TOLERANCE, Measure, bias_and_distance, matched_auc
-from mumi_gpu._data.tables import is_dask
-from mumi_gpu._data.vectors import as_labels, as_pair, as_targets, could_be_classes, encode_labels
-from mumi_gpu._estimator.calls import MUMIForest
-from mumi_gpu._estimator.picking import as_batch, by_value
-from mumi_gpu.kernels import Array, Device
+from mumi_gpu._audit.rows import Overlap, Rows, hashes_of, read_rows
+from mumi_gpu._audit.views import Basis
+from mumi_gpu._data.vectors import as_weights
+from mumi_gpu._estimator.calibrated import forests_in
 
-
-class _Basis(NamedTuple):
-    """What a model and its references are all measured against."""
-
-    classes: Array | None
-    error_scale: float | None  # for a regressor, its mean absolute error on the held-out rows
+# Held-out rows may equal training rows this much more often than those equal each other.
+_HELD_OUT_ALLOWANCE = 0.05
 
 
 def audit(
@@ -31,130 +25,155 @@ def audit(
     held_out: tuple[Any, Any],
     *,
     retained: tuple[Any, Any] | None = None,
+    ids: Any = None,
+    held_out_ids: Any = None,
+    sample_weight: Any = None,
     n_references: int = 3,
     random_state: int | None = 0,
     progress: bool = True,
 ) -> AuditReport:
     """Test whether the forgotten rows can still be told from rows that the model never saw.
 
+    It trains `n_references` clones of the model without the rows and two with them, and passes only
+    if those two show the rows and the model does not. An exact model is refitted instead.
+
     Parameters
     ----------
     model : estimator
         Any fitted regressor or classifier with ``predict_proba``, or a pipeline that ends in one.
     forgotten, held_out : (X, y)
-        Without `retained` these must come from one population, though their class mix may differ.
+        The rows that the model should have forgotten, and rows that it never saw.
     retained : (X, y), optional
-        The remaining training rows. Clones of the model are trained on them as references, which
-        adds bias and distance, and sets the ideal membership AUC to theirs instead of 0.5.
+        The remaining training rows. A model that holds its rows does not need them. Any other can
+        fail without them, but not pass.
+    ids, held_out_ids : array-like, optional
+        Whose each forgotten or held-out row is. Give them if one person can have several rows.
+    sample_weight : array-like, optional
+        The weights of `retained` in training. Our own estimators know theirs.
     n_references : int, default=3
     random_state : int or None, default=0
         Seeds the references.
     progress : bool, default=True
         Show a progress bar while they train.
+
+    Raises
+    ------
+    ValueError
+        If `held_out` has training rows, or `retained` has the forgotten ones.
     """
     if n_references < 2:
         raise ValueError(f"n_references must be at least 2, got {n_references}.")
-    forgotten, held_out = (
-        _labelled(model, forgotten, "forgotten"),
-        _labelled(model, held_out, "held_out"),
+    if retained is None and sample_weight is not None:
+        raise ValueError("sample_weight is that of the rows in retained, which is missing.")
+    auditor = Auditor(
+        read_rows(model, forgotten, "forgotten", ids),
+        read_rows(model, held_out, "held_out", held_out_ids),
+        None if retained is None else read_rows(model, retained, "retained"),
+        sample_weight,
+        n_references,
+        random_state,
+        progress,
     )
-    basis = _basis(model, forgotten, held_out)
-    confidence, labels, accuracy = _confidence(model, forgotten, "forgotten", basis)
-    unseen, unseen_labels, unseen_accuracy = _confidence(model, held_out, "held_out", basis)
-    auc, margin = matched_auc(confidence, labels, unseen, unseen_labels)
-    measures = {"membership AUC": Measure(auc, margin, 0.5, AUC_TOLERANCE)}
-    report = AuditReport(accuracy, unseen_accuracy, measures, confidence, unseen, *basis)
-    if retained is None:
-        return report
-    seeds = check_random_state(random_state).randint(2**31, size=n_references).tolist()
-    bar = tqdm(seeds, "reference forests", disable=not progress, leave=False)
-    references = (_retrain(model, retained, seed) for seed in bar)
-    return compare_with_references(report, references, forgotten, held_out)
+    return auditor.report(model)
 
 
-def compare_with_references(
-    report: AuditReport,
-    references: Iterable[Any],
-    forgotten: tuple[Any, Any],
-    held_out: tuple[Any, Any],
-) -> AuditReport:
-    confidences, aucs, basis = [], [], _Basis(report.classes, report.error_scale)
-    for reference in references:
-        confidence, labels, _ = _confidence(reference, forgotten, "forgotten", basis)
-        unseen, unseen_labels, _ = _confidence(reference, held_out, "held_out", basis)
-        confidences.append(confidence)
-        aucs.append(matched_auc(confidence, labels, unseen, unseen_labels)[0])
-    auc = replace(report.measures["membership AUC"], ideal=float(np.mean(aucs)))
-    differences = bias_and_distance(report.forgotten_confidence, np.array(confidences))
-    return replace(report, measures={"membership AUC": auc} | differences)
+class Auditor:
+    """Audits models of one kind against the same rows, and trains their references once."""
 
+    def __init__(
+        self,
+        forgotten: Rows,
+        held_out: Rows,
+        retained: Rows | None,
+        sample_weight: Any = None,
+        n_references: int = 3,
+        random_state: int | None = 0,
+        progress: bool = False,
+    ) -> None:
+        self.forgotten, self.held_out, self.retained = forgotten, held_out, retained
+        self.weights = None if retained is None else as_weights(sample_weight, len(retained.y))
+        self.seeds = check_random_state(random_state).randint(2**31, size=n_references + N_CONTROLS)
+        self.progress = progress
+        self._references: References | None = None
 
-def _labelled(model: Any, rows: tuple[Any, Any], name: str) -> tuple[Any, Array]:
-    columns, n_features = (
-        getattr(model, "feature_names_in_", None),
-        getattr(model, "n_features_in_", 1),
-    )
-    X, y = as_batch(*as_pair(rows, name), columns, n_features)
-    if not X.shape[0]:
-        raise ValueError(f"{name} has no rows.")
-    return X, as_labels(y, X.shape[0], name)
+    def report(self, model: Any) -> AuditReport:
+        forgotten, held_out = self.forgotten, self.held_out
+        basis = Basis.of(model, forgotten, held_out, self._count_training_rows(model))
+        seen = Seen.by(model, forgotten, held_out, basis)
+        self._check_overlaps(model)
+        listed = records.still_listed(model, forgotten)
+        refit = records.by_refit(model, self.retained, forgotten) if listed is None else None
+        if refit is None and self._references is None:
+            self._references = self._train(model, basis)
+        measures = measure(seen, self._references, (forgotten.groups, held_out.groups))
+        finding = judge(measures, int(forgotten.groups.max()) + 1)
+        if finding.verdict == "pass" and records.has_masked(model, forgotten):
+            finding = Finding(
+                "inconclusive",
+                "the model masked these rows, so its trees keep splits that they shaped, though "
+                "too few to measure here. Audit more rows at once, or retrain",
+            )
+        finding = listed or refit or finding
+        views = seen.forgotten, seen.held_out
+        return AuditReport(
+            finding.verdict,
+            finding.reason,
+            views[0].score,
+            views[1].score,
+            measures,
+            views[0].confidence,
+            views[1].confidence,
+            basis.classes,
+            basis.error_scale,
+            fingerprint=getattr(
+                model if hasattr(model, "fingerprint_") else forests_in(model)[0],
+                "fingerprint_",
+                None,
+            ),
+        )
 
+    def _count_training_rows(self, model: Any) -> int:
+        if self.retained is not None:
+            return len(self.retained.y)
+        forest = forests_in(model)[0]
+        return forest._model.rows.index.n_remaining if getattr(forest, "holds_rows_", False) else 0
 
-def _basis(model: Any, forgotten: tuple[Any, Array], held_out: tuple[Any, Array]) -> _Basis:
-    if is_regressor(model):
-        return _Basis(None, float(np.abs(_errors(model, held_out, "held_out")).mean()) or 1.0)
-    classes = model.classes_
-    for _, y in (forgotten, held_out):  # a class leaves the model with its last row
-        classes = np.union1d(classes, y) if could_be_classes(y, classes) else classes
-    return _Basis(classes, None)
+    def _train(self, model: Any, basis: Basis) -> References | None:
+        forgotten, held_out, retained = self.forgotten, self.held_out, self.retained
+        if retained is None:
+            # The steps before a forest stay as they are, so it is audited alone, on their output.
+            ours = records.ours_in(model, forgotten)
+            if (
+                hasattr(model, "calibrated_classifiers_")
+                or len(ours) != 1
+                or not ours[0][0].holds_rows_
+            ):
+                return None
+            if records.still_listed(model, forgotten) is not None:
+                return None
+            held_out, (model, forgotten) = records.ours_in(model, held_out)[0][1], ours[0]
+            retained = records.held_rows(model)
+        seeds = self.seeds.tolist()
+        return train_references(
+            model, retained, self.weights, forgotten, held_out, basis, seeds, self.progress
+        )
 
-
-def _errors(model: Any, rows: tuple[Any, Array], name: str) -> Array:
-    return as_labels(model.predict(rows[0]), len(rows[1]), "the prediction") - as_targets(
-        rows[1], name
-    )
-
-
-def _confidence(
-    model: Any, rows: tuple[Any, Array], name: str, basis: _Basis
-) -> tuple[Array, Array, float]:
-    """Return the probability of each row's class, the classes' indices, and the accuracy.
-
-    For a regressor, return minus each row's scaled error, one class, and R².
-    """
-    classes = basis.classes
-    if classes is None:
-        errors, variance = _errors(model, rows, name), np.var(as_targets(rows[1]))
-        r2 = 1 - np.mean(errors**2) / variance if variance else np.nan
-        return -np.abs(errors) / basis.error_scale, np.zeros(len(errors)), float(r2)
-    labels = encode_labels(rows[1], classes, name)
-    shares = np.zeros((len(labels), len(classes)))
-    shares[:, np.searchsorted(classes, model.classes_)] = Device.to_host(
-        model.predict_proba(rows[0])
-    )
-    return (
-        shares[np.arange(len(labels)), labels],
-        labels,
-        float(np.mean(shares.argmax(axis=1) == labels)),
-    )
-
-
-def _retrain(model: Any, retained: tuple[Any, Any], seed: int) -> Any:
-    reference = clone(model)
-    reference.set_params(
-        **{name: seed for name in reference.get_params() if name.endswith("random_state")}
-    )
-    X, y = retained
-    if not isinstance(model, MUMIForest) or is_dask(X) or model._model.row_index.weights is None:
-        return reference.fit(X, y)
-    table, sampling = model._table(X, "retained"), model._model.tree_params.sampling
-    rows = model._read(lambda state: by_value(state, table, y, "raise"))
-    # The model keeps weights relative to their class, whose level is in its sampling.
-    assert rows.weights is not None
-    weights = np.where(rows.numbers < 0, 1, rows.weights)
-    if model.method == "exact":
-        return reference.fit(X, y, sample_weight=weights)
-    weights = weights * sampling.levels()[rows.host_labels]
-    if model.max_samples is not None:  # as a fraction, some versions take it of the total weight
-        reference.set_params(max_samples=max(1, round(sampling.mean_rate() * len(weights))))
-    return reference._take_settings({"class_weight": None}).fit(X, y, sample_weight=weights)
+    def _check_overlaps(self, model: Any) -> None:
+        training = hashes_of(self.forgotten)
+        overlaps = [records.overlap_with(*each) for each in records.ours_in(model, self.held_out)]
+        if self.retained is not None:
+            kept = hashes_of(self.retained)
+            if (overlap := Overlap.of(training, kept)).beyond_duplicates():
+                raise ValueError(
+                    f"retained still has {overlap.n_shared:,} of the forgotten rows, so the "
+                    "references would know them too. If they are other people's equal rows, leave "
+                    "them out of forgotten."
+                )
+            training = np.append(training, kept)
+        overlaps.append(Overlap.of(hashes_of(self.held_out), training))
+        for overlap in filter(None, overlaps):
+            if overlap.beyond_duplicates(_HELD_OUT_ALLOWANCE + overlap.duplicated / 2):
+                raise ValueError(
+                    f"{overlap.n_shared:,} of the rows in held_out are training rows, remaining or "
+                    "forgotten. It must have rows that the model never saw."
+                )

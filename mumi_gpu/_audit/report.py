@@ -1,5 +1,6 @@
 """The result of an audit, as a verdict, a table and a plot."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,26 +8,33 @@ import numpy as np
 import pandas as pd
 
 from mumi_gpu._audit.statistics import Measure
+from mumi_gpu._version import __version__
 from mumi_gpu.kernels import Array
-
-_WIDEST_MARGIN = 0.2
 
 
 @dataclass(frozen=True)
 class AuditReport:
-    """The result of :func:`audit`. Print it, or use :meth:`to_frame` or :meth:`plot`.
+    """The result of :func:`audit`. Print it, or use `to_frame`, `to_json` or `plot`.
 
     Attributes
     ----------
+    verdict : {"pass", "fail", "inconclusive"}
+    reason : str
+        Why; or if it is inconclusive, what would settle it.
     forgotten_accuracy, held_out_accuracy : float
         For a regressor, R².
     forgotten_confidence, held_out_confidence : ndarray
         The probability that the model gives each row's true class. For a regressor, minus each
         row's absolute error, in units of `error_scale`, which is their mean on the held-out rows.
+    fingerprint : str or None
+        That of the audited model, if it is ours.
     measures : dict
-        The membership AUC and, with reference forests, bias and distance, with their intervals.
+        The membership AUC and, with reference forests, bias, distance and small leaves, with their
+        intervals.
     """
 
+    verdict: str
+    reason: str
     forgotten_accuracy: float
     held_out_accuracy: float
     measures: dict[str, Measure]
@@ -34,6 +42,7 @@ class AuditReport:
     held_out_confidence: Array = field(repr=False)
     classes: Array = field(repr=False)
     error_scale: float | None = None
+    fingerprint: str | None = None
 
     @property
     def membership_auc(self) -> float:
@@ -48,15 +57,6 @@ class AuditReport:
         return self.measures["distance"].value if "distance" in self.measures else None
 
     @property
-    def verdict(self) -> str:
-        """``"pass"``, ``"fail"``, or ``"inconclusive"`` when there are too few rows to tell."""
-        if any(measure.fails for measure in self.measures.values()):
-            return "fail"
-        return (
-            "pass" if self.measures["membership AUC"].margin <= _WIDEST_MARGIN else "inconclusive"
-        )
-
-    @property
     def passed(self) -> bool:
         return self.verdict == "pass"
 
@@ -69,12 +69,33 @@ class AuditReport:
         for name, measure in self.measures.items():
             rows[name] = {
                 "value": measure.value,
-                "low": measure.value - measure.margin,
-                "high": measure.value + measure.margin,
+                "low": measure.low,
+                "high": measure.high,
                 "ideal": measure.ideal,
+                "if kept": np.nan if measure.control is None else measure.control,
                 "check": "FAIL" if measure.fails else "ok",
             }
         return pd.DataFrame(list(rows.values()), index=list(rows))
+
+    def to_json(self) -> str:
+        """Return the verdict and the table, with nothing of any one row. Infinity is null."""
+        table = json.loads(
+            self.to_frame().replace([np.inf, -np.inf], np.nan).to_json(orient="index")
+        )
+        sizes = {
+            "n_forgotten": len(self.forgotten_confidence),
+            "n_held_out": len(self.held_out_confidence),
+        }
+        return json.dumps(
+            {
+                "verdict": self.verdict,
+                "reason": self.reason,
+                **sizes,
+                "measures": table,
+                "fingerprint": self.fingerprint,
+                "version": __version__,
+            }
+        )
 
     def plot(self, ax: Any = None) -> Any:
         """Draw both distributions of confidence, which overlap if the rows are forgotten."""
@@ -105,21 +126,12 @@ class AuditReport:
         return ax
 
     def __str__(self) -> str:
-        failed = next((m for m in self.measures.values() if m.fails), None)
-        if failed is None:
-            reason = "no sign of the forgotten rows" if self.passed else "too few rows to tell"
-        elif failed is self.measures.get("distance"):
-            reason = "their predictions are far from retraining's"
-        else:
-            reason = (
-                "the model still knows them"
-                if failed.value > failed.ideal
-                else "they stand out downwards"
-            )
         n_forgotten, n_held_out = len(self.forgotten_confidence), len(self.held_out_confidence)
         sizes = f"{n_forgotten:,} forgotten and {n_held_out:,} held-out rows"
         table = self.to_frame().fillna({"check": ""}).to_string(float_format="%.3f", na_rep="")
-        return f"Audit of {sizes}, with 99% intervals\n{table}\n{self.verdict.upper()}: {reason}"
+        return (
+            f"Audit of {sizes}, with 99% intervals\n{table}\n{self.verdict.upper()}: {self.reason}"
+        )
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))

@@ -41,6 +41,7 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         closer to retraining, which it equals at the size of the training set.
     voting : {"hard", "soft"}, default="hard"
         Whether a tree votes for its leaf's largest class, or splits its vote by the leaf's counts.
+        Only ``"soft"`` gives probabilities as fine as scikit-learn's.
         Choose before unlearning: ``"local"`` forgets in the vote that is in use.
     device : {"auto", "gpu", "cpu"}, default="auto"
         Where the model lives, read when it is fitted, adopted or loaded.

@@ -80,6 +80,10 @@ def adopt(
     return result
 
 
+def estimator_for(forest: Any) -> type[MUMIForestClassifier] | type[MUMIForestRegressor]:
+    return MUMIForestRegressor if is_regression_forest(forest) else MUMIForestClassifier
+
+
 class _Adoption:
     def __init__(self, groups: Any, settings: dict[str, Any]) -> None:
         self.groups, self.settings = groups, settings
@@ -112,8 +116,7 @@ class _Adoption:
 
     def _adopted(self, forest: Any, rows: _Rows, uses: Any) -> MUMIForest:
         if not isinstance(forest, MUMIForest):
-            kind = MUMIForestRegressor if is_regression_forest(forest) else MUMIForestClassifier
-            return kind.from_forest(
+            return estimator_for(forest).from_forest(
                 forest,
                 rows.X,
                 rows.y,

@@ -40,8 +40,13 @@ def as_table_and_labels(estimator: FittedForest, X: Any, y: Any) -> tuple[Any, A
     return estimator._table(X), y
 
 
-def by_value(model: Model, table: Any, y: Any, errors: str) -> Request:
-    """Return a request for all these rows, those that cannot be forgotten included."""
+def by_value(
+    model: Model, table: Any, y: Any, errors: str = "raise", lenient: bool = False
+) -> Request:
+    """Return a request for all these rows, those that cannot be forgotten included.
+
+    If `lenient`, a label of the classes' kind need not be one of them.
+    """
     device, n_rows = model.forest.device, table.shape[0]
     overflow = device.xp.zeros(1, np.int32)
     rows = encode(device, table, slice(0, n_rows), model.forest.double, overflow)
@@ -53,7 +58,7 @@ def by_value(model: Model, table: Any, y: Any, errors: str) -> Request:
     if overflow[0]:
         refuse_overflow(device, table)
     # A request that is sent again may name a class that went with its rows.
-    lenient = errors == "ignore" and (model.n_removed > 0 or model.tree_params.is_exact)
+    lenient |= errors == "ignore" and (model.n_removed > 0 or model.tree_params.is_exact)
     outcomes = encode_outcomes(
         as_labels(y, n_rows), model.classes, model.forest.regression, lenient=lenient
     )

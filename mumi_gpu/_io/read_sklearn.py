@@ -66,7 +66,7 @@ def read_sklearn(forest: Any, device: Device) -> Source:
         draw_rate=(n_draws / n_rows if n_draws else 1.0) if n_rows else None,
         warm_start=forest.warm_start,
     )
-    if _is_converted(members[0]):
+    if is_converted(members[0]):
         source.has_counts = all((member.n_node_samples > 0).all() for member in members)
         return with_cuml_sizes(source)
     if _kind(forest) == _BALANCED:
@@ -101,9 +101,7 @@ def _check_supported(forest: Any, regression: bool) -> None:
             ("classes", member.tree_.max_n_classes, 1 if regression else len(forest.classes_)),
             ("features", member.tree_.n_features, forest.n_features_in_),
         ):
-            padded = (
-                name == "classes" and (size, expected) == (2, 1) and _is_converted(member.tree_)
-            )
+            padded = name == "classes" and (size, expected) == (2, 1) and is_converted(member.tree_)
             if size != expected and not padded:
                 raise ValueError(
                     f"Cannot adopt this forest: tree {index} has {size} {name} and the forest "
@@ -119,7 +117,7 @@ def _check_supported(forest: Any, regression: bool) -> None:
             )
 
 
-def _is_converted(tree: Any) -> bool:
+def is_converted(tree: Any) -> bool:
     """Treelite's exporter, which cuML uses, puts draws in the plain sizes and NaN here."""
     return bool(np.isnan(tree.weighted_n_node_samples[0]))
 
@@ -153,11 +151,11 @@ def _read_tree(tree: Any, regression: bool) -> tuple[Trees, Array]:
     if regression:
         sizes = (
             np.maximum(tree.n_node_samples, 1)
-            if _is_converted(tree)
+            if is_converted(tree)
             else tree.weighted_n_node_samples
         )
         counts = np.c_[sizes, tree.value[:, 0, 0]]
-    elif _is_converted(tree):
+    elif is_converted(tree):
         counts = counts_from(tree.value[:, 0], np.maximum(tree.n_node_samples, 1))
     else:
         counts = tree.value[:, 0] * tree.weighted_n_node_samples[:, None]

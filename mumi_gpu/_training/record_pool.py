@@ -10,7 +10,7 @@ from mumi_gpu.kernels.cpu.targets import HIGH, LOW, mean_of
 from mumi_gpu.kernels.grow import Recording, SplitRule, new_records
 
 # Records save time and change no tree, so their memory can be chosen: the larger of these.
-_ANY_FOREST_BYTES = 128 << 20
+_ANY_FOREST_BYTES = 512 << 20
 _BYTES_PER_ENTRY = 8
 
 

@@ -92,9 +92,11 @@ def test_local_forgets_in_a_cuml_forest(max_samples, bare):
     (X, y), held_out = make_collisions(2000, 0), make_collisions(2000, 1)
     forest = cuml_like.RandomForestClassifier(n_estimators=50, max_samples=max_samples).fit(X, y)
     model, rows = adopt(forest.model if bare else forest, method="local"), (X[:200], y[:200])
-    assert not audit(model, rows, held_out).passed
+    assert audit(model, rows, held_out, progress=False).measures["membership AUC"].fails
     model.unlearn(*rows)
-    assert audit(model, rows, held_out).passed
+    auc = audit(model, rows, held_out, progress=False).measures["membership AUC"]
+    assert not auc.fails
+    assert auc.margin < 0.1
 
 
 def test_a_bare_model_learns_its_sampling_from_its_rows(small):

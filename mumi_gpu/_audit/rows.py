@@ -1,0 +1,106 @@
+"""The sets of rows that an audit compares, and how they may overlap."""
+
+from typing import Any, NamedTuple
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.special import bdtrc
+
+from mumi_gpu._data.row_index import copy_numbers, is_among
+from mumi_gpu._data.vectors import as_ids, as_labels, as_pair, digest_ids, on_host
+from mumi_gpu._estimator.picking import as_batch
+from mumi_gpu.kernels import Array
+
+
+class Rows(NamedTuple):
+    """On the host."""
+
+    X: Any
+    y: Array
+    ids: Array | None = None  # digests
+
+    @property
+    def groups(self) -> Array:
+        """Number the rows so that those of one id, which are not independent, share a number."""
+        return (
+            np.arange(len(self.y))
+            if self.ids is None
+            else np.unique(self.ids, return_inverse=True)[1]
+        )
+
+
+def read_rows(model: Any, pair: Any, name: str, ids: Any = None) -> Rows:
+    columns, n_features = (
+        getattr(model, "feature_names_in_", None),
+        getattr(model, "n_features_in_", 1),
+    )
+    X, y = as_batch(*as_pair(pair, name), columns, n_features)
+    if not (n_rows := X.shape[0]):
+        raise ValueError(f"{name} has no rows.")
+    return Rows(
+        on_host(X),
+        as_labels(y, n_rows, name),
+        None if ids is None else digest_ids(as_ids(ids, n_rows)),
+    )
+
+
+def stacked(first: Rows, second: Rows) -> Rows:
+    tables = first.X, second.X
+    if any(map(sparse.issparse, tables)):
+        X = sparse.vstack([sparse.csr_matrix(table) for table in tables], "csr")
+    elif not hasattr(first.X, "columns"):
+        X = np.concatenate(tables)
+    elif isinstance(first.X, pd.DataFrame):
+        X = pd.concat(
+            [first.X, _as_pandas(second.X).set_axis(first.X.columns, axis=1)], ignore_index=True
+        )
+    else:
+        X = nw.concat([nw.from_native(table, eager_only=True) for table in tables]).to_native()
+    return Rows(X, np.concatenate([first.y, second.y]))
+
+
+def _as_pandas(table: Any) -> pd.DataFrame:
+    if isinstance(table, pd.DataFrame | np.ndarray):
+        return pd.DataFrame(table)
+    return pd.DataFrame(
+        {
+            column.name: column.to_numpy()
+            for column in nw.from_native(table, eager_only=True).iter_columns()
+        }
+    )
+
+
+def hashes_of(rows: Rows) -> Array:
+    """Hash each row and its label, with numbers in float32 as a forest reads them."""
+    X = rows.X
+    if sparse.issparse(X):
+        X = X.astype(np.float32) @ np.random.default_rng(0).normal(size=(X.shape[1], 4))
+    table = _as_pandas(X)
+    table = table.set_axis(range(table.shape[1]), axis=1).assign(y=rows.y).infer_objects()
+    numbers = table.select_dtypes(["number", "bool"]).columns
+    return pd.util.hash_pandas_object(
+        table.astype(dict.fromkeys(numbers, np.float32)), index=False
+    ).to_numpy()
+
+
+class Overlap(NamedTuple):
+    """How many of some rows equal a training row, beside how many of those equal each other."""
+
+    n_shared: int
+    n_rows: int
+    duplicated: float
+
+    @classmethod
+    def of(cls, hashes: Array, training: Array) -> "Overlap":
+        copies, hashes = copy_numbers(training), np.unique(hashes)
+        n_duplicated = np.count_nonzero(copies) + np.count_nonzero(copies == 1)
+        return cls(
+            int(is_among(hashes, training).sum()), len(hashes), n_duplicated / max(len(training), 1)
+        )
+
+    def beyond_duplicates(self, allowance: float = 0.0) -> bool:
+        """Say whether there are too many to be other people's equal rows."""
+        rate = min(self.duplicated + allowance, 1)
+        return bool(self.n_shared and bdtrc(self.n_shared - 1, self.n_rows, rate) < 1e-3)
