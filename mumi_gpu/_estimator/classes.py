@@ -68,6 +68,7 @@ def widened(
         scales = (
             np.ones(len(known)) if weights is None else class_means(weights, labels, len(known))
         )
+        scales[scales == 0] = 1
         masses = old.rates * old.draw_weights * old.class_rows
         if isinstance(class_weight, str):  # each class weighs the same in all
             levels = masses.mean() / np.maximum(sizes, 1)

@@ -30,9 +30,10 @@ class Saved(NamedTuple):
 
 def save_model(path: Path, saved: Saved, with_rows: bool, expected: str | None) -> str:
     """Return the file's new checksum. If it exists, it must have any `expected` one."""
-    params, model = saved.params, saved.model
+    params, model, classes = saved.params, saved.model, saved.model.classes
     if model.tree_params.is_exact:
         params = _canonical(params, model)
+        classes = np.array(classes.tolist()) if classes.dtype.kind in "iufO" else classes
     if isinstance(params.get("class_weight"), dict):  # JSON would turn its keys into text
         params = params | {"class_weight": list(params["class_weight"].items())}
     if isinstance(params["random_state"], np.random.RandomState):
@@ -41,7 +42,7 @@ def save_model(path: Path, saved: Saved, with_rows: bool, expected: str | None) 
     header |= {
         "params": params,
         "trainer": saved.trainer,
-        "classes": _describe_labels(model.classes),
+        "classes": _describe_labels(classes),
         "feature_names": _describe_labels(saved.feature_names),
     }
     arrays |= _row_arrays(model) if with_rows else {}

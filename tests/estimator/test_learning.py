@@ -124,6 +124,12 @@ def test_rows_are_added_to_those_that_are_kept_elsewhere(monkeypatch, small, tmp
     assert not isinstance(models[0]._model.store.source, sources.DeviceRows)
 
 
+def test_a_new_class_may_come_without_weight(small):
+    model = fit(*small)
+    model.learn(small[0][0], 7, sample_weight=0)
+    assert model.predict_proba(small[0])[:, 2].max() == 0
+
+
 def test_a_correction_flips_the_rows_vote(small):
     X, y = small
     model = fit(X, y, ids=range(300), n_estimators=50, bootstrap=False)

@@ -219,6 +219,10 @@ def test_the_file_tells_seeds_rows_and_weights_apart_but_not_containers(small, t
     expected = file_of(fit_exact(X, y))
     for table in (sparse.csr_array(X), X.astype(np.float64), np.load(tmp_path / "X.npy", "r")):
         assert file_of(fit_exact(table, y, sample_weight=np.ones(300), n_jobs=None)) == expected
+    assert file_of(fit_exact(X, y.astype(np.int8))) == expected
+    assert file_of(fit_exact(X, y.astype(str))) == file_of(
+        fit_exact(X, y.astype(str).astype(object))
+    )
     others = [
         fit_exact(X, y, random_state=1),
         fit_exact(X[1:], y[1:]),
