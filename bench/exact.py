@@ -80,7 +80,7 @@ def _dynfrs(
 def on_real_sets(args: argparse.Namespace) -> Iterator[Row]:
     _warm_up(args.threads)
     for name in datasets.available(args.data) if args.data else ():
-        if name == "synthetic":
+        if name not in (args.sets or datasets.SOURCES):
             continue
         data, model = datasets.load(name, args.data, 40_000), _ours(args.threads)
         forests = {"exact": model} | peers.trainers(args.threads, max_depth=20)
@@ -135,14 +135,23 @@ def at_scale(args: argparse.Namespace) -> Iterator[Row]:
         output, peak = run_and_watch(list(map(str, command)))
         fit, rows_bytes, auc, *seconds = map(float, output.split())
         task, others = f"{n_rows:,} generated rows, {n_trees} trees", {}
-        if n_trees == 100 and (
-            run := peers.dynfrs(args.dynfrs, datasets.higgs_shaped(n_rows), args.requests)
-        ):
-            name = f"DynFrs (score {run.auc:.3f}, peak {run.peak_bytes / 1e9:.1f} GB)"
-            others[name] = Timing.of([run.seconds])
+        if n_trees == 100:
+            others = _dynfrs_with_memory(args, datasets.higgs_shaped(n_rows))
         memory = f"peak {peak / 1e9:.1f} GB, {rows_bytes / 1e9:.1f} GB before the fit"
         yield row(f"exact fit, {task} (score {auc:.3f}, {memory})", Timing.of([fit]), {})
         yield stream_row(f"exact unlearn, 1 of {task}", seconds, others)
+
+
+def _dynfrs_with_memory(args: argparse.Namespace, data: datasets.Split) -> dict[str, Timing]:
+    try:
+        run = peers.dynfrs(args.dynfrs, data, args.requests)
+    except MemoryError as error:
+        print(f"DynFrs {error}, on {len(data.y_train):,} rows.")
+        return {}
+    if run is None:
+        return {}
+    name = f"DynFrs (score {run.auc:.3f}, peak {run.peak_bytes / 1e9:.1f} GB)"
+    return {name: Timing.of([run.seconds])}
 
 
 def _warm_up(threads: int) -> None:

@@ -338,6 +338,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--data", type=Path, help="see docs/benchmarks.md for the files")
+    parser.add_argument("--sets", nargs="+", choices=datasets.SOURCES, help="for the exact part")
     parser.add_argument("--dynfrs", type=Path, help="a DynFrs binary")
     parser.add_argument("--requests", type=int, default=1000, help="in a stream")
     parser.add_argument("--dare-python", type=Path, help="a Python 3.10 that has dare-rf")

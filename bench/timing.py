@@ -2,6 +2,7 @@
 
 import platform
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -84,6 +85,8 @@ def run_and_watch(command: list[Any], folder: str | None = None) -> tuple[str, i
             found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
             peak = 1024 * int(found[1]) if found else peak
             time.sleep(0.1)
+        if process.returncode == -signal.SIGKILL:
+            raise MemoryError(f"was killed at {peak / 1e9:.1f} GB")
         if process.returncode:
             raise subprocess.CalledProcessError(process.returncode, command)
         output.seek(0)

@@ -12,6 +12,8 @@ from mumi_gpu.kernels.grow import Recording, SplitRule, new_records
 # Records save time and change no tree, so their memory can be chosen: the larger of these.
 _ANY_FOREST_BYTES = 512 << 20
 _BYTES_PER_ENTRY = 8
+# With fewer, reading a node's rows again is about as quick as reading its record.
+_ROWS_PER_CLASS = 20
 
 
 class RecordPool:
@@ -21,7 +23,8 @@ class RecordPool:
         xp, self.device = device.xp, device
         record_bytes = sum(part.nbytes for part in new_records(np, 1, rule.max_features, n_classes))
         budget = max(_ANY_FOREST_BYTES, _BYTES_PER_ENTRY * n_entries)
-        least_rows = max(rule.most_sorted + 1, 2 * n_entries * record_bytes // budget)
+        worthwhile = max(rule.most_sorted + 1, _ROWS_PER_CLASS * n_classes)
+        least_rows = max(worthwhile, 2 * n_entries * record_bytes // budget)
         self.records = new_records(xp, 0, rule.max_features, n_classes)
         links, free = xp.full(n_trees, NO_RECORD, np.int32), xp.zeros(0, np.int32)
         self.pool = Pool(links, n_trees, free, xp.zeros(1, np.int32), least_rows)

@@ -131,6 +131,7 @@ def test_any_stream_ends_in_the_file_of_a_fresh_fit(monkeypatch, device, kind, r
     monkeypatch.setattr(exact_fitting, "MOST_SORTED", 12)
     monkeypatch.setattr(exact, "_REFIT_SHARE", 4)
     monkeypatch.setattr(record_pool, "_ANY_FOREST_BYTES", record_bytes)
+    monkeypatch.setattr(record_pool, "_ROWS_PER_CLASS", 1)
     monkeypatch.setattr(Stream, "device", device)
     monkeypatch.setattr(Stream, "kind", kind)
     n_streams = 30 if device == "cpu" else 4
