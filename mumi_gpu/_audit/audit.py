@@ -10,8 +10,9 @@ from mumi_gpu._audit.measures import judge, measure
 from mumi_gpu._audit.records import Finding
 from mumi_gpu._audit.references import N_CONTROLS, References, Seen, train_references
 from mumi_gpu._audit.report import AuditReport
-from mumi_gpu._audit.rows import Overlap, Rows, hashes_of, read_rows
+from mumi_gpu._audit.rows import Rows, hashes_of, read_rows
 from mumi_gpu._audit.views import Basis
+from mumi_gpu._data.row_index import Overlap
 from mumi_gpu._data.vectors import as_weights
 from mumi_gpu._estimator.calibrated import forests_in
 
@@ -103,7 +104,8 @@ class Auditor:
         self._check_overlaps(model)
         listed = records.still_listed(model, forgotten)
         refit = records.by_refit(model, self.retained, forgotten) if listed is None else None
-        if refit is None and self._references is None:
+        can_train = listed is None or self.retained is not None  # held rows would include these
+        if can_train and refit is None and self._references is None:
             self._references = self._train(model, basis)
         measures = measure(seen, self._references, (forgotten.groups, held_out.groups))
         finding = judge(measures, int(forgotten.groups.max()) + 1)
@@ -148,8 +150,6 @@ class Auditor:
                 or len(ours) != 1
                 or not ours[0][0].holds_rows_
             ):
-                return None
-            if records.still_listed(model, forgotten) is not None:
                 return None
             held_out, (model, forgotten) = records.ours_in(model, held_out)[0][1], ours[0]
             retained = records.held_rows(model)

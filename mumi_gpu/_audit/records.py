@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mumi_gpu._audit.rows import Overlap, Rows
+from mumi_gpu._audit.rows import Rows
 from mumi_gpu._audit.views import forests_with_input
-from mumi_gpu._data.row_index import RowIndex
+from mumi_gpu._data.row_index import Overlap, RowIndex
 from mumi_gpu._estimator.calls import MUMIForest
 from mumi_gpu._estimator.picking import by_value
 from mumi_gpu._methods.base import Request

@@ -6,9 +6,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from scipy.special import bdtrc
 
-from mumi_gpu._data.row_index import copy_numbers, is_among
 from mumi_gpu._data.vectors import as_ids, as_labels, as_pair, digest_ids, on_host
 from mumi_gpu._estimator.picking import as_batch
 from mumi_gpu.kernels import Array
@@ -83,24 +81,3 @@ def hashes_of(rows: Rows) -> Array:
     return pd.util.hash_pandas_object(
         table.astype(dict.fromkeys(numbers, np.float32)), index=False
     ).to_numpy()
-
-
-class Overlap(NamedTuple):
-    """How many of some rows equal a training row, beside how many of those equal each other."""
-
-    n_shared: int
-    n_rows: int
-    duplicated: float
-
-    @classmethod
-    def of(cls, hashes: Array, training: Array) -> "Overlap":
-        copies, hashes = copy_numbers(training), np.unique(hashes)
-        n_duplicated = np.count_nonzero(copies) + np.count_nonzero(copies == 1)
-        return cls(
-            int(is_among(hashes, training).sum()), len(hashes), n_duplicated / max(len(training), 1)
-        )
-
-    def beyond_duplicates(self, allowance: float = 0.0) -> bool:
-        """Say whether there are too many to be other people's equal rows."""
-        rate = min(self.duplicated + allowance, 1)
-        return bool(self.n_shared and bdtrc(self.n_shared - 1, self.n_rows, rate) < 1e-3)

@@ -1,8 +1,10 @@
 """Which rows a model may still forget, told by 64-bit digests kept on the host."""
 
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import bdtrc
 
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu.kernels.cpu.common import Array, at, compiled, inlined, integer, scramble
@@ -165,6 +167,27 @@ class MaskedRows:
         journal.record(partial(self._digests.difference_update, digests.tolist()))
         self._digests.update(digests.tolist())
         journal.assign(self, "total", self.total + sum(digests.tolist()))
+
+
+class Overlap(NamedTuple):
+    """How many of some rows equal a training row, beside how many of those equal each other."""
+
+    n_shared: int
+    n_rows: int
+    duplicated: float
+
+    @classmethod
+    def of(cls, hashes: Array, training: Array) -> "Overlap":
+        copies, hashes = copy_numbers(training), np.unique(hashes)
+        n_duplicated = np.count_nonzero(copies) + np.count_nonzero(copies == 1)
+        return cls(
+            int(is_among(hashes, training).sum()), len(hashes), n_duplicated / max(len(training), 1)
+        )
+
+    def beyond_duplicates(self, allowance: float = 0.0) -> bool:
+        """Say whether there are too many to be other people's equal rows."""
+        rate = min(self.duplicated + allowance, 1)
+        return bool(self.n_shared and bdtrc(self.n_shared - 1, self.n_rows, rate) < 1e-3)
 
 
 @compiled

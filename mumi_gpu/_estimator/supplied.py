@@ -3,9 +3,8 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import bdtrc
 
-from mumi_gpu._data.row_index import RowIndex, copy_numbers, is_among
+from mumi_gpu._data.row_index import Overlap, RowIndex, is_among
 from mumi_gpu._data.sources import RowSource, open_table
 from mumi_gpu._data.store import RowStore, digest_source
 from mumi_gpu._data.tables import as_table, is_dask
@@ -209,15 +208,8 @@ def _match_trees(
 
 def _check_for_forgotten(digests: Array, forgotten: Array, name: str, too_many: bool) -> None:
     """Refuse copies of forgotten rows, unless duplicates are common enough to explain them."""
-    strays, forgotten = np.flatnonzero(is_among(digests, forgotten)), np.unique(forgotten)
-    if not len(strays):
-        return
-    copies = copy_numbers(digests)
-    duplicated = (np.count_nonzero(copies) + np.count_nonzero(copies == 1)) / len(digests)
-    if (
-        too_many
-        or bdtrc(np.count_nonzero(copies[strays] == 0) - 1, len(forgotten), duplicated) < 1e-3
-    ):
+    strays = np.flatnonzero(is_among(digests, forgotten))
+    if len(strays) and (too_many or Overlap.of(forgotten, digests).beyond_duplicates()):
         raise ValueError(
             f"{name} holds {len(strays):,} rows that are forgotten, now or earlier, first at "
             f"positions {strays[:5].tolist()}. Regrowing would teach them to the model. If they "

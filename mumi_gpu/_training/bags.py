@@ -118,8 +118,3 @@ def rounded(draw_weights: Array, step: float) -> Array:
 def most_weight(draw_weights: Array, rates: Array) -> float:
     """Return a bound on what a tree draws of these rows."""
     return float((draw_weights * (2 * rates + 4)).sum() + 64 * draw_weights.max())
-
-
-def exactly_summable(draw_weights: Array, rates: Array) -> Array:
-    """Round weights so that no sum of a tree's draws is rounded in float64, whatever its order."""
-    return rounded(draw_weights, step_for(most_weight(draw_weights, rates)))

@@ -10,7 +10,7 @@ from sklearn.tree import DecisionTreeClassifier
 from mumi_gpu._data.tables import encode
 from mumi_gpu._forest.trees import Trees, split_gains
 from mumi_gpu._training import growth
-from mumi_gpu._training.bags import PoissonBags, exactly_summable
+from mumi_gpu._training.bags import PoissonBags, most_weight, rounded, step_for
 from mumi_gpu._training.params import TreeParams
 from mumi_gpu.kernels import select_device
 from mumi_gpu.kernels.cpu.common import portable_log2
@@ -169,7 +169,7 @@ def test_our_log2_is_accurate(value):
 def test_weights_add_up_alike_in_any_order(seed):
     rng = np.random.default_rng(seed)
     wanted = np.exp(rng.normal(size=500) * 12)
-    weights = exactly_summable(wanted, np.ones(500)).astype(float)
+    weights = rounded(wanted, step_for(most_weight(wanted, np.ones(500)))).astype(float)
     assert weights.min() > 0
     np.testing.assert_allclose(weights, wanted, rtol=1e-7, atol=1e-13 * wanted.sum())
     assert len({rng.permutation(weights).cumsum()[-1] for _ in range(20)}) == 1
