@@ -13,9 +13,8 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
 from mumi_gpu.kernels import Array, Device, is_cupy
+from mumi_gpu.kernels.cpu.common import FLOATS
 from mumi_gpu.kernels.rows import encode_rows
-
-_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 class Encoded(NamedTuple):
@@ -138,14 +137,14 @@ def dense(table: Any, rows: Any) -> Array:
         part = nw.from_native(table, eager_only=True)[rows]
         plain = all(dtype.is_float() for dtype in part.schema.values())
         values = (part if plain else part.select(nw.all().cast(nw.Float64))).to_numpy()
-    if values.dtype in _FLOATS:
+    if values.dtype in FLOATS:
         return values
     return values.astype(np.float32 if values.itemsize <= 2 else np.float64)
 
 
 def _frame_values(frame: Any) -> Array:
     dtypes = set(frame.dtypes)
-    real = np.float32 if dtypes == {_FLOATS[0]} else np.float64
+    real = np.float32 if dtypes == {FLOATS[0]} else np.float64
     if is_on_gpu(frame):  # cuDF fills nulls before it casts, and an integer cannot hold NaN
         return frame.astype(real).to_cupy(na_value=np.nan)
     if all(isinstance(dtype, np.dtype) for dtype in dtypes):

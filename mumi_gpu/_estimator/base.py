@@ -106,6 +106,8 @@ class FittedForest(BaseEstimator):
         device = self._fitted().forest.device
 
         def read() -> Result:
+            if device.name == "cpu":  # its context is empty, yet a twentieth of one row's time
+                return task(self._model)
             with device.active():
                 return task(self._model)
 

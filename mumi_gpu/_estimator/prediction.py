@@ -15,6 +15,8 @@ from mumi_gpu.kernels.rows import encode_rows
 
 def predict_labels(table: Any, soft: bool, model: Model) -> Array:
     forest, classes = model.forest, model.classes
+    if few := forest.tally_few(table, soft, True):
+        return classes.take(few[1])
     on_device = _stays_on_device(forest, table) and classes.dtype.kind in "fiub"
     labels = forest.device.to_device(classes) if on_device else classes
 
@@ -27,6 +29,8 @@ def predict_labels(table: Any, soft: bool, model: Model) -> Array:
 
 def predict_shares(table: Any, soft: bool, model: Model) -> Array:
     forest = model.forest
+    if few := forest.tally_few(table, soft, False):
+        return few[0]
 
     def vote(X_encoded: Array) -> Array:
         return forest.tally(X_encoded, soft)[0]

@@ -7,14 +7,14 @@ block. `kernels.cpu.nodes` describes the slots.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from mumi_gpu._forest.trees import Trees, offsets_of
 from mumi_gpu.kernels import Array, Device, edit, walk
 from mumi_gpu.kernels.cpu import nodes as node_format
-from mumi_gpu.kernels.cpu.common import decode
+from mumi_gpu.kernels.cpu.common import FLOATS, decode
 from mumi_gpu.kernels.edit import Slots
 from mumi_gpu.kernels.rows import encode_rows
 from mumi_gpu.kernels.walk import Walkable
@@ -22,6 +22,7 @@ from mumi_gpu.kernels.walk import Walkable
 MAX_FEATURES = 1 << 20
 MAX_CLASSES = 1 << 12
 MAX_NODES = (1 << 31) - 1
+_FEW_WALKS = 16_000  # which take about as long as waking a second thread
 
 
 @dataclass
@@ -42,6 +43,8 @@ class Forest:
         self.everything = Walkable(self.slots.nodes, self.shift, roots)
         self.original = self.everything._replace(roots=roots[: self.n_original])
         self._votes = to_device(self.weights), to_device(np.append(0.0, self.weights.cumsum()))
+        row_work = len(self.weights) + self.n_features // 32 + 1
+        self._most_few = _FEW_WALKS // row_work if self.device.name == "cpu" else 0
 
     @classmethod
     def build(
@@ -100,6 +103,19 @@ class Forest:
     def tally(self, X_encoded: Array, soft: bool, early_exit: bool = False) -> tuple[Array, Array]:
         return walk.tally_votes(
             self.device, self.everything, X_encoded, self.counts, *self._votes, soft, early_exit
+        )
+
+    def tally_few(self, table: Any, soft: bool, early_exit: bool) -> tuple[Array, Array] | None:
+        """Like `tally`, for a few plain rows of floats on the CPU. Any other table gives None."""
+        if not (
+            type(table) is np.ndarray
+            and 0 < len(table) <= self._most_few
+            and table.dtype in FLOATS
+            and table.flags.c_contiguous
+        ):
+            return None
+        return walk.tally_few(
+            self.everything, table, self.double, self.slots.counts, self._votes, soft, early_exit
         )
 
     def find_leaves(self, X_encoded: Array) -> Array:

@@ -6,10 +6,12 @@ import numpy as np
 
 from mumi_gpu.kernels.cpu import walk as cpu
 from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels.cpu.rows import encode_rows
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.gpu import BLOCK, GpuCall
 from mumi_gpu.kernels.devices.kernel import Kernel
 
+_WALK_NANOSECONDS = 12
 _TILE_BYTES = 40 << 10
 _WIDTHS = {"WORD_BYTES": "nodes", "KEY_BYTES": "X_encoded"}
 
@@ -61,7 +63,7 @@ TALLY_VOTES = Kernel(
 def find_leaves(device: Device, trees: Walkable, X_encoded: Array) -> Array:
     """Return the leaf of each row in each tree, of shape (n_trees, n_rows)."""
     leaves = device.xp.empty((len(trees.roots), len(X_encoded)), np.int32)
-    device.run(FIND_LEAVES, (*leaves.shape, 40), *trees, X_encoded, leaves)
+    device.run(FIND_LEAVES, (*leaves.shape, 2 * _WALK_NANOSECONDS), *trees, X_encoded, leaves)
     return leaves
 
 
@@ -81,11 +83,35 @@ def tally_votes(
     once its winner is certain, and its shares are partial. For regression, the one share is the
     mean of the leaves.
     """
-    xp, n_rows = device.xp, len(X_encoded)
-    shares, winners = (
-        xp.zeros((n_rows, 1 if counts.itemsize == 8 else counts.shape[1])),
-        xp.empty(n_rows, np.int32),
-    )
+    shares, winners = _blank_votes(device.xp, len(X_encoded), counts)
     args = X_encoded, counts, weights, cast_before, soft, early_exit, shares, winners
-    device.run(TALLY_VOTES, (n_rows, 1, 20 * len(weights)), *trees, *args)
+    device.run(TALLY_VOTES, (len(winners), 1, _WALK_NANOSECONDS * len(weights)), *trees, *args)
     return shares, winners
+
+
+def tally_few(
+    trees: Walkable,
+    values: Array,
+    double: bool,
+    counts: Array,
+    votes: Any,
+    soft: bool,
+    early_exit: bool,
+) -> tuple[Array, Array] | None:
+    """Encode and tally contiguous floats on this thread, or return None if one overflows.
+
+    Going through a device would double the time for one row. `votes` are the two of `tally_votes`.
+    """
+    n_rows, X_encoded = len(values), np.empty(values.shape, np.uint64 if double else np.uint32)
+    shares, winners = _blank_votes(np, n_rows, counts)
+    winners[0] = 0
+    encode_rows(0, n_rows, values, False, X_encoded, winners)  # the flag for overflow, at first
+    if winners[0]:
+        return None
+    cpu.tally_votes(0, n_rows, *trees, X_encoded, counts, *votes, soft, early_exit, shares, winners)
+    return shares, winners
+
+
+def _blank_votes(xp: Any, n_rows: int, counts: Array) -> tuple[Array, Array]:
+    n_shares = 1 if counts.itemsize == 8 else counts.shape[1]
+    return xp.zeros((n_rows, n_shares)), xp.empty(n_rows, np.int32)

@@ -17,6 +17,7 @@ from mumi_gpu.kernels.cpu.cache import KernelCache
 Array: TypeAlias = Any
 """A NumPy or CuPy array, on the device of the forest."""
 
+FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 MISSING = 0
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -143,7 +144,7 @@ def add_where(builder: Any, mask: Any, total: Any, values: Any, index: Any) -> N
     )
 
 
-def optional_data(context: Any, builder: Any, kind: Any, array: Any) -> Any:
+def data_of(context: Any, builder: Any, kind: Any, array: Any) -> Any:
     """Return the pointer of an intrinsic's argument that is an array or None."""
     return None if kind == types.none else context.make_array(kind)(context, builder, array).data
 

@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from mumi_gpu.kernels.cpu.common import add_where, emit_prefetch, intrinsic, optional_data, spread
+from mumi_gpu.kernels.cpu.common import add_where, data_of, emit_prefetch, intrinsic, spread
 
 EDGES = 32
 
@@ -52,7 +52,7 @@ def add_up_to_edges(
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         edges, cells, starts, *summed = (
-            optional_data(context, builder, kind, value)
+            data_of(context, builder, kind, value)
             for kind, value in zip(kinds, (*args[:3], *args[5:]), strict=True)
         )
         zero, channels = (

@@ -194,7 +194,7 @@ def _check_tree(
         while draws[row] and place != NO_RECORD:
             record = record_at(job.records, place, scratch)
             _adjust(record, rows, number, change.labels[row], draws[row], seed)
-            slot = next_slot(words, shift, slot, rows.X_encoded[number], 0, True)
+            slot = next_slot(words, shift, slot, rows.X_encoded[number])
             seed, place = child_seed(seed, slot & 1), pool.links[child_link(pool, place, slot & 1)]
     for row, number in enumerate(change.numbers):
         node, seed, link, found[row, 0] = root, root_seed, tree, -1

@@ -36,7 +36,7 @@ def step_down(
 ) -> tuple[int, ...]:
     """Follow a row from a node, which is a slot, a depth and a range of entries."""
     slot, depth, lo, hi = node
-    child, middle = next_slot(words, shift, slot, cells, 0, True), lo + left_size(counts, slot)
+    child, middle = next_slot(words, shift, slot, cells), lo + left_size(counts, slot)
     return (child, depth + 1, middle, hi) if child & 1 else (child, depth + 1, lo, middle)
 
 
@@ -193,6 +193,6 @@ def insert_entries(
                     own[at(other)] = own[at(other + way)]
                 own[place], slot = numbers[row] | (min(n_draws, most) - 1) << row_bits, root
                 while is_split(words, slot):
-                    child = next_slot(words, shift, slot, X_encoded[row], 0, True)
+                    child = next_slot(words, shift, slot, X_encoded[row])
                     set_left_size(counts, slot, left_size(counts, slot) + 1 - (child & 1))
                     slot = child

@@ -1,4 +1,4 @@
-"""The node format, which no other Python module knows. `nodes.cuh` mirrors this file.
+"""The node format, which in Python only `steps` also knows. `nodes.cuh` mirrors this file.
 
 A node is two unsigned words, of 32 bits if they suffice and else of 64::
 
@@ -51,13 +51,12 @@ def parent_of(parents: Array, slot: int) -> int:
 
 
 @inlined
-def next_slot(words: Array, shift: int, slot: int, cells: Array, row: int, gaps: bool) -> int:
-    """Step down for the row that begins at ``cells[row]``. Only with `gaps` may it have NaN."""
+def next_slot(words: Array, shift: int, slot: int, keys: Array) -> int:
+    """Step down for a row."""
     link = signed(words[at(2 * slot + 1)])
-    key = cells[at(row + (link & ((1 << (shift - 1)) - 1)))]
+    key = keys[at(link & ((1 << (shift - 1)) - 1))]
     right = integer(key > words[at(2 * slot)])
-    if gaps:
-        right |= (key == MISSING) & (link >> (shift - 1))
+    right |= (key == MISSING) & (link >> (shift - 1))
     return slot + (link >> shift) + right
 
 

@@ -18,10 +18,10 @@ from mumi_gpu.kernels.cpu.common import (
     add_where,
     at,
     compiled,
+    data_of,
     inlined,
     integer,
     intrinsic,
-    optional_data,
     spread,
 )
 from mumi_gpu.kernels.cpu.sort import LANES, count_least
@@ -77,7 +77,7 @@ def _score_cuts(
             context.make_array(kind)(context, builder, value).data
             for kind, value in zip(arrays, args, strict=False)
         )
-        parts = optional_data(context, builder, firsts, args[7])
+        parts = data_of(context, builder, firsts, args[7])
         n, n_cuts, least = cgutils.unpack_tuple(builder, args[5])
 
         everywhere = functools.partial(spread, builder, n_lanes=LANES)

@@ -1,196 +1,134 @@
-"""Send rows down trees.
+"""Send rows down trees, and count their votes.
 
-Eight walks advance in step, in registers and without branches, so that their loads overlap. A block
-of rows finishes one tree while the next is fetched, which keeps the trees in the core's cache.
+A block of rows finishes a few trees before the next ones, which keeps those in the cache.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba.core import types
 
-from mumi_gpu.kernels.cpu.common import (
-    MISSING,
-    Array,
-    at,
-    compiled,
-    helper,
-    inlined,
-    integer,
-    prefetch,
+from mumi_gpu.kernels.cpu import lanes
+from mumi_gpu.kernels.cpu.common import Array, at, compiled, helper, inlined, integer, intrinsic
+from mumi_gpu.kernels.cpu.descent import (
+    WALKS,
+    block_rows,
+    count_together,
+    descend,
+    fetch_trees,
+    new_walker,
 )
-from mumi_gpu.kernels.cpu.nodes import is_mixed, is_regression, is_split, next_slot, vote_of
+from mumi_gpu.kernels.cpu.lanes import LANES
+from mumi_gpu.kernels.cpu.nodes import is_mixed, is_regression, vote_of
 
-_LANES = 8
-_WALKS = 256
-_LATER_STEPS = 4
-_TREES_BETWEEN_EXITS = 4
-_LINE_BYTES = 64
-_MOST_LINES = 100
-
-
-class _Walker(NamedTuple):
-    """A block of rows, and the state of its walks."""
-
-    words: Array
-    shift: int
-    X_encoded: Array  # flat
-    gaps: bool  # whether any key is missing
-    nodes: Array  # where each walk is
-    rows: Array  # where each moving walk's row begins in `X_encoded`
-    moving: Array  # (2, n): the walks that have not arrived, and their nodes
-    first_steps: Array  # [the steps after which most walks have arrived], learnt on the way
-    ahead: Array  # [first, stop] of the words to fetch, and how many lines for each `_LANES` walks
-
-
-@inlined
-def _step(walker: _Walker, gaps: bool, node: int, row: Any) -> int:
-    return next_slot(walker.words, walker.shift, node, walker.X_encoded, integer(row), gaps)
-
-
-@inlined
-def _stride(walker: _Walker, gaps: bool, nodes: Array, n_walks: int, n_steps: int) -> None:
-    for first in range(0, n_walks, _LANES):
-        word, stop = walker.ahead[0], walker.ahead[1]
-        for _ in range(walker.ahead[2] if word < stop else 0):
-            prefetch(walker.words, word)
-            word += _LINE_BYTES // walker.words.itemsize
-        walker.ahead[0] = word
-        lanes, rows = nodes[at(first) :], walker.rows[at(first) :]
-        a, b, c, d = integer(lanes[0]), integer(lanes[1]), integer(lanes[2]), integer(lanes[3])
-        e, f, g, h = integer(lanes[4]), integer(lanes[5]), integer(lanes[6]), integer(lanes[7])
-        for _ in range(n_steps):
-            a, b = _step(walker, gaps, a, rows[0]), _step(walker, gaps, b, rows[1])
-            c, d = _step(walker, gaps, c, rows[2]), _step(walker, gaps, d, rows[3])
-            e, f = _step(walker, gaps, e, rows[4]), _step(walker, gaps, f, rows[5])
-            g, h = _step(walker, gaps, g, rows[6]), _step(walker, gaps, h, rows[7])
-        lanes[0], lanes[1], lanes[2], lanes[3] = a, b, c, d
-        lanes[4], lanes[5], lanes[6], lanes[7] = e, f, g, h
-
-
-@helper
-def _advance(walker: _Walker, nodes: Array, n_walks: int, n_steps: int) -> None:
-    for spare in range(n_walks, n_walks + -n_walks % _LANES):
-        nodes[spare], walker.rows[spare] = nodes[0], walker.rows[0]
-    if walker.ahead[2] >= _MOST_LINES:
-        # With few rows nearly every step misses the cache, so all walks take it together.
-        for _ in range(n_steps):
-            for walk in range(n_walks):
-                node = _step(walker, walker.gaps, integer(nodes[walk]), walker.rows[walk])
-                nodes[walk] = node
-                prefetch(walker.words, 2 * node)
-    elif walker.gaps:
-        _stride(walker, True, nodes, n_walks, n_steps)
-    else:
-        _stride(walker, False, nodes, n_walks, n_steps)
-
-
-@helper
-def _descend(walker: _Walker, roots: Array, starts: Array) -> None:
-    """Leave in `walker.nodes`, tree after tree, the leaf of each row that begins at `starts`."""
-    nodes, rows, walks, places = walker.nodes, walker.rows, walker.moving[0], walker.moving[1]
-    n_walks, n_moving = len(roots) * len(starts), 0
-    for tree in range(len(roots)):
-        root, first = roots[tree], tree * len(starts)
-        for row in range(len(starts)):
-            nodes[at(first + row)], rows[at(first + row)] = root, starts[row]
-    _advance(walker, nodes, n_walks, int(walker.first_steps[0]))
-    for walk in range(n_walks):
-        walks[at(n_moving)] = walk
-        n_moving += is_split(walker.words, integer(nodes[walk]))
-    for place in range(n_moving):
-        places[place], rows[place] = nodes[walks[place]], rows[walks[place]]
-    walker.first_steps[0] = max(1, walker.first_steps[0] - 1 / 32)
-    while n_moving:
-        walker.first_steps[0] += 3 * n_moving > n_walks
-        _advance(walker, places, n_moving, _LATER_STEPS)
-        n_left = 0
-        for place in range(n_moving):
-            node = nodes[walks[place]] = places[place]
-            walks[at(n_left)], rows[at(n_left)], places[at(n_left)] = (
-                walks[place],
-                rows[place],
-                node,
-            )
-            n_left += is_split(walker.words, integer(node))
-        n_moving = n_left
-
-
-@inlined
-def _look_ahead(walker: _Walker, roots: Array, tree: int, n_rows: int) -> None:
-    """Have the walks of `n_rows` rows fetch this tree, unless they would need little of it."""
-    known = max(0, min(tree, len(roots) - 2))  # the last tree's end is not known
-    first, stop = 2 * integer(roots[known]), 2 * integer(roots[min(known + 1, len(roots) - 1)])
-    n_lines = (stop - first) * walker.words.itemsize // _LINE_BYTES * _LANES // n_rows + 1
-    fetching = tree == known and n_lines < _MOST_LINES
-    walker.ahead[0], walker.ahead[1], walker.ahead[2] = first, stop * fetching, n_lines
-
-
-@inlined
-def _block_rows(roots: Array, X_encoded: Array) -> int:
-    """Return enough rows to pay for fetching a tree, or else as many as stay in the cache."""
-    tree_nodes, n_features = (roots[-1] - roots[0]) // len(roots), X_encoded.shape[1]
-    most = min(1 << 15, (1 << 31) // n_features)  # offsets within a block have 32 bits
-    return max(_WALKS, (1 << 15) // n_features, min(tree_nodes // 2, most))
+_AT_ONCE = 4
 
 
 @compiled
-def _open_block(nodes: Array, shift: int, X_encoded: Array) -> tuple[_Walker, Array]:
-    block, gaps, walks = X_encoded.reshape(-1), False, np.empty((4, _WALKS), np.uint32)
-    for cell in range(len(block)):
-        gaps |= block[cell] == MISSING
-    starts = np.empty(len(X_encoded), np.uint32)
-    for row in range(len(X_encoded)):
-        starts[row] = row * X_encoded.shape[1]
-    state = walks[0], walks[1], walks[2:], np.full(1, 4.5), np.zeros(3, np.int64)
-    return _Walker(nodes.reshape(-1), shift, block, gaps, *state), starts
+def _multiples(size: int, step: int) -> Array:
+    multiples = np.empty(size, np.uint32)
+    for index in range(size):
+        multiples[index] = index * step
+    return multiples
 
 
 @compiled
 def find_leaves(
     start: int, stop: int, nodes: Array, shift: int, roots: Array, X_encoded: Array, leaves: Array
 ) -> None:
-    size = _block_rows(roots, X_encoded)
+    size = block_rows(X_encoded)
     for first in range(0, len(X_encoded), size):
-        walker, starts = _open_block(nodes, shift, X_encoded[first : first + size])
-        n_together = max(1, _WALKS // len(starts))
-        for tree in range(start, stop, n_together):
-            some_roots = roots[tree : min(tree + n_together, stop)]
-            _look_ahead(walker, roots, tree + len(some_roots), len(starts))
-            for begin in range(0, len(starts), _WALKS):
-                some = starts[begin : begin + _WALKS]
-                _descend(walker, some_roots, some)
-                for extra in range(len(some_roots)):
+        block, tree = X_encoded[first : first + size], start
+        walker, starts = new_walker(nodes, shift, block), _multiples(*block.shape)
+        while tree < stop:
+            n_trees = count_together(walker, roots, stop - tree, len(starts))
+            fetch_trees(nodes, roots, tree, tree + n_trees, len(starts))
+            for begin in range(0, len(starts), WALKS // n_trees):
+                some = starts[begin : begin + WALKS // n_trees]
+                descend(walker, roots[tree : tree + n_trees], some)
+                for extra in range(n_trees):
                     for row in range(len(some)):
-                        leaf = walker.nodes[at(extra * len(some) + row)]
+                        leaf = walker.leaves[at(row * n_trees + extra)]
                         leaves[at(tree + extra), at(first + begin + row)] = leaf
+            tree += n_trees
 
 
-@inlined
+@intrinsic
+def _add_two_shares(
+    _: Any, counts: Any, leaves: Any, leaf: Any, weights: Any, tree: Any, sums: Any, cell: Any
+) -> Any:
+    """Add the weighted class shares of `_AT_ONCE` leaves to two sums, one leaf after another."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        table, *starts = (
+            context.make_array(signature.args[k])(context, builder, args[k]).data
+            for k in (0, 1, 3, 5)
+        )
+        slots, scales, totals = map(builder.gep, starts, ([index] for index in args[2::2]))
+        cells, own = range(2 * _AT_ONCE), lanes.gather(builder, table, slots, _AT_ONCE, 2)
+        own = builder.fpext(own, ir.VectorType(ir.DoubleType(), len(cells)))
+        sizes = builder.fadd(own, lanes.shuffle(builder, own, [cell ^ 1 for cell in cells]))
+        scale = lanes.load_vector(builder, scales, _AT_ONCE)
+        scale = lanes.shuffle(builder, scale, [cell // 2 for cell in cells])
+        shares, total = (
+            builder.fmul(scale, builder.fdiv(own, sizes)),
+            lanes.load_vector(builder, totals, 2),
+        )
+        for cell in cells[::2]:
+            total = builder.fadd(total, lanes.shuffle(builder, shares, [cell, cell + 1]))
+        lanes.store_vector(builder, total, totals)
+
+    return types.void(counts, leaves, types.intp, weights, types.intp, sums, types.intp), generate
+
+
+@helper
 def _add_votes(
-    words: Array, counts: Array, leaves: Array, rows: Array, weight: float, soft: bool, sums: Array
+    words: Array,
+    counts: Array,
+    leaves: Array,
+    rows: Array,
+    weights: Array,
+    soft: bool,
+    whole: bool,
+    sums: Array,
 ) -> None:
+    """Add votes in the order of the trees, unless they are `whole`, whose sums are exact."""
+    n_trees, n_done = len(weights), 0
     if is_regression(counts):
-        for walk in range(len(rows)):
-            sums[rows[walk], 0] += weight * counts[leaves[walk], 1]
-    elif not soft:
-        for walk in range(len(rows)):
-            sums[rows[walk], vote_of(words, integer(leaves[walk]))] += weight
-    elif counts.shape[1] == 2:
-        for walk in range(len(rows)):
-            first, second = np.float64(counts[leaves[walk], 0]), np.float64(counts[leaves[walk], 1])
-            sums[rows[walk], 0] += weight * (first / (first + second))
-            sums[rows[walk], 1] += weight * (second / (first + second))
-    else:
-        for walk in range(len(rows)):
-            row, leaf = rows[walk], leaves[walk]
-            if not is_mixed(words, integer(leaf)):
+        for tree in range(n_trees):
+            for place in range(len(rows)):
+                sums[rows[place], 0] += (
+                    weights[tree] * counts[leaves[at(place * n_trees + tree)], 1]
+                )
+        return
+    if counts.shape[1] == 2 and soft:
+        n_done = n_trees - n_trees % _AT_ONCE
+        for place in range(len(rows)):
+            first, cell = place * n_trees, 2 * integer(rows[place])
+            for tree in range(0, n_done, _AT_ONCE):
+                _add_two_shares(counts, leaves, first + tree, weights, tree, sums, cell)
+    elif counts.shape[1] == 2 and whole:
+        n_done = n_trees - n_trees % _AT_ONCE
+        for place in range(len(rows)):
+            n_second = 0
+            for tree in range(0, n_done, _AT_ONCE):  # a plain loop would use the gather instruction
+                for walk in range(place * n_trees + tree, place * n_trees + tree + _AT_ONCE):
+                    n_second += integer(vote_of(words, integer(leaves[at(walk)])))
+            sums[rows[place], 0] += n_done - n_second
+            sums[rows[place], 1] += n_second
+    for tree in range(n_done, n_trees):
+        weight = weights[tree]
+        for place in range(len(rows)):
+            row, leaf = rows[place], leaves[at(place * n_trees + tree)]
+            if not (soft and is_mixed(words, integer(leaf))):
                 sums[row, vote_of(words, integer(leaf))] += weight
                 continue
-            total = 0.0
+            size = 0.0
             for label in range(counts.shape[1]):
-                total += counts[leaf, label]
+                size += counts[leaf, label]
             for label in range(counts.shape[1]):
-                sums[row, label] += weight * (counts[leaf, label] / total)
+                sums[row, label] += weight * (counts[leaf, label] / size)
 
 
 @inlined
@@ -222,27 +160,42 @@ def tally_votes(
     shares: Array,
     winners: Array,
 ) -> None:
-    total, size = cast_before[len(roots)], _block_rows(roots, X_encoded)
+    total, size = cast_before[len(roots)], block_rows(X_encoded)
     for first in range(start, stop, size):
         last = min(first + size, stop)
-        walker, starts = _open_block(nodes, shift, X_encoded[first:last])
-        sums, rows = shares[first:last], np.arange(last - first).astype(np.uint32)
-        n_open, tree, next_exit = len(rows), 0, 0
+        walker, starts = (
+            new_walker(nodes, shift, X_encoded[first:last]),
+            _multiples(last - first, X_encoded.shape[1]),
+        )
+        sums, rows = shares[first:last], _multiples(last - first, 1)
+        n_open, tree, whole = len(rows), 0, True
         while n_open and tree < len(roots):
-            some_roots = roots[tree : tree + max(1, _WALKS // n_open)]
-            _look_ahead(walker, roots, tree + len(some_roots), n_open)
-            for begin in range(0, n_open, _WALKS):
-                end = min(begin + _WALKS, n_open)
-                _descend(walker, some_roots, starts[begin:end])
-                some = rows[begin:end]
-                for extra in range(len(some_roots)):
-                    leaves, weight = walker.nodes[extra * len(some) :], weights[tree + extra]
-                    _add_votes(walker.words, counts, leaves, some, weight, soft, sums)
-            tree += len(some_roots)
+            n_trees = count_together(walker, roots, len(roots) - tree, n_open)
+            if early_exit and n_open > LANES:  # no row is decided before half of the trees
+                n_trees = min(n_trees, max(1, (len(roots) // 2 - tree) // LANES + 1) * LANES)
+            some_roots, some_weights = roots[tree : tree + n_trees], weights[tree : tree + n_trees]
+            fetch_trees(nodes, roots, tree, tree + n_trees, n_open)
+            if soft and counts.shape[1] == 2:
+                fetch_trees(counts, roots, tree, tree + n_trees, n_open)
+            for weight in some_weights:
+                whole &= weight == 1
+            for begin in range(0, n_open, WALKS // n_trees):
+                end = min(begin + WALKS // n_trees, n_open)
+                descend(walker, some_roots, starts[begin:end])
+                _add_votes(
+                    walker.words,
+                    counts,
+                    walker.leaves,
+                    rows[begin:end],
+                    some_weights,
+                    soft,
+                    whole,
+                    sums,
+                )
+            tree += n_trees
             cast = cast_before[tree]
-            if early_exit and 2 * cast > total and tree >= next_exit:
+            if early_exit and 2 * cast > total and tree < len(roots):
                 n_open = _drop_decided(sums, rows, starts, n_open, total - cast + 1e-9 * total)
-                next_exit = tree + _TREES_BETWEEN_EXITS
         for row in range(len(sums)):
             winner = 0
             for label in range(sums.shape[1]):
