@@ -1,10 +1,25 @@
-"""Random classification problems and forest settings, for calibrating ``"local"``."""
+"""Random classification problems and forest settings, for the defaults of ``"local"``."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.datasets import make_classification
+
+LIMITS: list[dict[str, Any]] = [
+    {},
+    {},
+    {"max_depth": 20},
+    {"max_depth": 14},
+    {"max_depth": 10},
+    {"max_depth": 6},
+    {"min_samples_leaf": 5},
+    {"min_samples_split": 40},
+    {"max_leaf_nodes": 100},
+    {"max_samples": 0.5},
+    {"class_weight": "balanced"},
+    {"class_weight": "balanced_subsample"},
+]
 
 
 def _log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
@@ -76,7 +91,7 @@ def _shapes(rng: np.random.Generator, n_rows: int, prior: NDArray[Any]) -> tuple
 def make_problem(seed: int) -> tuple[NDArray[np.float32], NDArray[np.intp], dict[str, Any]]:
     """Return rows, labels from 0 and settings for a scikit-learn forest."""
     rng = np.random.default_rng(seed)
-    n_rows = int(_log_uniform(rng, *_pick(rng, (300, 3000), (3000, 20_000), (3000, 20_000))))
+    n_rows = int(_log_uniform(rng, 1000, 6000))
     n_classes = min(_pick(rng, 2, 2, 2, 2, 2, 3, 5, 10, 26), n_rows // 100)
     prior = rng.dirichlet(np.full(n_classes, 6.0))
     if n_classes == 2 and rng.random() < 0.6:
@@ -90,12 +105,9 @@ def make_problem(seed: int) -> tuple[NDArray[np.float32], NDArray[np.intp], dict
         prior = rng.dirichlet(np.full(n_classes, _pick(rng, 4.0, 100.0)))
     X, y = family(rng, n_rows, prior)
     settings = {
-        "n_estimators": _pick(rng, 10, 25, 50, 100, 100, 100, 100, 200),
+        "n_estimators": _pick(rng, 50, 100, 100),
         "criterion": _pick(rng, "gini", "gini", "entropy"),
-        "max_depth": _pick(rng, 4, 7, 10, 10, 14, 20, 20, None, None, None),
-        "min_samples_leaf": _pick(rng, 1, 1, 1, 1, 1, 2, 3, 5, 5, 15),
         "max_features": _pick(rng, "sqrt", "sqrt", "sqrt", "sqrt", "log2", 0.3),
-        "max_samples": _pick(rng, None, None, None, rng.uniform(0.1, 0.9)),
-        "class_weight": _pick(rng, None, None, None, "balanced", "balanced", "balanced_subsample"),
+        **LIMITS[seed // 4 % len(LIMITS)],
     }
     return X.astype(np.float32), np.unique(y, return_inverse=True)[1], settings

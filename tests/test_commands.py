@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from bench import calibrate, cases, datasets, gpu, paper
+from bench import calibrate, datasets, gpu, paper
 from bench.measures import metric_for
 from mumi_gpu import __main__ as demo
 from mumi_gpu._methods.local import out_of_bag
@@ -46,18 +46,19 @@ def test_the_paper_benchmark_reads_the_publishers_file_and_resumes(capsys, monke
     command += " --trees 12 -k 5 --device cpu"
     paper.main(command.split())
     first = capsys.readouterr().out
-    assert re.findall(r"^Table (\d)", first, re.M) == ["3", "5", "6", "7"]
+    assert re.findall(r"^Table (\d)", first, re.M) == [*"33365557"]
+    published = re.search(r"X_t\) after unlearning 100 rows\n(.*)\n.*\nhiggs +(\S+) +(\S+)", first)
+    assert published[1].split()[1:5] == ["paper's", "retrain", "paper's", "MUMI"]
+    assert published.groups()[1:] == ("0.744", "0.743")
     monkeypatch.setattr(paper.Experiment, "run", lambda *_: pytest.fail("a finished job ran again"))
     paper.main(command.split())
     assert first.endswith(capsys.readouterr().out)
 
 
-def test_the_calibration_runs():
-    groups = calibrate.examples(cases.make_case(1), out_of_bag.shipped_network())
-    network = calibrate.fit_network(groups, 20)
-    assert [layer.shape for layer in network] == [
-        layer.shape for layer in out_of_bag.shipped_network()
-    ]
+def test_the_default_weights_come_from_a_seeded_command():
+    weights = calibrate.fit_defaults(3)
+    assert weights.shape == out_of_bag.DEFAULTS.shape
+    np.testing.assert_array_equal(weights, calibrate.fit_defaults(3))
 
 
 def test_tables_are_encoded_as_in_dare(tmp_path):

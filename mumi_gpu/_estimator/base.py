@@ -14,6 +14,8 @@ from mumi_gpu._estimator.settings import check
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.lock import ReadWriteLock
 from mumi_gpu._io import state
+from mumi_gpu._methods import primed
+from mumi_gpu._methods.local.method import Local
 from mumi_gpu._model import Model
 from mumi_gpu.kernels import Array, gpu_problem, select_device
 
@@ -67,6 +69,8 @@ class FittedForest(BaseEstimator):
         if not self._regression:
             self.classes_, self.n_classes_ = model.classes, len(model.classes)
         self.n_features_in_, self.trainer_ = model.forest.n_features, trainer
+        if self.method == Local.name:  # so that no request has to wait for it
+            model = primed(model, self.method)
         self._model, self._lock = model, ReadWriteLock()
         self._checksums = {}
         return self
@@ -134,7 +138,7 @@ class _ModelOf:
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self.estimator._lock.planning:
-            model = self.estimator._model
+            model = primed(self.estimator._model, self.estimator.method)
             return tuple, ([*state.flatten(model), model.classes],)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:

@@ -18,6 +18,7 @@ from mumi_gpu._estimator.learning import learning
 from mumi_gpu._estimator.settings import check, check_settings
 from mumi_gpu._io import export, storage
 from mumi_gpu._io.readers import read_forest
+from mumi_gpu._methods import primed
 from mumi_gpu._methods.exact import equals_a_refit, with_trainer
 from mumi_gpu._methods.receipt import Receipt
 from mumi_gpu._training.trainers import FOREST_SETTINGS
@@ -226,7 +227,8 @@ class MUMIForest(FittedForest):
         names = getattr(self, "feature_names_in_", None)
         # Saves take turns with requests, so an older state can never replace a newer one.
         with self._lock.planning:
-            saved = storage.Saved(self.get_params(), self._model, self.trainer_, names)
+            model = primed(self._model, self.method)
+            saved = storage.Saved(self.get_params(), model, self.trainer_, names)
             target = Path(path).resolve()
             checksum = storage.save_model(
                 target, saved, with_rows, self._checksums.get(str(target))

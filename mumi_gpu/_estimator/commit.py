@@ -1,7 +1,7 @@
 """Apply a method's edit, and strike the request's rows off everything that the model keeps."""
 
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu._methods import METHODS, saved_states
+from mumi_gpu._methods import METHODS
 from mumi_gpu._methods.base import Changes, Edit, Request
 from mumi_gpu._model import Model
 
@@ -29,7 +29,7 @@ def removed(old: Model, edit: Edit, request: Request, journal: Journal) -> tuple
     states = {name: method.state_after_removal(model) for name, method in METHODS.items()}
     model = model._replace(states=states)
     if old.store is None:
-        model = model._replace(store=None, states=saved_states(model))
+        model = model._replace(store=None)
     return model, changes
 
 

@@ -198,7 +198,6 @@ def compacting(estimator: FittedForest, X: Any, y: Any) -> Planner:
         new = picking.admit(model, picking.select(model, request, positions), "raise", positions)
         if not len(request.digests):
             return Plan(images.name, None, {})
-        model = images.prepare(model, new)
         if model.store is not None:
             _exclude(model, new, journal)
         if request.weights is not None:  # those of rows that were forgotten earlier are gone

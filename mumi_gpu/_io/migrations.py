@@ -60,4 +60,12 @@ def _from_2(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     return header | changes, arrays | {"weight_scales": scales}
 
 
-_STEPS = [_from_1, _from_2]
+def _from_3(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
+    # It had only the number of rows that "local" had masked. Each took about a sixth of the votes.
+    share = header["local.n_rows"] / max(arrays["masked"].sum(), 1)
+    taken = share * arrays["masked"] * arrays["rates"] * header["n_original"] / 6
+    relabelled = np.c_[taken, (taken.sum() - taken) / max(len(taken) - 1, 1), 0 * taken, 0 * taken]
+    return header | {"version": 4}, arrays | {"local.relabelled": relabelled}
+
+
+_STEPS = [_from_1, _from_2, _from_3]

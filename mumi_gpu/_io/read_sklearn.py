@@ -69,6 +69,9 @@ def read_sklearn(forest: Any, device: Device) -> Source:
     if is_converted(members[0]):
         source.has_counts = all((member.n_node_samples > 0).all() for member in members)
         return with_cuml_sizes(source)
+    if not n_rows and forest.estimators_[0].random_state is None:
+        source.has_counts = False  # no trainer grew these trees; an export's hold votes, not draws
+        return source
     if _kind(forest) == _BALANCED:
         # Each tree draws as many rows of every class, which is a bootstrap by class weight.
         source.settings["bootstrap"] = source.weighted = True

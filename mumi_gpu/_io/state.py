@@ -12,7 +12,7 @@ from mumi_gpu._forest.forest import Forest, check_limits
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._io.container import FORMAT_VERSION, Arrays, Header, as_count, check_array, require
 from mumi_gpu._io.migrations import migrate
-from mumi_gpu._methods import METHODS, saved_states
+from mumi_gpu._methods import METHODS
 from mumi_gpu._model import Model
 from mumi_gpu._training.params import NO_DEPTH_LIMIT, Sampling, TreeParams
 from mumi_gpu.kernels import Array, Device
@@ -25,7 +25,6 @@ def flatten(model: Model) -> tuple[Header, Arrays]:
     forest, params, index = model.forest, model.tree_params, model.row_index
     with forest.device.active():
         trees = Trees.join(forest.read_all())
-        states = saved_states(model)
     sampling = params.sampling._asdict()
     arrays = trees._replace(counts=trees.counts[trees.left == 0])._asdict()
     arrays |= {name: sampling.pop(name) for name in _PER_CLASS}
@@ -48,7 +47,7 @@ def flatten(model: Model) -> tuple[Header, Arrays]:
         "rule": params.rule._asdict(),
         "sampling": sampling,
     }
-    for name, state in states.items():
+    for name, state in model.states.items():
         for field, value in state._asdict().items():
             (arrays if isinstance(value, np.ndarray) else header)[f"{name}.{field}"] = value
     return header, {name: np.ascontiguousarray(array) for name, array in arrays.items()}

@@ -17,8 +17,12 @@ def new_states(n_classes: int) -> dict[str, Any]:
     return {name: method.new_state(n_classes) for name, method in METHODS.items()}
 
 
-def saved_states(model: Model) -> dict[str, Any]:
+def primed(model: Model, setting: str) -> Model:
+    """Return the model as it should be saved, for an estimator with this ``method`` setting."""
     # An exact model's file depends on its rows alone, and a regressor cannot mask.
     if model.tree_params.is_exact or model.forest.regression:
-        return new_states(len(model.classes))
-    return {name: method.saved_state(model) for name, method in METHODS.items()}
+        return model
+    with model.forest.device.active():
+        for name, method in METHODS.items():
+            model = method.primed(model, name == setting)
+    return model

@@ -53,9 +53,12 @@ class Method(ABC):
         """Return the state before any request. A saved one must have the same shapes."""
         return NoState()
 
-    def saved_state(self, model: Model) -> Any:
-        """Return the state, with all that it will need when the model's rows are gone."""
-        return model.states[self.name]
+    def primed(self, model: Model, chosen: bool) -> Model:
+        """Return the model with what this method will need when the model's rows are gone.
+
+        `chosen` says whether it is the estimator's method now.
+        """
+        return model
 
     def state_after_removal(self, model: Model) -> Any:
         """Return the state without anything that came from rows that were just removed."""

@@ -33,8 +33,8 @@ class Images(Method):
     def new_state(self, n_classes: int) -> State:
         return State(0, 0)
 
-    def prepare(self, model: Model, request: Request) -> Model:
-        return Local().prepare(model, request)
+    def primed(self, model: Model, chosen: bool) -> Model:
+        return Local().primed(model, chosen) if chosen else model
 
     def plan(self, model: Model, request: Request, settings: Any, journal: Journal) -> Edit:
         return self.plan_images(model, request, settings, replacing=False)
@@ -46,6 +46,7 @@ class Images(Method):
             raise ValueError(
                 "method='global' needs a second class to flip labels to; use another method."
             )
+        model = self.primed(model, chosen=isinstance(settings.n_image_trees, str))
         voters = forest.first_trees(forest.n_original) if replacing else forest
         grower = _ImageGrower(model, voters, request, settings.voting == "soft", weight)
         if isinstance(settings.n_image_trees, str):
@@ -133,8 +134,9 @@ class _ImageGrower:
             seeds = growth.tree_seeds(
                 self.model.next_seed, first + start, min(step, n_trees - start)
             )
-            rows = self.request.rows, self.images, self.bags.draws(seeds)
-            parts.append(growth.grow_whole(device, *rows, seeds, self.voters.n_classes, params))
+            rows = self.images, self.bags.draws(seeds)
+            batch = growth.whole_trees(device, *rows, seeds, self.voters.n_classes, params)
+            parts.append(growth.grow(batch, device, self.request.rows, batch.samples.rows).trees)
         return parts
 
     def grow_to_out_of_bag_vote(self) -> list[Trees]:
@@ -145,7 +147,7 @@ class _ImageGrower:
                 "to a number, or use method='auto' with the remaining rows."
             )
         leaves = self.voters.find_leaves(self.request.rows.compared)
-        target = self._mean(Local().estimate(self.model, self.request, leaves, self.soft).votes)
+        target = self._mean(Local().estimate(self.model, self.request, leaves, self.soft)[1])
         # In units of one image tree's vote. Each new tree lowers it by the target less its own
         # vote.
         excess = (self._own_vote(self.voters) - target) * self.voters.weights.sum() / self.weight

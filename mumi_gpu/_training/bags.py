@@ -23,7 +23,9 @@ class PoissonBags:
 
     def draws(self, seeds: Array) -> Array:
         """Return (n_trees, n_rows) for all of a forest's rows, of which every tree needs some."""
-        draws = self.independent_draws(seeds)
+        return self.without_empty(self.independent_draws(seeds))
+
+    def without_empty(self, draws: Array) -> Array:
         draws[self.device.xp.flatnonzero(~draws.any(axis=1))] = self._once()
         return draws
 

@@ -76,16 +76,15 @@ def grow(
     return Grown(trees, sizes, left_sizes, nodes.order)
 
 
-def grow_whole(
+def whole_trees(
     device: Device,
-    table: Encoded,
     labels: Array,
     weights: Array,
     seeds: Array,
     n_classes: int,
     params: TreeParams,
-) -> Trees:
-    """Grow a tree for each row of `weights` (n_trees, n_rows), where 0 is a row not drawn."""
+) -> TreeBatch:
+    """Describe a tree for each row of `weights` (n_trees, n_rows), where 0 is a row not drawn."""
     xp = device.xp
     drawn, sizes = xp.flatnonzero(weights != 0), xp.count_nonzero(weights, axis=1)
     rows, offsets = (
@@ -100,8 +99,7 @@ def grow_whole(
         sizes.astype(np.int32),
     )
     max_depths = np.full(len(seeds), params.max_depth)
-    batch = TreeBatch(samples, device.to_host(offsets), ~seeds, max_depths, n_classes, params.rule)
-    return grow(batch, device, table, rows).trees
+    return TreeBatch(samples, device.to_host(offsets), ~seeds, max_depths, n_classes, params.rule)
 
 
 def samples_per_batch(device: Device, n_classes: int, n_binned_features: int = 0) -> int:

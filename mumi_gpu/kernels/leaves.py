@@ -13,7 +13,9 @@ COPY_LEAVES = Kernel(
     cpu.copy_leaves,
     lambda args: (len(args.labels), args.counts.shape[1], len(args.places) // len(args.leaves)),
 )
-DECREMENT_COUNTS = Kernel(cpu.decrement_counts, lambda args: (len(args.labels), len(args.rates)))
+DECREMENT_COUNTS = Kernel(
+    cpu.decrement_counts, lambda args: (len(args.labels), len(args.draw_weights))
+)
 PROPOSE_RELABELS = Kernel(
     cpu.propose_relabels,
     lambda args: (len(args.slots), len(args.reaches)),
@@ -26,36 +28,56 @@ class LeafCopies(NamedTuple):
     """A working copy of the leaves that some rows reach. Its order differs between devices."""
 
     counts: Array  # (n_slots, n_classes)
-    requested: Array  # (n_slots, n_classes) how many of the rows are in the leaf
+    requested: Array  # (n_slots, n_classes) the rows' expected draws, in `cpu.PARTS`
+    beside: (
+        Array  # (n_slots,) the sibling's strongest class that the leaf lacks, or -1 (as with two)
+    )
     slots: Array  # (n_trees, n_rows)
     labels: Array  # (n_rows,)
 
 
 def copy_leaves(
-    device: Device, counts: Array, leaves: Array, labels: Array, most: int
+    device: Device, counts: Array, leaves: Array, labels: Array, amounts: Array, most: int
 ) -> tuple[LeafCopies, Array]:
-    """Copy `leaves`, at `most` so many a tree, and give each slot's leaf or -1."""
+    """Copy `leaves`, at `most` so many a tree, and give each slot's leaf or -1.
+
+    `amounts` are the draws that a tree is expected to have of each row.
+    """
     xp, (n_trees, n_rows), n_classes = device.xp, leaves.shape, counts.shape[1]
     n_slots = n_trees * (min(n_rows, most) * 3 // 2)
     places, shape = xp.full(n_slots, -1, np.int32), (n_slots, n_classes)
     copy = LeafCopies(
-        xp.zeros(shape, np.float32), xp.zeros(shape, np.int32), xp.empty_like(leaves), labels
+        xp.zeros(shape, np.float32),
+        xp.zeros(shape, np.int64),
+        xp.empty(n_slots, np.int32),
+        xp.empty_like(leaves),
+        labels,
     )
-    args = counts, leaves, labels, copy.slots, places, copy.counts, copy.requested
+    args = (
+        counts,
+        leaves,
+        labels,
+        amounts,
+        copy.slots,
+        places,
+        copy.counts,
+        copy.requested,
+        copy.beside,
+    )
     device.run(COPY_LEAVES, (n_trees, n_rows, 5 * n_classes), *args)
     return copy, places
 
 
 def decrement_counts(
-    device: Device, copy: LeafCopies, rates: Array, draw_weights: Array, least_draws: int, seed: int
+    device: Device, copy: LeafCopies, draw_weights: Array, least_draws: int, seed: int
 ) -> tuple[Array, Array]:
     """Take the rows' expected draws out, in whole draws and leaving at least `least_draws`.
 
     Returns the new counts, and for each slot whether a class has gone from it.
     """
     counts, cleared = device.xp.zeros_like(copy.counts), device.xp.zeros(len(copy.counts), bool)
-    args = rates, draw_weights, least_draws, seed, counts, cleared
-    device.run(DECREMENT_COUNTS, (*copy.slots.shape, 4 * len(rates)), *copy, *args)
+    args = draw_weights, least_draws, seed, counts, cleared
+    device.run(DECREMENT_COUNTS, (*copy.slots.shape, 4 * len(draw_weights)), *copy, *args)
     return counts, cleared
 
 
@@ -64,6 +86,7 @@ def propose_relabels(
     copy: LeafCopies,
     targets: Array,
     soft: bool,
+    margins: Array,
     reaches: Array,
     penalties: Array,
     seed: int,
@@ -71,18 +94,26 @@ def propose_relabels(
     """Pick each row's smallest supporting leaves, until its vote would be near its target.
 
     Returns, for each slot, -1 or ``(priority, old class, new class)`` packed in `CLASS_BITS` each.
-    No leaf is picked in which more than ``reaches[label]`` would have to move. A leaf counts as
-    ``penalties[label]`` larger for each requested row of another class in it.
+    A leaf is picked whole only if no more than ``reaches[label] + margins[row]`` would have to
+    move. In the soft vote, a larger one that is mixed can give up ``reaches[label]``. A leaf counts
+    as ``penalties[label]`` larger for each requested draw of another class in it.
     """
     n_trees, n_rows = copy.slots.shape
     proposals = device.xp.full(len(copy.counts), -1, np.int32)
-    args = targets, soft, reaches, penalties, seed, proposals
+    args = targets, soft, margins, reaches, penalties, seed, proposals
     device.run(PROPOSE_RELABELS, (n_rows, 1, 5 * n_trees * len(reaches)), *copy, *args)
     return proposals
 
 
 def relabel_leaves(
-    device: Device, counts: Array, proposals: Array, draw_weights: Array, soft: bool
-) -> None:
-    """Hand the proposed leaves to their new classes, in whole draws like any other."""
-    device.run(RELABEL_LEAVES, (len(proposals), 1, 2), counts, proposals, draw_weights, soft)
+    device: Device, counts: Array, proposals: Array, draw_weights: Array, reaches: Array, soft: bool
+) -> Array:
+    """Hand the proposed leaves to their new classes, in whole draws like any other.
+
+    Returns four sums for each class, in `cpu.PARTS`: the leaves' votes that it lost, those that it
+    gained, and both again times its draws in those leaves, less one for the row that asked.
+    """
+    tallies = device.xp.zeros(4 * len(reaches), np.int64)
+    args = counts, proposals, draw_weights, reaches, soft, tallies
+    device.run(RELABEL_LEAVES, (len(proposals), 1, 2), *args)
+    return tallies.reshape(-1, 4)

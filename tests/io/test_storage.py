@@ -190,8 +190,8 @@ def test_other_files_are_refused(saved):
         saved.write_bytes(broken)
         with pytest.raises(ValueError, match=message):
             load(saved)
-    container.write(saved, header | {"version": 4}, arrays)
-    with pytest.raises(ValueError, match="version 4, newer"):
+    container.write(saved, header | {"version": 99}, arrays)
+    with pytest.raises(ValueError, match="version 99, newer"):
         load(saved)
     save_file({"weights": np.ones(2)}, saved)
     with pytest.raises(ValueError, match="not written by mumi-gpu"):

@@ -43,7 +43,7 @@ def test_a_local_request_waits_four_times(emulated, small, n_rows, on_device):
     assert costs["waits"] <= 4
     assert costs["launches"] <= 45
     assert costs["allocations"] <= 55
-    assert costs["uploaded bytes"] < 2000 + 200 * n_rows  # the network has 64,000
+    assert costs["uploaded bytes"] < 2000 + 200 * n_rows
 
 
 def test_rows_stay_on_the_device(emulated, small):

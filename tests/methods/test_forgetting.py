@@ -25,14 +25,6 @@ SETTINGS = {
 }
 # Bias, distance and AUC gap.
 BOUNDS = {"regrow": (0.01, 1.15, 0.02), "local": (0.02, 1.5, 0.035)}
-SHORTFALLS = {
-    (
-        "depth 8",
-        "local",
-        "at once",
-    ): "shallow trees hide out-of-bag leaves: bias 0.022, AUC gap 0.042",
-    ("mixed leaves", "local", "row by row"): "later requests give back more than is made up for",
-}
 
 
 def _references(X, y, rows, seed=0, **params):
@@ -52,7 +44,7 @@ def _trial(setting, seed):
 @pytest.mark.parametrize("way", ["at once", "row by row"])
 @pytest.mark.parametrize("method", BOUNDS)
 @pytest.mark.parametrize("setting", SETTINGS)
-def test_a_tenth_is_forgotten_as_by_retraining(request, setting, method, way):
+def test_a_tenth_is_forgotten_as_by_retraining(setting, method, way):
     found = []
     for seed in range(6 if setting == "mixed leaves" else 3):  # those are the noisiest
         X, y, trained, references = _trial(setting, seed)
@@ -67,14 +59,6 @@ def test_a_tenth_is_forgotten_as_by_retraining(request, setting, method, way):
     mean, (bias, distance, auc) = pd.DataFrame(found).mean(), BOUNDS[method]
     assert abs(mean["score gap"]) < 0.015
     assert mean["distance"] < distance
-    if reason := SHORTFALLS.get((setting, method, way)):
-        # The checks up to the marker must hold even here, so that a shortfall cannot grow unseen.
-        assert abs(mean["bias"]) < 0.03
-        if way == "at once":
-            assert abs(found[0]["bias"]) < bias
-            assert abs(found[0]["bias near"]) < bias + 0.005
-            assert abs(found[0]["AUC gap"]) < 0.05
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
     assert abs(mean["bias"]) < bias
     assert abs(mean["bias near"]) < bias + 0.005
     assert abs(mean["AUC gap"]) < auc

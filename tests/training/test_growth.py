@@ -22,14 +22,10 @@ from tests.helpers import blobs
 def _grow(X, y, rule, n_trees=1, max_depth=99, weights=None, device="cpu"):
     device = select_device(device, 1)
     weights = np.tile(np.ones(len(y)) if weights is None else weights, (n_trees, 1))
-    rows = (
-        encode(device, X, slice(None), False),
-        *map(device.to_device, (y.astype(np.int32), weights)),
-    )
+    table, rows = encode(device, X, slice(None), False), (y.astype(np.int32), weights)
     params, seeds = TreeParams(rule, max_depth, None, False, 0), growth.tree_seeds(5, 0, n_trees)
-    grown = Trees(
-        *map(device.to_host, growth.grow_whole(device, *rows, seeds, y.max() + 1, params))
-    )
+    batch = growth.whole_trees(device, *map(device.to_device, rows), seeds, y.max() + 1, params)
+    grown = Trees(*map(device.to_host, growth.grow(batch, device, table, batch.samples.rows).trees))
     return [
         Trees.from_links(
             np.where(t.left, t.left, -1),

@@ -10,6 +10,7 @@ from mumi_gpu.kernels.cpu.common import (
     GOLDEN,
     Array,
     at,
+    atomic_add,
     atomic_max,
     compiled,
     inlined,
@@ -22,6 +23,8 @@ from mumi_gpu.kernels.cpu.common import (
 _NO_RELABEL = np.iinfo(np.int64).max
 TREE_BITS = 20
 CLASS_BITS = 12
+PARTS = 1 << 16  # whole parts of a draw or a vote add up alike in any order
+_WHOLE = 1 << 2 * CLASS_BITS  # the bit of a proposal that asks for all of a leaf
 
 
 @inlined
@@ -51,10 +54,12 @@ def copy_leaves(
     counts: Array,
     leaves: Array,
     labels: Array,
+    amounts: Array,
     slots: Array,
     places: Array,
     copies: Array,
     requested: Array,
+    beside: Array,
 ) -> None:
     size = len(places) // len(leaves)
     table = np.empty((4 * size, 2), np.int32)  # leaves and their slots, with linear probing
@@ -69,11 +74,15 @@ def copy_leaves(
             is_new = table[probe, 0] < 0
             slot = slots[tree, row] = table[probe, 1] + is_new * (n_used + 1)
             table[probe, 0], table[probe, 1], places[at(slot)] = leaf, slot, leaf
-            requested[at(slot), at(labels[row])] += 1
+            requested[at(slot), at(labels[row])] += integer(amounts[row] * PARTS + 0.5)
             n_used += is_new
         for slot in range(tree * size, n_used):
+            leaf, most, beside[at(slot)] = integer(places[at(slot)]), 0.0, -1
             for label in range(counts.shape[1]):
-                copies[at(slot), at(label)] = counts[at(places[at(slot)]), at(label)]
+                copies[at(slot), at(label)] = counts[at(leaf), at(label)]
+            for label in range(counts.shape[1] if counts.shape[1] > 2 else 0):
+                if counts[at(leaf ^ 1), at(label)] > most and not counts[at(leaf), at(label)]:
+                    most, beside[at(slot)] = counts[at(leaf ^ 1), at(label)], label
 
 
 @compiled
@@ -82,9 +91,9 @@ def decrement_counts(
     stop: int,
     copies: Array,
     requested: Array,
+    beside: Array,
     slots: Array,
     labels: Array,
-    rates: Array,
     draw_weights: Array,
     least_draws: int,
     seed: int,
@@ -103,7 +112,7 @@ def decrement_counts(
             for label in range(n_classes):
                 count = np.float64(copies[slot, at(label)])
                 draws = np.ceil(count / draw_weights[label] - 0.01)
-                wanted = np.floor(requested[slot, at(label)] * rates[label] + dither)
+                wanted = np.floor(requested[slot, at(label)] / PARTS + dither)
                 taken = max(0.0, min(wanted, draws, spare))
                 spare -= taken
                 cleared[slot] |= (taken > 0) & (taken == draws)
@@ -116,10 +125,12 @@ def propose_relabels(
     stop: int,
     decremented: Array,
     requested: Array,
+    beside: Array,
     slots: Array,
     labels: Array,
     targets: Array,
     soft: bool,
+    margins: Array,
     reaches: Array,
     penalties: Array,
     seed: int,
@@ -127,7 +138,7 @@ def propose_relabels(
 ) -> None:
     n_trees, n_classes = len(slots), decremented.shape[1]
     order, rivals = np.empty(n_trees, np.int64), np.empty(n_trees, np.int64)
-    gains, totals = np.empty(n_trees), np.empty(n_trees)
+    gains, costs, whole = np.empty(n_trees), np.empty(n_trees), np.empty(n_trees, np.bool_)
     for row in range(start, stop):
         label, excess = integer(labels[row]), -targets[row] * n_trees
         for tree in range(n_trees):
@@ -140,8 +151,14 @@ def propose_relabels(
             gains[tree] = own / total if soft else wins(own, label, rival, rivals[tree])
             excess += gains[tree]
             moved = own if soft else own - rival
-            order[tree] = (gains[tree] > 0) & (moved <= reaches[label])
-            totals[tree] = total
+            whole[tree] = moved <= reaches[label] + margins[row]
+            partial = soft & (rival > 0) & ~whole[tree]
+            order[tree] = (gains[tree] > 0) & (whole[tree] | partial)
+            gains[tree] = reaches[label] / total if partial else gains[tree]
+            costs[tree] = total + rival  # a later request of the rival class might turn it back
+            rivals[tree] = (
+                beside[slot] if rivals[tree] < 0 and beside[slot] != label else rivals[tree]
+            )
         n_open = 0
         for tree in range(n_trees):
             order[at(n_open)], n_open = tree, n_open + order[tree]
@@ -150,7 +167,9 @@ def propose_relabels(
             n_opposed = -requested[at(slots[tree, row]), at(label)]
             for other in range(n_classes):
                 n_opposed += requested[at(slots[tree, row]), at(other)]
-            cost = integer(np.float32(totals[tree] + penalties[label] * n_opposed).view(np.int32))
+            cost = integer(
+                np.float32(costs[tree] + penalties[label] * (n_opposed / PARTS)).view(np.int32)
+            )
             luck = integer(scramble(seed, row * n_trees + tree) >> at(32 + TREE_BITS))
             order[place] = cost << 32 | luck << TREE_BITS | tree
         rank = -1
@@ -169,26 +188,39 @@ def propose_relabels(
                     break
             if new_label < 0:
                 break
-            luck = rank >> TREE_BITS & 127
+            luck = rank >> TREE_BITS & 126 | whole[chosen]
             proposal = (luck << CLASS_BITS | label) << CLASS_BITS | new_label
             atomic_max(proposals, np.intp(slots[chosen, row]), np.int32(proposal))
 
 
 @compiled
 def relabel_leaves(
-    start: int, stop: int, counts: Array, proposals: Array, draw_weights: Array, soft: bool
+    start: int,
+    stop: int,
+    counts: Array,
+    proposals: Array,
+    draw_weights: Array,
+    reaches: Array,
+    soft: bool,
+    tallies: Array,
 ) -> None:
     mask = (1 << CLASS_BITS) - 1
     for slot in range(start, stop):
         if proposals[slot] < 0:
             continue
         old, new = proposals[slot] >> CLASS_BITS & mask, proposals[slot] & mask
-        given, kept = max(np.rint(counts[slot, old] / draw_weights[new]), 1.0), 0.0
+        own, total, _, _ = summarise(counts, counts.shape[1], slot, old)
+        rival, step = np.float64(counts[slot, new]), np.rint(reaches[old] / draw_weights[old])
+        kept = 0.0 if proposals[slot] & _WHOLE else max(own - step * draw_weights[old], 0.0)
+        given, vote = max(np.rint((own - kept) / draw_weights[new]), 1.0), (own - kept) / total
         if soft:
-            counts[slot, new] += given * draw_weights[new]
+            counts[slot, new] = rival + given * draw_weights[new]
         else:
-            kept = np.rint(counts[slot, new] / draw_weights[old]) * draw_weights[old]
-            counts[slot, new] = (
-                max(given, np.floor(kept / draw_weights[new] + 1.001)) * draw_weights[new]
-            )
-        counts[slot, old] = kept
+            kept, vote = np.rint(rival / draw_weights[old]) * draw_weights[old], 1.0
+            enough = np.floor(kept / draw_weights[new] + 1.001)
+            counts[slot, new] = max(given, enough) * draw_weights[new]
+        counts[slot, old], parts = kept, vote * PARTS
+        atomic_add(tallies, 4 * old, integer(parts))
+        atomic_add(tallies, 4 * new + 1, integer(parts))
+        atomic_add(tallies, 4 * old + 2, integer(parts * max(own / draw_weights[old] - 1, 0.0)))
+        atomic_add(tallies, 4 * new + 3, integer(parts * (rival / draw_weights[new])))

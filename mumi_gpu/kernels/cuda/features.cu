@@ -1,102 +1,62 @@
-// What its leaves tell about a training row.
+// Estimate the vote that a training row would get from trees that never saw it. cpu/features.py
+// names the features.
 
 #include "summary.cuh"
 
-#define N_LEAF_FEATURES 26
-#define N_POOLED (N_LEAF_FEATURES - 3)
-#define INNER 64
-#define OUTER 32
-#define FIXED_POINT 0x1p32
+#define N_FEATURES 8
+#define N_TERMS 10
+#define FEW_MISSED 0.02
+#define HEAVY 0.05
 
 // One thread a row, with its sums in registers. `leaves` is (n_trees, n_rows).
-extern "C" __global__ void __launch_bounds__(256, 1)
-    pool_leaf_features(i64 n_rows, const float* counts, const int* leaves, const int* labels,
-                       const double* draws, double* leaf_features, i64 n_trees, i64 n_classes) {
+extern "C" __global__ void __launch_bounds__(256, 2)
+    estimate_votes(i64 n_rows, const float* counts, const int* leaves, const int* labels,
+                   const double* sizes, const double* misses, const double* coefficients, i64 soft,
+                   double* pooled, double* estimates, i64 n_trees, i64 n_classes) {
     i64 row = thread_index();
     if (row >= n_rows) return;
     int label = labels[row];
-    double size = draws[3 * row], missed = draws[3 * row + 1];
-    double sums[N_POOLED] = {};
+    double size = sizes[row], missed = misses[row], means[N_TERMS] = {};
     for (i64 tree = 0; tree < n_trees; ++tree) {
         int index = leaves[tree * n_rows + row];
         Summary leaf(counts, index, label, n_classes), next(counts, index ^ 1, label, n_classes);
-        if (!(next.total > 0)) next.own = next.total = 0;  // it is a split
-        double vote = leaf.wins, share = leaf.own / leaf.total;
-        double absent = leaf.own == 0, pure = leaf.own == leaf.total;
-        double alone = (1 - absent) * size / (size + leaf.own);
-        double close = size / (size + fabs(leaf.own - leaf.rival)),
-               small = size / (size + leaf.total);
-        double paired = next.total > 0, next_share = next.own / (next.total + (1 - paired));
-        const double terms[N_POOLED] = {
-            vote,
-            share,
-            absent,
-            pure,
-            alone,
-            alone * pure,
-            alone * alone * pure,
-            alone * (1 - share),
-            alone * alone * (1 - share),
-            sqrt(alone) * (1 - share),
-            alone * share * (1 - share),
-            alone * (1 - vote),
-            sqrt(alone) * (1 - vote),
-            close * (1 - vote) * (1 - absent),
-            close * vote * (1 - pure),
-            sqrt(small),
-            small * absent,
-            paired,
-            next_share,
-            next_share * absent,
-            next_share * alone,
-            paired * pure * alone * (next.own == 0),
-            (leaf.own + next.own) / (leaf.total + next.total),
-        };
-#pragma unroll
-        for (int term = 0; term < N_POOLED; ++term) sums[term] += terms[term];
+        bool paired = next.total > 0 && leaf.own > 0;  // a split's counts are not positive
+        double share = leaf.own / leaf.total, small = size / (size + leaf.total);
+        double alone = size / fmax(size, leaf.own), supports = sqrt(small) * share;
+        means[0] += leaf.wins;
+        means[1] += share;
+        means[2] += leaf.own == 0;
+        means[3] += share * share;
+        means[4] += supports;
+        means[7] += leaf.own == leaf.total ? small : 0;
+        means[9] += supports * (1 - share);
+        if (!paired) continue;
+        double next_share = next.own / next.total;
+        means[5] += small * share * (1 - next_share);
+        means[6] += alone * alone * (1 - next_share);
+        means[8] += small * (share - next_share);
     }
-    double* pooled = leaf_features + row * N_LEAF_FEATURES;
 #pragma unroll
-    for (int term = 0; term < N_POOLED; ++term) pooled[term] = sums[term] / n_trees;
-    pooled[N_POOLED] = sums[2] / n_trees * (1 - missed) / (missed + 0.02);
-    pooled[N_POOLED + 1] = missed;
-    pooled[N_POOLED + 2] = draws[3 * row + 2];
-}
-
-// One thread a row. A warp reads each weight together, as one broadcast.
-extern "C" __global__ void __launch_bounds__(256, 1)
-    run_network(i64 n_rows, const double* leaf_features, const int* labels, const double* first,
-                const double* class_offsets, const double* second, const double* last,
-                double* outputs) {
-    i64 row = thread_index();
-    if (row >= n_rows) return;
-    double inner[INNER];
+    for (int term = 0; term < N_TERMS; ++term) means[term] /= n_trees;
+    coefficients += label * (N_FEATURES + 1);
+    double drawn = 1 - missed, heavy = HEAVY / (missed + HEAVY), drop = 0;
+    const double features[N_FEATURES] = {
+        drawn * (means[2] * missed / (missed * missed + FEW_MISSED)),
+        drawn * (1 - heavy) * (means[3] - means[1] * means[1]),
+        drawn * (1 - heavy) * (means[4] * (1 - means[1])),
+        drawn * means[5],
+        drawn * means[6],
+        drawn * (means[7] * missed),
+        drawn * (means[8] * heavy),
+        drawn * (means[9] * heavy),
+    };
+    pooled += row * (2 + N_FEATURES);
+    pooled[0] = means[0], pooled[1] = means[1];
 #pragma unroll
-    for (int unit = 0; unit < INNER; ++unit)
-        inner[unit] = class_offsets[labels[row] * INNER + unit];
-#pragma unroll 1
-    for (int index = 0; index < N_LEAF_FEATURES; ++index) {
-        double value = leaf_features[row * N_LEAF_FEATURES + index];
-#pragma unroll
-        for (int unit = 0; unit < INNER; ++unit) inner[unit] += value * first[index * INNER + unit];
+    for (int index = 0; index < N_FEATURES; ++index) {
+        pooled[2 + index] = features[index];
+        drop += coefficients[index] * features[index];
     }
-    double output = last[OUTER];
-#pragma unroll 1
-    for (int unit = 0; unit < OUTER; ++unit) {
-        double outer = second[INNER * OUTER + unit];
-#pragma unroll
-        for (int index = 0; index < INNER; ++index)
-            outer += fmax(inner[index], 0.0) * second[index * OUTER + unit];
-        output += fmax(outer, 0.0) * last[unit];
-    }
-    outputs[row] = output;
-}
-
-// One thread a cell of `values` (n_rows, n_columns).
-extern "C" __global__ void sum_by_class(i64 n_cells, const double* values, const int* labels,
-                                        i64* sums, i64 n_columns) {
-    i64 cell = thread_index();
-    if (cell >= n_cells) return;
-    i64 place = labels[cell / n_columns] * n_columns + cell % n_columns;
-    atomicAdd((u64*)sums + place, (u64)(i64)(values[cell] * FIXED_POINT));
+    drop += fmin(coefficients[N_FEATURES], drop / 2);
+    estimates[row] = (soft ? means[1] : means[0]) - fmax(drop, 0.0);
 }

@@ -30,9 +30,6 @@ class Cpu(Device):
     def fetch(self, *arrays: Array) -> Sequence[Array]:
         return arrays
 
-    def constants(self, load: Callable[[], Sequence[Array]]) -> Sequence[Array]:
-        return load()
-
     def active(self) -> contextlib.AbstractContextManager[Any]:
         return _NO_CONTEXT
 

@@ -36,10 +36,6 @@ class Device(ABC):
         """Return several of this device's arrays on the host, after one wait."""
 
     @abstractmethod
-    def constants(self, load: Callable[[], Sequence[Array]]) -> Sequence[Array]:
-        """Return the arrays of a cached function, which are copied here only once."""
-
-    @abstractmethod
     def active(self) -> contextlib.AbstractContextManager[Any]:
         """Return a context in which new arrays land here, and at whose end all work is done."""
 

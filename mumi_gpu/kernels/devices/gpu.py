@@ -65,7 +65,6 @@ class _Card:
         # thread.
         self.streams = [cupy.cuda.Stream() for _ in range(2)]
         self.kernels: dict[tuple[Any, ...], Any] = {}
-        self.constants: dict[Any, Sequence[Array]] = {}
 
 
 card_of = functools.cache(_Card)
@@ -92,13 +91,6 @@ class Gpu(Device):
             copy.copy().view(array.dtype).reshape(array.shape)
             for copy, array in zip(copies, arrays, strict=True)
         ]
-
-    def constants(self, load: Callable[[], Sequence[Array]]) -> Sequence[Array]:
-        if load not in self.card.constants:
-            arrays = [self.to_device(array) for array in load()]
-            self._synchronize()  # another stream may be the next to read them
-            self.card.constants[load] = arrays
-        return self.card.constants[load]
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
