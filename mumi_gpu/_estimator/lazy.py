@@ -1,5 +1,6 @@
 """Predict on a Dask collection, lazily."""
 
+import copy
 import functools
 import pickle
 import uuid
@@ -17,13 +18,21 @@ from mumi_gpu._model import Model
 
 
 class _Parcel:
-    """A pickled estimator, which each process unpacks once, however many partitions it has."""
+    """An estimator that is pickled only to leave this process, and unpacked once in any other."""
 
     def __init__(self, estimator: Any) -> None:
-        self.name, self.content = uuid.uuid4().hex, pickle.dumps(estimator)
+        self.name, self.estimator = uuid.uuid4().hex, estimator
+        self.n_bytes = sum(array.nbytes for array in estimator._model.forest.slots)
 
     def __sizeof__(self) -> int:
-        return len(self.content)
+        return int(self.n_bytes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"name": self.name, "n_bytes": self.n_bytes, "content": self.content}
+
+    @functools.cached_property
+    def content(self) -> bytes:
+        return pickle.dumps(self.estimator)
 
     def __dask_tokenize__(self) -> str:
         return self.name
@@ -39,10 +48,8 @@ def map_partitions(estimator: FittedForest, method: str, X: Any) -> Any:
 
     def pack(model: Model) -> _Parcel:
         # Workers only predict, so no digest leaves this process.
-        bare, model = (
-            object.__new__(type(estimator)),
-            model._replace(row_index=MaskedRows(), store=None),
-        )
+        bare, forest = object.__new__(type(estimator)), copy.deepcopy(model.forest)
+        model = model._replace(forest=forest, row_index=MaskedRows(), store=None)
         bare.__dict__.update(vars(estimator), _model=model, _lock=ReadWriteLock())
         return _Parcel(bare)
 
