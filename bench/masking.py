@@ -1,36 +1,38 @@
 """Measure ``"local"`` against retraining, over datasets, settings and requests."""
 
 import argparse
-import copy
 import functools
+import pickle
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from joblib import Memory
 from tqdm.auto import tqdm
 
 from bench import datasets
 from bench.measures import compare, metric_for
 from bench.results import ResultLog
 from mumi_gpu import MUMIForestClassifier
+from mumi_gpu._methods.local.method import Local
 
 SETTINGS: dict[str, dict[str, Any]] = {
     "unpruned": {},
     "depth-20": {"max_depth": 20},
     "depth-10": {"max_depth": 10},
     "leaf-5": {"min_samples_leaf": 5},
+    "split-40": {"min_samples_split": 40},
+    "leaves-100": {"max_leaf_nodes": 100},
     "balanced": {"max_depth": 20, "class_weight": "balanced"},
     "half-samples": {"max_samples": 0.5},
 }
 # For each set of forgotten rows: a name, and the rows in each request (None is all).
 TRIALS: dict[str, list[tuple[str, int | None]]] = {
-    "random": [("300 rows", None)],
     "tenth": [("10% at once", None), ("10% row by row", 1)],
+    "class": [("a third of a class, row by row", 1)],
 }
-MEASURES = ["bias", "bias rare", "bias near", "AUC gap", "score gap"]
+MEASURES = ["bias", "bias rare", "bias near", "AUC gap", "score gap", "recall gap"]
 
 
 def train(X: Any, y: Any, settings: dict[str, Any], seed: int) -> MUMIForestClassifier:
@@ -38,35 +40,48 @@ def train(X: Any, y: Any, settings: dict[str, Any], seed: int) -> MUMIForestClas
 
 
 def run(
-    data: datasets.Split, settings: dict[str, Any], kind: str, seed: int, fit: Any
+    data: datasets.Split, settings: dict[str, Any], kind: str, seed: int
 ) -> list[dict[str, Any]]:
     X, y, rng = data.X_train, data.y_train, np.random.default_rng(seed)
-    rows = rng.choice(len(y), 300 if kind == "random" else len(y) // 10, replace=False)
+    labels, sizes = np.unique(y, return_counts=True)
+    rare = np.flatnonzero(y == labels[sizes.argmin()])
+    pool, share = (np.arange(len(y)), 10) if kind == "tenth" else (rare, 3)
+    rows = rng.choice(pool, min(len(pool) // share, len(y) // 10), replace=False)
     retained = np.delete(X, rows, axis=0), np.delete(y, rows)
     trained, references = (
-        fit(X, y, settings, 3 * seed),
-        [fit(*retained, settings, 3 * seed + k) for k in (1, 2)],
+        train(X, y, settings, 3 * seed),
+        [train(*retained, settings, 3 * seed + k) for k in (1, 2)],
     )
     results: list[dict[str, Any]] = []
-    for voting, (name, size) in product(("hard", "soft"), TRIALS[kind]):
-        model = copy.deepcopy(trained).set_params(voting=voting, method="local")
+    # A pickle has no rows. One that was made for "local" has the calibration that they gave.
+    bare = pickle.loads(pickle.dumps(trained))
+    bare._model = bare._model.with_state("local", Local().new_state(len(labels)))
+    models = {
+        "calibrated": pickle.dumps(trained.set_params(method="local")),
+        "defaults": pickle.dumps(bare),
+    }
+    for estimate, voting, (name, size) in product(models, ("hard", "soft"), TRIALS[kind]):
+        model = pickle.loads(models[estimate]).set_params(voting=voting, method="local")
         for part in np.array_split(rows, len(rows) // (size or len(rows))):
             model.unlearn(X[part], y[part])
         others = [reference.set_params(voting=voting) for reference in references]
         found = compare(
             model, others, (X[rows], y[rows]), (data.X_test, data.y_test), metric_for(y)
         )
-        results.append({"trial": name, "voting": voting} | found)
+        results.append({"trial": name, "estimate": estimate, "voting": voting} | found)
     return results
 
 
 def summarise(results: pd.DataFrame, by: list[str]) -> pd.DataFrame:
     """Average over seeds; then give the mean distance, and the mean and worst size of the rest."""
-    cells = results.groupby(["trial", "dataset", "setting", "voting"])[
+    cells = results.groupby(["estimate", "trial", "dataset", "setting", "voting"])[
         ["distance", *MEASURES]
     ].mean()
     groups = cells.abs().groupby(by)
     table = groups[MEASURES].agg(lambda sizes: f"{sizes.mean():.3f} / {sizes.max():.3f}")
+    table["bias above 0.02"] = groups["bias"].agg(
+        lambda sizes: f"{(sizes > 0.02).sum()} of {len(sizes)}"
+    )
     table.insert(0, "distance", groups["distance"].mean().round(2))
     return table
 
@@ -80,13 +95,12 @@ def main() -> None:
     parser.add_argument("--max-rows", type=int, default=8000)
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--out", type=Path, default=Path("results/masking"))
-    parser.add_argument("--cache", type=Path, help="keep the trained forests in this folder")
     args = parser.parse_args()
-    log, fit = ResultLog(args.out), Memory(args.cache, verbose=0).cache(train)
+    log = ResultLog(args.out)
     load = functools.lru_cache(1)(lambda name: datasets.load(name, args.data, args.max_rows))
 
     def job(name: str, setting: str, kind: str, seed: int) -> list[dict[str, Any]]:
-        return run(load(name), SETTINGS[setting], kind, seed, fit)
+        return run(load(name), SETTINGS[setting], kind, seed)
 
     jobs = product(
         range(args.seeds), args.sets or datasets.available(args.data), args.settings, args.requests
@@ -100,8 +114,8 @@ def main() -> None:
             "seed": seed,
         }
         log.run(key, functools.partial(job, name, setting, kind, seed))
-    for by in (["trial", "dataset"], ["trial", "setting"], ["trial"]):
-        print(summarise(log.table(), by).to_string(), end="\n\n")
+    for by in (["dataset"], ["setting"], []):
+        print(summarise(log.table(), ["estimate", "trial", *by]).to_string(), end="\n\n")
 
 
 if __name__ == "__main__":

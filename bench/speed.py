@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from sklearn.datasets import make_classification
 from sklearn.ensemble import RandomForestClassifier
 from threadpoolctl import threadpool_limits
 
-from bench import datasets, exact, peers
+from bench import calls, datasets, exact, peers
 from bench.measures import confidence, score
 from bench.results import ResultLog
 from bench.timing import Row, Timing, hardware, measure, row, stream_row, wall_clock
@@ -34,6 +35,7 @@ SHAPES = [
     (1000, 2, 6, 5000),
     (1000, 10, None, 5000),
 ]
+PREDICTED = "higgs", "adult", "bank_marketing", "census", "credit_card", "letter", "vaccine"
 
 
 class Bench:
@@ -95,20 +97,21 @@ class Bench:
             yield row(f"{method}, {voting}, {task}", measure(functools.partial(call, rows)), times)
 
     def predict(self) -> Iterator[Row]:
-        X, y, rows, _ = datasets.higgs_shaped(150_000, 300_000)
-        forest = self.train(X, y)
-        others = self.checked_predictors(forest, X, y, rows[:5000])
-        for method in ("predict", "predict_proba"):
-            yield from self.race("300,000 x 28", forest, others, method, rows, ("hard", "soft"))
-        # A different row each time, so that its paths are not in the cache.
-        singles = (rows[index : index + 1] for index in range(len(rows)))
-        calls = {"ours": self.adopt(forest).predict} | {
-            name: peer.predict for name, peer in others.items()
-        }
-        times = {
-            name: measure(call, lambda: (next(singles),), most=5000) for name, call in calls.items()
-        }
-        yield row("predict, one row", times.pop("ours"), times)
+        generated = "generated", datasets.higgs_shaped(150_000, 300_000)
+        for name, (X, y, rows, _) in chain([generated], self.real_sets(*PREDICTED)):
+            if name != "generated":  # in random order, so that no path is still in the cache
+                rows = rows[np.random.default_rng(0).integers(len(rows), size=100_000)]
+            forest = self.train(X, y)
+            others = self.checked_predictors(forest, X, y, rows[:5000])
+            for method, voting in (("predict", "hard"), ("predict_proba", "soft")):
+                yield from self.race(name, forest, others, method, rows, (voting,))
+            singles = (rows[index : index + 1] for index in range(len(rows)))
+            predictors = {"ours": self.adopt(forest)} | others
+            times = {
+                peer: measure(each.predict, lambda: (next(singles),), most=5000)  # noqa: B023
+                for peer, each in predictors.items()
+            }
+            yield row(f"predict, one row, {name}", times.pop("ours"), times)
 
     def breadth(self) -> Iterator[Row]:
         for n_features, n_classes, depth, n_train in SHAPES:
@@ -222,6 +225,9 @@ class Bench:
                     others,
                 )
 
+    def calls(self) -> Iterator[Row]:
+        yield from calls.run(self.args.threads)
+
     def exact(self) -> Iterator[Row]:
         yield from exact.on_real_sets(self.args)
 
@@ -231,7 +237,7 @@ class Bench:
     def mask(self) -> Iterator[Row]:
         for name, (X, y, _, _) in self.real_sets("higgs", "adult"):
             forest, retraining = self.train(X, y), self.time_retraining(X, y)
-            trained = self.adopt(forest, X, y, method="local")
+            trained = self.adopt(forest, X, y, method="local")  # which calibrates it
             trained.unlearn(X[0], y[0])
             X, y = X[1:], y[1:]
             for size in (1, 1000):
@@ -334,7 +340,7 @@ def chart(results: pd.DataFrame, path: Path) -> None:
 
 
 def main() -> None:
-    parts = ["predict", "remove", "exact", "exact_large", "mask", "start", "breadth"]
+    parts = ["predict", "remove", "exact", "exact_large", "mask", "start", "breadth", "calls"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--data", type=Path, help="see docs/benchmarks.md for the files")
