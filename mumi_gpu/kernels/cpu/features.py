@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from mumi_gpu.kernels.cpu.common import Array, compiled, inlined, integer
+from mumi_gpu.kernels.cpu.common import Array, compiled, helper, inlined, integer
 from mumi_gpu.kernels.cpu.leaves import summarise, wins
 
 # The signs, in a row's leaves, of how much of its vote it owes to itself. Each is a mean over the
@@ -23,29 +23,46 @@ FEATURES = (
 N_FEATURES = len(FEATURES)
 _N_TERMS = 10
 _FEW_MISSED, _HEAVY = 0.02, 0.05
-_ROWS = 256
+_ROWS = 248  # not a power of two, whose multiples would crowd into a few sets of the cache
+# Where the facts about each row's leaf lie in the scratch array, after the sums of the terms.
+_SIZE, _OWN, _TOTAL, _VOTE, _NEXT_OWN, _NEXT_TOTAL, _END = (
+    _ROWS * (_N_TERMS + k) for k in range(7)
+)
 
 
 @inlined
-def _add_terms(
-    counts: Array, n_classes: int, leaf: int, label: int, size: float, sums: Array
+def _read_facts(
+    counts: Array, n_classes: int, leaves: Array, labels: Array, scratch: Array
 ) -> None:
-    own, total, rival, rival_label = summarise(counts, n_classes, leaf, label)
-    next_own, next_total, _, _ = summarise(counts, n_classes, leaf ^ 1, label)
-    paired = 1.0 * ((next_total > 0) & (own > 0))  # a split's counts are not positive
-    share, next_share = own / total, next_own / (next_total * paired + (1 - paired))
-    small, alone = size / (size + total), size / max(size, own)
-    supports = math.sqrt(small) * share
-    sums[0] += wins(own, label, rival, rival_label)
-    sums[1] += share
-    sums[2] += own == 0
-    sums[3] += share * share
-    sums[4] += supports
-    sums[5] += paired * small * share * (1 - next_share)
-    sums[6] += paired * alone * alone * (1 - next_share)
-    sums[7] += (own == total) * small
-    sums[8] += paired * small * (share - next_share)
-    sums[9] += supports * (1 - share)
+    for row in range(len(labels)):
+        leaf, label = integer(leaves[row]), integer(labels[row])
+        own, total, rival, rival_label = summarise(counts, n_classes, leaf, label)
+        scratch[_OWN + row], scratch[_TOTAL + row] = own, total
+        scratch[_VOTE + row] = wins(own, label, rival, rival_label)
+        own, total, _, _ = summarise(counts, n_classes, leaf ^ 1, label)
+        scratch[_NEXT_OWN + row], scratch[_NEXT_TOTAL + row] = own, total
+
+
+@helper
+def _add_terms(scratch: Array, n_rows: int) -> None:
+    """One array with a fixed stride shows the compiler that it may work on several rows at once."""
+    for row in range(n_rows):
+        size, own, total = scratch[_SIZE + row], scratch[_OWN + row], scratch[_TOTAL + row]
+        next_total = scratch[_NEXT_TOTAL + row]
+        paired = 1.0 * ((next_total > 0) & (own > 0))  # a split's counts are not positive
+        next_share = scratch[_NEXT_OWN + row] / (next_total * paired + (1 - paired))
+        share, small, alone = own / total, size / (size + total), size / max(size, own)
+        supports = math.sqrt(small) * share
+        scratch[row] += scratch[_VOTE + row]
+        scratch[_ROWS + row] += share
+        scratch[2 * _ROWS + row] += own == 0
+        scratch[3 * _ROWS + row] += share * share
+        scratch[4 * _ROWS + row] += supports
+        scratch[5 * _ROWS + row] += paired * small * share * (1 - next_share)
+        scratch[6 * _ROWS + row] += paired * alone * alone * (1 - next_share)
+        scratch[7 * _ROWS + row] += (own == total) * small
+        scratch[8 * _ROWS + row] += paired * small * (share - next_share)
+        scratch[9 * _ROWS + row] += supports * (1 - share)
 
 
 @inlined
@@ -75,20 +92,21 @@ def estimate_votes(
     pooled: Array,
     estimates: Array,
 ) -> None:
-    sums = np.empty((_ROWS, _N_TERMS))
+    scratch, means = np.empty(_END), np.empty(_N_TERMS)
     for first in range(start, stop, _ROWS):
-        sums[:], last = 0, min(first + _ROWS, stop)
+        some = labels[first : min(first + _ROWS, stop)]
+        for row in range(len(some)):
+            scratch[row:_SIZE:_ROWS], scratch[_SIZE + row] = 0, sizes[first + row]
         for tree in range(len(leaves)):
-            for row in range(first, last):
-                facts = integer(leaves[tree, row]), integer(labels[row]), sizes[row]
-                if counts.shape[1] == 2:
-                    _add_terms(counts, 2, *facts, sums[row - first])
-                else:
-                    _add_terms(counts, counts.shape[1], *facts, sums[row - first])
-        for row in range(first, last):
-            means, features, drop = sums[row - first], pooled[row, 2:], 0.0
-            for term in range(len(means)):
-                means[term] /= len(leaves)
+            if counts.shape[1] == 2:
+                _read_facts(counts, 2, leaves[tree, first:], some, scratch)
+            else:
+                _read_facts(counts, counts.shape[1], leaves[tree, first:], some, scratch)
+            _add_terms(scratch, len(some))
+        for row in range(first, first + len(some)):
+            features, drop = pooled[row, 2:], 0.0
+            for term in range(_N_TERMS):
+                means[term] = scratch[term * _ROWS + row - first] / len(leaves)
             pooled[row, 0], pooled[row, 1] = means[0], means[1]
             _combine(means, misses[row], features)
             for index in range(N_FEATURES):

@@ -138,7 +138,8 @@ def propose_relabels(
 ) -> None:
     n_trees, n_classes = len(slots), decremented.shape[1]
     order, rivals = np.empty(n_trees, np.int64), np.empty(n_trees, np.int64)
-    gains, costs, whole = np.empty(n_trees), np.empty(n_trees), np.empty(n_trees, np.bool_)
+    gains, costs, totals = np.empty(n_trees), np.empty(n_trees), np.empty(n_trees)
+    whole = np.empty(n_trees, np.bool_)
     for row in range(start, stop):
         label, excess = integer(labels[row]), -targets[row] * n_trees
         for tree in range(n_trees):
@@ -152,13 +153,9 @@ def propose_relabels(
             excess += gains[tree]
             moved = own if soft else own - rival
             whole[tree] = moved <= reaches[label] + margins[row]
-            partial = soft & (rival > 0) & ~whole[tree]
-            order[tree] = (gains[tree] > 0) & (whole[tree] | partial)
-            gains[tree] = reaches[label] / total if partial else gains[tree]
+            order[tree] = (gains[tree] > 0) & (whole[tree] | (soft & (rival > 0)))
             costs[tree] = total + rival  # a later request of the rival class might turn it back
-            rivals[tree] = (
-                beside[slot] if rivals[tree] < 0 and beside[slot] != label else rivals[tree]
-            )
+            totals[tree] = total
         n_open = 0
         for tree in range(n_trees):
             order[at(n_open)], n_open = tree, n_open + order[tree]
@@ -178,12 +175,18 @@ def propose_relabels(
             for place in range(n_open):
                 rank = min(rank, order[place] if order[place] > previous else _NO_RELABEL)
             chosen = rank & ((1 << TREE_BITS) - 1)
-            if rank == _NO_RELABEL or 2 * excess <= gains[chosen]:
+            if rank == _NO_RELABEL:
                 break
-            excess -= gains[chosen]
+            gain = gains[chosen] if whole[chosen] else reaches[label] / totals[chosen]
+            if 2 * excess <= gain:
+                break
+            excess -= gain
             new_label = 1 - label if n_classes == 2 else -1
             for step in range(n_trees if new_label < 0 else 0):
-                new_label = rivals[(chosen + step) % n_trees]
+                other = (chosen + step) % n_trees
+                new_label = rivals[other]
+                if new_label < 0 and beside[slots[other, row]] != label:
+                    new_label = beside[slots[other, row]]
                 if new_label >= 0:
                     break
             if new_label < 0:

@@ -43,7 +43,8 @@ def find_leaves(
         walker, starts = new_walker(nodes, shift, block), _multiples(*block.shape)
         while tree < stop:
             n_trees = count_together(walker, roots, stop - tree, len(starts))
-            fetch_trees(nodes, roots, tree, tree + n_trees, len(starts))
+            # Requests come now and then, and find the trees out of the cache.
+            fetch_trees(nodes, roots, tree, tree + n_trees, 8 * len(starts))
             for begin in range(0, len(starts), WALKS // n_trees):
                 some = starts[begin : begin + WALKS // n_trees]
                 descend(walker, roots[tree : tree + n_trees], some)
