@@ -72,7 +72,7 @@ class Bench:
         )
         votes = np.array([tree.predict(rows) for tree in forest.estimators_])
         hard = (votes[:, :, None] == np.arange(forest.n_classes_)).sum(axis=0).argmax(axis=1)
-        np.testing.assert_array_equal(self.adopt(forest).predict(rows), hard)
+        np.testing.assert_array_equal(self.adopt(forest).predict(rows), forest.classes_[hard])
         for name, peer in others.items():
             error = np.abs(peer.predict_proba(rows) - expected).mean()
             if error > (1e-4 if peer.same_forest else 0.1):
@@ -97,8 +97,10 @@ class Bench:
             yield row(f"{method}, {voting}, {task}", measure(functools.partial(call, rows)), times)
 
     def predict(self) -> Iterator[Row]:
-        generated = "generated", datasets.higgs_shaped(150_000, 300_000)
-        for name, (X, y, rows, _) in chain([generated], self.real_sets(*PREDICTED)):
+        generated = (
+            [] if self.args.sets else [("generated", datasets.higgs_shaped(150_000, 300_000))]
+        )
+        for name, (X, y, rows, _) in chain(generated, self.real_sets(*self.args.sets or PREDICTED)):
             if name != "generated":  # in random order, so that no path is still in the cache
                 rows = rows[np.random.default_rng(0).integers(len(rows), size=100_000)]
             forest = self.train(X, y)
@@ -344,7 +346,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--data", type=Path, help="see docs/benchmarks.md for the files")
-    parser.add_argument("--sets", nargs="+", choices=datasets.SOURCES, help="for the exact part")
+    parser.add_argument("--sets", nargs="+", choices=datasets.SOURCES, help="for predict and exact")
     parser.add_argument("--dynfrs", type=Path, help="a DynFrs binary")
     parser.add_argument("--requests", type=int, default=1000, help="in a stream")
     parser.add_argument("--dare-python", type=Path, help="a Python 3.10 that has dare-rf")

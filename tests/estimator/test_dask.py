@@ -97,6 +97,16 @@ def test_a_forest_is_adopted_with_distributed_rows(client):
         fit(da.from_array(X), da.from_array(y))
 
 
+def test_local_is_calibrated_as_on_rows_in_memory(client):
+    forest = RandomForestClassifier(5, random_state=0).fit(X, y)
+    here, there = (
+        adopt(forest, rows, y, method="local")._model.states["local"]
+        for rows in (X, da.from_array(X, 900))
+    )
+    assert here.n_votes > 0
+    np.testing.assert_equal(here, there)
+
+
 @pytest.mark.parametrize("as_frame", [False, True])
 def test_held_rows_stay_on_the_workers(client, monkeypatch, tmp_path, as_frame):
     forest, ids = RandomForestClassifier(6, random_state=0).fit(X[10:], y[10:]), np.arange(3000)
