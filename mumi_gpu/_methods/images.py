@@ -147,7 +147,8 @@ class _ImageGrower:
                 "to a number, or use method='auto' with the remaining rows."
             )
         leaves = self.voters.find_leaves(self.request.rows.compared)
-        target = self._mean(Local().estimate(self.model, self.request, leaves, self.soft)[1])
+        draws = Local().draws(self.model, self.request)
+        target = self._mean(Local().estimate(self.model, self.request, leaves, draws, self.soft)[1])
         # In units of one image tree's vote. Each new tree lowers it by the target less its own
         # vote.
         excess = (self._own_vote(self.voters) - target) * self.voters.weights.sum() / self.weight

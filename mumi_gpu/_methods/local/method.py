@@ -53,24 +53,27 @@ class Local(Method):
         return self.primed(model, chosen=True)
 
     def estimate(
-        self, model: Model, request: Request, found: Array, soft: bool
-    ) -> tuple[Array, Array, Draws]:
-        """Return the rows' votes now and out-of-bag, and their draws. `found` are their leaves."""
-        sampling, state = model.tree_params.sampling, model.states[self.name]
-        draws = out_of_bag.draws_of(sampling, request.host_labels, request.weights)
-        draws = Draws(*model.forest.device.to_device(np.array(draws)))
+        self, model: Model, request: Request, found: Array, draws: Draws, soft: bool
+    ) -> tuple[Array, Array]:
+        """Return the rows' votes now and out-of-bag. `found` are their leaves."""
+        state = model.states[self.name]
         targets, pooled = out_of_bag.estimate(model, state, found, request.labels, draws, soft)
-        return pooled[:, int(soft)], targets, draws
+        return pooled[:, int(soft)], targets
+
+    def draws(self, model: Model, request: Request) -> Draws:
+        sampling = model.tree_params.sampling
+        draws = out_of_bag.draws_of(sampling, request.host_labels, request.weights)
+        return Draws(*model.forest.device.to_device(np.array(draws)))
 
     def plan(self, model: Model, request: Request, settings: Any, journal: Journal) -> Edit:
         """Lower each row's vote to its out-of-bag estimate."""
         forest, params, soft = model.forest, model.tree_params, settings.voting == "soft"
         device, xp, seed = forest.device, forest.device.xp, model.next_seed
-        found = forest.find_leaves(request.rows.compared)
-        votes, targets, draws = self.estimate(model, request, found, soft)
+        found, draws = forest.find_leaves(request.rows.compared), self.draws(model, request)
         copy, places = leaves.copy_leaves(
             device, forest.counts, found, request.labels, draws.amounts, forest.most_leaves
         )
+        votes, targets = self.estimate(model, request, found, draws, soft)
         usual = out_of_bag.draws_of(params.sampling, np.arange(forest.n_classes), None)
         by_class = (
             params.sampling.draw_weights,
