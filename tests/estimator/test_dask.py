@@ -97,14 +97,13 @@ def test_a_forest_is_adopted_with_distributed_rows(client):
         fit(da.from_array(X), da.from_array(y))
 
 
-def test_local_is_calibrated_as_on_rows_in_memory(client):
+def test_local_does_not_gather_the_rows_to_calibrate(client):
     forest = RandomForestClassifier(5, random_state=0).fit(X, y)
-    here, there = (
-        adopt(forest, rows, y, method="local")._model.states["local"]
-        for rows in (X, da.from_array(X, 900))
-    )
-    assert here.n_votes > 0
-    np.testing.assert_equal(here, there)
+    model = adopt(forest, da.from_array(X, 900), y, method="local")
+    expected = without_rows(adopt(forest, X, y)).set_params(method="local")
+    for each in (model, expected):
+        assert each.unlearn(X[:50], y[:50]).leaves_turned > 0
+    np.testing.assert_array_equal(model.predict_proba(X), expected.predict_proba(X))
 
 
 @pytest.mark.parametrize("as_frame", [False, True])

@@ -46,7 +46,9 @@ def _trial(setting, seed):
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_a_tenth_is_forgotten_as_by_retraining(setting, method, way):
     found = []
-    for seed in range(6 if setting == "mixed leaves" else 3):  # those are the noisiest
+    for seed in range(
+        6 if SETTINGS[setting].get("voting") == "soft" else 3
+    ):  # those are the noisiest
         X, y, trained, references = _trial(setting, seed)
         model, forgotten = copy.deepcopy(trained).set_params(method=method), (X[:300], y[:300])
         assert (

@@ -75,10 +75,13 @@ class Local(Method):
         )
         votes, targets = self.estimate(model, request, found, draws, soft)
         usual = out_of_bag.draws_of(params.sampling, np.arange(forest.n_classes), None)
+        drawn = usual.amounts > 0
         by_class = (
             params.sampling.draw_weights,
             REACH_ROWS[soft] * usual.sizes,
-            PENALTY_ROWS * usual.sizes / np.maximum(usual.amounts, 1e-6),
+            np.full(
+                forest.n_classes, PENALTY_ROWS * np.mean(usual.sizes[drawn] / usual.amounts[drawn])
+            ),
         )
         draw_weights, reaches, penalties = device.to_device(np.array(by_class))
         edited, cleared = leaves.decrement_counts(
