@@ -100,7 +100,7 @@ def tally_few(
 ) -> tuple[Array, Array] | None:
     """Encode and tally contiguous floats on this thread, or return None if one overflows.
 
-    Going through a device would double the time for one row. `votes` are the two of `tally_votes`.
+    A device would add half to the time for one row. `votes` are the two of `tally_votes`.
     """
     n_rows, X_encoded = len(values), np.empty(values.shape, np.uint64 if double else np.uint32)
     shares, winners = _blank_votes(np, n_rows, counts)
