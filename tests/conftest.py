@@ -1,3 +1,4 @@
+import itertools
 import shutil
 import sys
 
@@ -7,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from mumi_gpu import kernels
 from mumi_gpu._sample_data import make_collisions
 from mumi_gpu._training import trainers
-from mumi_gpu.kernels import grow
+from mumi_gpu.kernels import tiling
 from mumi_gpu.kernels.devices import gpu
 from tests.harness import cupy as stand_in
 
@@ -20,6 +21,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 HAS_GPU = kernels.gpu_problem() is None
+SMALL_TILES = {"THREADS": 64, "SORTED_TILES": 2, "BINNED_TILES": 2, "SWEPT_LEVELS": 3}
+REAL_TILES = {name: getattr(tiling, name) for name in SMALL_TILES}
 
 
 @pytest.fixture
@@ -33,11 +36,21 @@ def emulated(monkeypatch):
     monkeypatch.setattr(stand_in, "launches", [])
     monkeypatch.setattr(stand_in, "allocator", stand_in.MemoryPool().malloc)
     # Small tiles are quick to emulate, and send modest nodes through the stages for large ones.
-    monkeypatch.setattr(grow, "BLOCKS", (32, 64))
+    for name, value in SMALL_TILES.items():
+        monkeypatch.setattr(tiling, name, value)
+    monkeypatch.setattr(stand_in.emulator, "seeds", itertools.count(1))
     gpu.card_of.cache_clear()
     kernels.gpu_problem.cache_clear()
     yield stand_in
     kernels.gpu_problem.cache_clear()
+
+
+@pytest.fixture
+def full_size(emulated, monkeypatch):
+    """The stand-in, with the block sizes and limits that a card gets."""
+    for name, value in REAL_TILES.items():
+        monkeypatch.setattr(tiling, name, value)
+    return emulated
 
 
 @pytest.fixture

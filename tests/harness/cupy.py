@@ -1,13 +1,14 @@
 """A stand-in for CuPy that offers only what is listed here, and refuses what CuPy lets slip.
 
 Host arrays never mix with device arrays, not even as indices. New memory is poisoned. `counts` has
-the launches, allocations and waits that CuPy would make, and a stream may not touch what another
-has not finished.
+the launches, allocations and waits that CuPy would make, `memory` has the bytes that it would hold,
+and a stream may not touch what another has not finished.
 """
 
 import contextlib
 import operator
 import threading
+import weakref
 from collections import Counter
 from types import SimpleNamespace
 
@@ -28,6 +29,7 @@ FUNCTIONS = [
     "maximum",
     "minimum",
     "ones",
+    "searchsorted",
     "tile",
     "where",
     "zeros",
@@ -51,12 +53,36 @@ PROPERTIES = ["dtype", "flags", "itemsize", "nbytes", "ndim", "shape", "size", "
 
 # These read a size or a check back from the device.
 HIDDEN_WAITS = {"bincount": 2, "flatnonzero": 1}
+# Along an axis, CuPy gives each result to one block.
+REDUCTIONS = {"all", "any", "argmax", "count_nonzero", "max", "min", "sum"}
 
+MOST_SHARED_BYTES = 99 << 10  # the least that any card from sm_80 on allows
+
+n_multiprocessors = 1
 free_bytes = 1 << 30
 cache_bytes = 50 << 20
 downloads = []  # the size of every array copied to the host
 launches = []  # the names of our own kernels
 counts = Counter()
+
+
+class Memory:
+    """The bytes of all live device arrays. A view keeps the whole of its base alive."""
+
+    def __init__(self):
+        self.used = self.peak = 0
+
+    def hold(self, data):
+        owner = data.base if isinstance(data.base, np.ndarray) else data
+        self._add(data.nbytes)
+        weakref.finalize(owner, self._add, -data.nbytes)
+
+    def _add(self, n_bytes):
+        self.used += n_bytes
+        self.peak = max(self.peak, self.used)
+
+
+memory = Memory()
 
 
 class StreamRace(RuntimeError):
@@ -139,6 +165,7 @@ def _wait():
 def _allocate(data):
     counts["allocations"] += 1
     _get_allocator()(data.nbytes)
+    memory.hold(data)
     return ndarray(data, (_thread.streams[-1], _thread.streams[-1].n_finished))
 
 
@@ -175,6 +202,9 @@ def _on_device(function):
             index = unwrapped[1] if isinstance(args[1], tuple) else (args[1],)
             unwrapped = unwrapped[0], (*index, ...)  # a view, where NumPy would give a scalar
         result = function(*unwrapped, **{key: _inside(value) for key, value in kwargs.items()})
+        if name in REDUCTIONS and "axis" in kwargs:
+            n_reduced = args[0].shape[kwargs["axis"]]
+            emulator.busiest["reduction"] = max(emulator.busiest["reduction"], n_reduced)
         masked = name in ("__getitem__", "__setitem__") and _has_mask(args[1])
         for _ in range(HIDDEN_WAITS.get(name, masked)):
             _wait()
@@ -190,6 +220,11 @@ def _on_device(function):
         return _allocate(result)
 
     return call
+
+
+# The live arrays whose addresses have been asked for, by address and size.
+_exposed = weakref.WeakValueDictionary()
+_by_key = operator.itemgetter(0)
 
 
 class ndarray:
@@ -234,6 +269,12 @@ class ndarray:
     def __float__(self):
         _wait()
         return float(_inside(self))
+
+    @property
+    def data(self):
+        address = _inside(self).ctypes.data
+        _exposed[address, self.nbytes] = self._data
+        return SimpleNamespace(ptr=address)
 
     T = property(_on_device(np.transpose))
 
@@ -280,6 +321,27 @@ def empty_like(array):
     return empty(array.shape, array.dtype)
 
 
+def _pointers(record, prefix=""):
+    """Yield the name and value of each pointer in a struct, which are its unsigned fields."""
+    for name in record.dtype.names:
+        if record.dtype[name].names:
+            yield from _pointers(record[name], f"{prefix}{name}.")
+        elif record.dtype[name] == np.uintp and record[name]:
+            yield prefix + name, int(record[name])
+
+
+def _argument(value):
+    """CuPy passes a host array of one struct by value."""
+    if not (isinstance(value, np.ndarray) and value.dtype.names and value.size == 1):
+        return _inside(value)
+    # Of several live arrays at one address, the longest counts.
+    live = {address: array for (address, _), array in sorted(_exposed.items(), key=_by_key)}
+    pointers = dict(_pointers(value[0]))
+    if freed := [name for name, address in pointers.items() if address not in live]:
+        raise emulator.KernelFault(f"{freed[0]} points to an array that has been freed")
+    return emulator.Arguments([value], {name: live[address] for name, address in pointers.items()})
+
+
 class RawKernel:
     def __init__(self, code, name, options=()):
         self.code, self.name, self.max_dynamic_shared_size_bytes = code, name, 48 << 10
@@ -288,12 +350,12 @@ class RawKernel:
         (n_blocks,), (n_threads,) = grid, block
         if not (0 < n_blocks < 2**31 and 0 < n_threads <= 1024):
             raise ValueError(f"bad launch of {n_blocks} blocks of {n_threads}")
-        # 99 KB is the least that any card from sm_80 on allows.
-        if shared_mem > min(self.max_dynamic_shared_size_bytes, 99 << 10):
+        if shared_mem > min(self.max_dynamic_shared_size_bytes, MOST_SHARED_BYTES):
             raise ValueError(f"too much shared memory: {shared_mem}")
         launches.append(self.name)
         _enqueue("launches")
-        emulator.launch(self.code, self.name, n_blocks, n_threads, shared_mem, _inside(args))
+        given = [_argument(value) for value in args]
+        emulator.launch(self.code, self.name, n_blocks, n_threads, shared_mem, given)
 
 
 class _Device(contextlib.nullcontext):
@@ -301,27 +363,20 @@ class _Device(contextlib.nullcontext):
 
     @property
     def attributes(self):
-        return {"L2CacheSize": cache_bytes, "MultiProcessorCount": 1}
-
-
-class _Event:
-    def record(self):
-        self.n_launches = len(launches)
-
-    def synchronize(self):
-        pass
+        return {
+            "L2CacheSize": cache_bytes,
+            "MaxSharedMemoryPerBlockOptin": MOST_SHARED_BYTES,
+            "MultiProcessorCount": n_multiprocessors,
+        }
 
 
 cuda = SimpleNamespace(
     Device=_Device,
-    Event=_Event,
     MemoryPool=MemoryPool,
     Stream=Stream,
     get_allocator=_get_allocator,
     set_allocator=_set_allocator,
     using_allocator=_using_allocator,
-    # There is no device clock, so a launch counts as one tick.
-    get_elapsed_time=lambda start, stop: 1.0 + stop.n_launches - start.n_launches,
     get_current_stream=lambda: _thread.streams[-1],
     runtime=SimpleNamespace(
         getDeviceCount=lambda: 1,

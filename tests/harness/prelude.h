@@ -1,18 +1,23 @@
-// Enough of CUDA for the kernels to compile as C++. Threads take turns, so atomics are plain
-// updates. Functions such as exp and log2 are left out, since a GPU may round them differently.
+// Enough of CUDA for the kernels to compile as C++. Threads take turns, so an atomic is a plain
+// update that the runtime is told of. Functions such as exp and log2 are left out, since a GPU may
+// round them differently.
 
 struct Index {
     unsigned x;
 };
 extern Index threadIdx, blockIdx, blockDim, gridDim;
-void barrier(int line), fail(const char* problem);
+void barrier(int line);
+void fail(const char* problem);
+void atomic_access(const void* place, unsigned long size);
 
 #define __global__
 #define __device__
 #define __shared__
+#define __grid_constant__
 #define __launch_bounds__(...)
 #define __threadfence()
 #define __syncthreads() barrier(__LINE__)
+#define UNWATCHED __attribute__((no_sanitize("thread"), noinline))
 
 extern "C" {
 double ceil(double), fabs(double), floor(double), rint(double), sqrt(double);
@@ -27,32 +32,29 @@ template <class T>
 T max(T a, T b) {
     return a < b ? b : a;
 }
-template <class T>
-T atomicAdd(T* place, T value) {
-    T old = *place;
-    *place = old + value;
-    return old;
-}
-inline double atomicAdd(double* place, double value) {
-    double old = *place, sum = *place = old + value;
+
+#define ATOMIC(name, result)              \
+    template <class T>                    \
+    UNWATCHED T name(T* place, T value) { \
+        atomic_access(place, sizeof(T));  \
+        const T old = *place;             \
+        *place = result;                  \
+        return old;                       \
+    }
+ATOMIC(atomicAdd, old + value)
+ATOMIC(atomicOr, old | value)
+ATOMIC(atomicMax, old < value ? value : old)
+ATOMIC(atomicExch, value)
+
+UNWATCHED inline double atomicAdd(double* place, double value) {
+    const double old = atomicAdd<double>(place, value), sum = *place;
     if (sum - old != value || sum - value != old) fail("a rounded atomic sum depends on its order");
     return old;
 }
 template <class T>
-T atomicOr(T* place, T value) {
-    T old = *place;
-    *place = old | value;
-    return old;
-}
-template <class T>
-T atomicMax(T* place, T value) {
-    T old = *place;
-    *place = max(old, value);
-    return old;
-}
-template <class T>
-T atomicCAS(T* place, T expected, T value) {
-    T old = *place;
+UNWATCHED T atomicCAS(T* place, T expected, T value) {
+    atomic_access(place, sizeof(T));
+    const T old = *place;
     if (old == expected) *place = value;
     return old;
 }
@@ -67,8 +69,7 @@ const char* parameters_of(void (*)(Types...)) {
 }
 
 template <class... Types>
-__attribute__((no_sanitize("kernel-address"), noinline)) void unpack(void (*kernel)(Types...),
-                                                                     void** arguments) {
+UNWATCHED void unpack(void (*kernel)(Types...), void** arguments) {
     struct InOrder {  // braces evaluate from left to right
         InOrder(void (*kernel)(Types...), Types... values) { kernel(values...); }
     };

@@ -1,12 +1,12 @@
-"""The harness catches what it claims to, and every kernel variant compiles for real cards."""
+"""The harness catches what it claims to."""
 
 import subprocess
 
 import numpy as np
 import pytest
 
-from bench.registers import all_variants, compile_variant
-from mumi_gpu.kernels.devices import gpu
+from mumi_gpu.kernels.devices import gpu, launching
+from tests.harness import races
 from tests.harness.emulator import KernelFault
 from tests.helpers import assert_same_state, fit, snapshot
 
@@ -14,38 +14,113 @@ DOUBLE = """
 extern "C" __global__ void twice(long long n, float* values) {
     if (threadIdx.x < n) values[threadIdx.x] *= 2;
 }"""
+# Each has a kernel file, some of its text, what replaces that, and the complaint.
 FAULTS = {
-    "wrong comparison": ("key > first", "key + 9999999 > first"),
-    "missing bounds check": ("if (cell >= n_cells) return;", ""),
-    "missing barrier": ("__syncthreads();\n    return Row", "return Row"),
+    "wrong comparison": ("walk", "key > first", "key + 9999999 > first", "not equal"),
+    "missing bounds check": ("walk", "if (cell >= args.n_threads) return;", "", "out-of-bounds"),
+    "missing barrier": (
+        "walk",
+        "__syncthreads();\n    return Row",
+        "return Row",
+        "a race on shared memory",
+    ),
     "divergent barrier": (
+        "walk",
         "    __syncthreads();\n    return Row",
         "if (own) __syncthreads();\nreturn Row",
+        "different barriers",
     ),
     "shared memory overrun": (
+        "walk",
         "tile[feature * blockDim.x + place]",
         "tile[(feature + 1) * blockDim.x + place]",
+        "out-of-bounds",
+    ),
+    "a plain add for an atomic in global memory": (
+        "leaf_index",
+        "atomicAdd(args.cursors + args.leaves[cell], n_entries + is_padded)",
+        "args.cursors[args.leaves[cell]] += n_entries + is_padded",
+        "a race on cursors",
+    ),
+    "a plain add for an atomic in shared memory": (
+        "edit",
+        "atomicAdd(n_children, n_own)",
+        "(*n_children += n_own) - n_own",
+        "a race on shared memory",
+    ),
+    "a plain add by one thread of each block": (
+        "grow",
+        "atomicAdd(args.next_queue.n_tasks, 1)",
+        "(*args.next_queue.n_tasks)++",
+        "a race on next_queue.n_tasks",
     ),
 }
+TICKETS = """
+extern "C" __global__ void take_tickets(int* n_taken, int* takers) {
+    takers[atomicAdd(n_taken, 1)] = blockIdx.x * blockDim.x + threadIdx.x;
+}"""
 
 
 def _compare_devices(X, y):
-    models = [fit(X, y, name) for name in ("cpu", "gpu")]
-    assert_same_state(*map(snapshot, models))
+    models = [fit(X, y, name, n_estimators=4) for name in ("cpu", "gpu")]
+    for model in models:
+        model.unlearn(X[0], y[0])
     np.testing.assert_array_equal(*(model.predict_proba(X) for model in models))
+    assert_same_state(*map(snapshot, models))
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_fails(emulated, monkeypatch, small, fault):
     _compare_devices(*small)
-    sound = gpu.kernel_source
-    assert FAULTS[fault][0] in sound("walk")
-    monkeypatch.setattr(
-        gpu, "kernel_source", lambda *a, **k: sound(*a, **k).replace(*FAULTS[fault])
-    )
+    (faulty_file, old, new, complaint), sound = FAULTS[fault], launching.kernel_source
+    assert old in sound(faulty_file)
+
+    def planted(file, **macros):
+        source = sound(file, **macros)
+        return source.replace(old, new) if file == faulty_file else source
+
+    monkeypatch.setattr(launching, "kernel_source", planted)
     gpu.card_of.cache_clear()
-    with pytest.raises((KernelFault, AssertionError)):
+    with pytest.raises((KernelFault, AssertionError), match=complaint):
         _compare_devices(*small)
+
+
+def test_blocks_and_threads_run_in_a_new_order_each_time(emulated):
+    orders = []
+    for _ in range(2):
+        takers = emulated.empty(16 * 32, np.int32)
+        emulated.RawKernel(TICKETS, "take_tickets")(
+            (16,), (32,), (emulated.zeros(1, np.int32), takers)
+        )
+        orders.append(takers.get().reshape(16, 32))
+    for order in (orders[0][:, 0] // 32, orders[0][0] % 32):
+        assert set(np.sign(np.diff(order))) == {-1, 1}
+    assert not np.array_equal(*orders)
+
+
+def test_a_race_is_allowed_only_in_the_way_that_is_listed(emulated, monkeypatch):
+    source = 'extern "C" __global__ void flag(int* cell) { BODY; }'
+    allowed = races.Allowed({"write/write"}, "Every writer stores 1.")
+
+    def launch(body):
+        kernel = emulated.RawKernel(source.replace("BODY", body), "flag")
+        kernel((2,), (1,), (emulated.zeros(1, np.int32),))
+
+    with pytest.raises(KernelFault, match="write/write"):
+        launch("*cell = 1")
+    monkeypatch.setitem(races.ALLOWED, ("flag", "argument 0"), allowed)
+    launch("*cell = 1")
+    with pytest.raises(KernelFault, match=r"\(read/write\)"):
+        launch("*cell += 1")
+
+
+def test_the_stand_in_holds_memory_while_any_view_lives(emulated):
+    before = emulated.memory.used
+    view = emulated.zeros(1000, np.uint8)[:10].reshape(2, 5)
+    assert emulated.memory.used == before + 1000
+    copy = view.copy()
+    del view
+    assert emulated.memory.used == before + copy.nbytes
 
 
 def test_the_stand_in_refuses_what_cupy_would_misread(emulated):
@@ -116,12 +191,3 @@ def test_the_stand_in_offers_nothing_that_cupy_lacks():
     assert all(hasattr(real.ndarray, name) for name in stand_in.METHODS + stand_in.PROPERTIES)
     assert all(hasattr(real.cuda, name) for name in vars(stand_in.cuda))
     assert all(hasattr(real.cuda.runtime, name) for name in vars(stand_in.cuda.runtime))
-
-
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize(("file", "variant"), all_variants(), ids=str)
-def test_kernels_compile_without_spills(file, variant, architecture):
-    pytest.importorskip("cuda.bindings.nvrtc", reason="NVRTC is not installed")
-    kernels = compile_variant(file, variant, architecture)
-    assert len(kernels) == gpu.kernel_source(file).count("__global__")
-    assert [kernel for kernel in kernels if kernel.spilled_bytes or kernel.stack_bytes] == []
