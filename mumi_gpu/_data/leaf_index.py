@@ -18,11 +18,12 @@ from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.trees import offsets_of
 from mumi_gpu.kernels import Array, Device
 from mumi_gpu.kernels import leaf_index as kernels
-from mumi_gpu.kernels.grow import Samples
+from mumi_gpu.kernels.leaf_index import Ranges
 from mumi_gpu.kernels.subtrees import Leaving, Reach, choose_subtrees
 
 ENTRIES_PER_VACANCY = 8
 _CELL_BYTES = 32  # for a row in a tree, while the index is built
+_GUESS_MARGIN = 0.02
 
 
 class Subtrees(NamedTuple):
@@ -35,15 +36,6 @@ class Subtrees(NamedTuple):
 
     def some(self, chosen: Array | slice) -> "Subtrees":
         return Subtrees(*(field[chosen] for field in self))
-
-
-class Ranges(NamedTuple):
-    """The entries of some subtrees, laid end to end on the device."""
-
-    starts: Array
-    samples: Samples
-    remaining: Array  # the entry of each sample
-    old: Array
 
 
 class LeafIndex:
@@ -65,58 +57,65 @@ class LeafIndex:
         self.draw_weights, self.draws_are_known = device.to_device(draw_weights), draws_are_known
         self.most_weight = most_weight
         self._row_bits, self._most_per_row = n_rows.bit_length(), 1
+        self._vacancy_step = ENTRIES_PER_VACANCY if store.expects_rows else 0
+        self.offsets = np.zeros(forest.n_original + 1, np.int64)
+        self.entries = kernels.Entries(device.xp.empty(0, np.uint32), self._row_bits)
+        # Where vacancies go depends on the groups, so both devices must then make the same ones.
+        working_bytes = (device.host if store.expects_rows else device).working_bytes()
         # Rows that are read in blocks are read once for each group of trees.
         step = max(
-            2,
-            device.working_bytes() * (1 + 7 * store.source.is_referenced) // (_CELL_BYTES * n_rows),
+            2, working_bytes * (1 + 7 * store.source.is_referenced) // (_CELL_BYTES * n_rows)
         )
-        groups = [
-            slice(t, min(t + step, forest.n_original)) for t in range(0, forest.n_original, step)
-        ]
-        parts = [self._sort(forest, store, trees, draws_of(trees)) for trees in groups]
-        self.offsets = offsets_of(np.concatenate([sizes for sizes, _ in parts]), np)
+        for first in range(0, forest.n_original, step):
+            trees = slice(first, min(first + step, forest.n_original))
+            self._sort(forest, store, trees, draws_of(trees))
+        self.entries = self.entries._replace(entries=self.entries.entries[: self.offsets[-1]])
         self.device_offsets = device.to_device(self.offsets)
-        self.entries = kernels.Entries(device.xp.empty(self.offsets[-1], np.uint32), self._row_bits)
-        for trees in groups:  # one at a time, so that the index is never held twice
-            self.entries.entries[self.offsets[trees.start] : self.offsets[trees.stop]] = parts.pop(
-                0
-            )[1]
 
-    def _sort(
-        self, forest: Forest, store: RowStore, trees: slice, draws: Array
-    ) -> tuple[Array, Array]:
-        device, xp, draw_bits = forest.device, forest.device.xp, min(32 - self._row_bits, 30)
-        sizes = xp.count_nonzero(draws, axis=1)
-        n_entries = ((int(draws.max()) - 1) >> draw_bits) + 1
-        self._most_per_row = max(self._most_per_row, n_entries)
-        if n_entries > 1:  # a row with more draws than an entry can tell takes several
-            sizes = (((draws - 1) >> draw_bits) + 1).sum(axis=1)
-        sizes, rows, wanted = device.to_host(sizes), xp.arange(draws.shape[1], dtype=np.int32), None
+    def _sort(self, forest: Forest, store: RowStore, trees: slice, draws: Array) -> None:
+        """Add the entries of the next group of trees."""
+        device, xp = forest.device, forest.device.xp
+        sizes, most_draws = kernels.survey_draws(device, draws, self._row_bits)
+        self._note_draws(most_draws)
+        rows, wanted = xp.arange(draws.shape[1], dtype=np.int32), None
         if 2 * sizes.sum() < len(rows):
             wanted = draws.any(axis=0)
             rows = xp.flatnonzero(wanted).astype(np.int32)
             draws = draws.take(rows, axis=1)
+        if self._vacancy_step:
+            sizes, _ = kernels.survey_draws(device, draws, self._row_bits, self._vacancy_step)
+        offsets = self.offsets[trees.start] + offsets_of(sizes, np)
+        self.offsets[trees.start : trees.stop + 1] = offsets
+        self._make_room(device, trees, forest.n_original)
         slots = slice(*forest.offsets[[trees.start, trees.stop]].tolist())
-        leaves = store.find_leaves(forest.some_trees(trees), wanted)
-        if store.expects_rows:  # as if row -1 had been drawn beside some of the others
-            some = slice(None, None, ENTRIES_PER_VACANCY)
-            vacancies = xp.minimum(draws[:, some], 1)
-            leaves = xp.concatenate([leaves, leaves[:, some]], axis=1)
-            draws = xp.concatenate([draws, vacancies], axis=1)
-            rows = xp.concatenate([rows, xp.full(vacancies.shape[1], -1, np.int32)])
-            sizes = sizes + device.to_host(vacancies.sum(axis=1))
-        entries = kernels.Entries(xp.empty(sizes.sum(), np.uint32), self._row_bits)
         kernels.sort_by_leaf(
             device,
             forest.part(slots),
             forest.some_trees(trees),
-            leaves,
+            store.find_leaves(forest.some_trees(trees), wanted),
             draws,
             rows,
-            device.to_device(offsets_of(sizes, np)),
-            entries,
+            device.to_device(offsets),
+            self.entries,
+            self._vacancy_step,
         )
-        return sizes, entries.entries
+
+    def _make_room(self, device: Device, trees: slice, n_trees: int) -> None:
+        """Trees draw about equally many rows, so the first group's guess at the whole mostly holds.
+
+        The index is then never copied, nor held twice.
+        """
+        old, (n_done, n_needed) = self.entries.entries, self.offsets[[trees.start, trees.stop]]
+        if n_needed <= len(old):
+            return
+        n_to_come = int(n_needed / trees.stop * (n_trees - trees.stop) * (1 + _GUESS_MARGIN))
+        entries = device.xp.empty(n_needed + n_to_come, np.uint32)
+        entries[:n_done] = old[:n_done]
+        self.entries = self.entries._replace(entries=entries)
+
+    def _note_draws(self, most_draws: int) -> None:
+        n_entries = ((most_draws - 1) >> (32 - self._row_bits)) + 1
+        self._most_per_row = max(self._most_per_row, n_entries)
 
     @property
     def nbytes(self) -> int:
@@ -141,44 +140,46 @@ class LeafIndex:
         chosen = choose_subtrees(
             forest.device, forest.slots, forest.original, *index, rows, rule, seed
         )
-        chosen = forest.device.to_host(chosen).reshape(-1, 4)
-        return Subtrees(*chosen[chosen[:, 0] >= 0].T)
+        return Subtrees(*chosen.T)
 
     def insert(
         self, forest: Forest, X_encoded: Array, rows: Array, draws: Array, draw_weights: Array
     ) -> bool:
         """Enter new rows in their leaves. If there is no room, the index must be dropped."""
         self.draw_weights[rows] = forest.device.to_device(draw_weights)
-        self._most_per_row = max(
-            self._most_per_row, 1 + (int(draws.max()) >> (32 - self._row_bits))
-        )
+        self._note_draws(int(draws.max()))
         index = self.device_offsets, self.entries
         return kernels.insert_entries(
             forest.device, forest.slots, forest.original, *index, X_encoded, rows, draws
         )
 
-    def read(self, store: RowStore, subtrees: Subtrees) -> Ranges:
-        device, offsets = store.device, offsets_of(subtrees.stops - subtrees.starts, np)
-        starts = device.to_device(np.ascontiguousarray(subtrees.starts))
-        args = store.labels, self.draw_weights, starts, device.to_device(offsets), int(offsets[-1])
-        return Ranges(starts, *kernels.read_ranges(device, self.entries, *args))
+    def read(
+        self, store: RowStore, starts: Array, offsets: Array, n_entries: int, keeps_old: bool
+    ) -> Ranges:
+        """Lay the ranges from `starts` end to end at `offsets`. Both are on the device."""
+        rows = store.labels, self.draw_weights, store.targets
+        return kernels.read_ranges(
+            store.device, self.entries, *rows, starts, offsets, n_entries, keeps_old
+        )
 
-    def writer(self, device: Device, ranges: Ranges, order: Array) -> Callable[[Journal], None]:
-        """Return the edit that puts the remaining rows of these ranges in this order."""
-        # Only what the edit needs is kept, since a large request has many.
-        offsets, sizes, old = ranges.samples.offsets, ranges.samples.sizes, ranges.old
+    def count_remaining(self, store: RowStore, subtrees: Subtrees) -> Array:
+        """Return how many entries of remaining rows each subtree has, on the host."""
+        offsets = offsets_of(subtrees.stops - subtrees.starts, np)
+        on_device = store.device.upload(subtrees.starts, offsets)
+        ranges = self.read(store, on_device[0], on_device[1], int(offsets[-1]), keeps_old=False)
+        return store.device.to_host(ranges.samples.sizes)
+
+    def write(self, device: Device, ranges: Ranges, order: Array, journal: Journal | None) -> None:
+        """Put the remaining rows of these ranges in this order."""
+        # The journal gets only what undoing needs, since a large request has many ranges.
+        offsets, old = ranges.samples.offsets, ranges.old
         write = partial(kernels.write_ranges, device, self.entries.entries, ranges.starts, offsets)
-        new = ranges.remaining.take(order)
-
-        def apply(journal: Journal) -> None:
+        if journal is not None:
             journal.record(lambda: write(device.xp.diff(offsets).astype(np.int32), old))
-            write(sizes, new)
+        write(ranges.samples.sizes, ranges.kept, order)
 
-        return apply
-
-    def wipe(self, rows: Array, journal: Journal) -> None:
-        journal.keep(self.draw_weights, rows)
-        self.draw_weights[rows] = 0
+    def row_columns(self) -> dict[str, Array]:
+        return {"draw_weights": self.draw_weights}
 
 
 def outermost_places(subtrees: Subtrees) -> Array:

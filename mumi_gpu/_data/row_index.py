@@ -83,14 +83,17 @@ class RowIndex:
 
     def row_keys(self, rows: Array | None = None) -> Array:
         """Return a hash of each row, or of some, that tells copies apart by their order."""
-        among = np.arange(len(self.digests)) if rows is None else rows
-        if rows is not None and 8 * len(rows) < len(self.digests):
-            among = np.union1d(self._by_digest.find_all(self.digests[rows]), rows)
-        elif rows is not None:
+        if rows is None:
+            return self._keys(slice(None))
+        if 8 * len(rows) >= len(self.digests):
             return self.row_keys()[rows]
-        identities = self._identities(among)
-        keys = digests_of(identities, copy_numbers(identities)) * (self.digests[among] != 0)
-        return keys if rows is None else keys[among.searchsorted(rows)]
+        among = np.union1d(self._by_digest.find_all(self.digests[rows]), rows)
+        return self._keys(among)[among.searchsorted(rows)]
+
+    def _keys(self, rows: Array | slice) -> Array:
+        """`rows` are in order, and have all copies of each other."""
+        identities = self._identities(rows)
+        return digests_of(identities, copy_numbers(identities)) * (self.digests[rows] != 0)
 
     def last_copies(self, rows: Array, journal: Journal) -> Array:
         """Return as many of each row's last copies, having swapped ids with them."""
@@ -110,9 +113,10 @@ class RowIndex:
     def _sum(self, rows: Array) -> int:
         return int(self._identities(rows).sum())
 
-    def _identities(self, rows: Array) -> Array:
-        weights = np.ones(len(rows), np.float32) if self.weights is None else self.weights[rows]
-        return digests_of(self.digests[rows], weights.view(np.uint32).astype(np.int64))
+    def _identities(self, rows: Array | slice) -> Array:
+        digests = self.digests[rows]
+        weights = np.ones(len(digests), np.float32) if self.weights is None else self.weights[rows]
+        return digests_of(digests, weights.view(np.uint32).astype(np.int64))
 
     def add(
         self,
@@ -205,11 +209,36 @@ def is_among(digests: Array, others: Array) -> Array:
 
 def copy_numbers(digests: Array) -> Array:
     """Number the copies of each digest from 0."""
-    order, places = digests.argsort(kind="stable"), np.arange(len(digests))
-    is_copy = np.append(False, digests[order[1:]] == digests[order[:-1]])[: len(digests)]
-    numbers = np.empty(len(digests), np.int64)
-    numbers[order] = places - np.maximum.accumulate(np.where(is_copy, 0, places))
+    ordered = np.sort(digests)  # many times quicker than an argsort, and copies are usually few
+    return _number_copies(digests, ordered[1:][ordered[1:] == ordered[:-1]])
+
+
+@compiled
+def _number_copies(digests: Array, repeated: Array) -> Array:
+    """Count the sightings of the `repeated` digests, in a hash table with linear probing."""
+    numbers = np.zeros(len(digests), np.int64)
+    if not len(repeated):
+        return numbers
+    size = 2 * len(repeated)
+    values, n_seen = np.empty(size, np.uint64), np.full(size, _END, np.int64)
+    for value in repeated:
+        place = _probe(value, values, n_seen)
+        values[place], n_seen[place] = value, 0
+    for row, value in enumerate(digests):
+        place = _probe(value, values, n_seen)
+        if n_seen[place] != _END:
+            numbers[row] = n_seen[place]
+            n_seen[place] += 1
     return numbers
+
+
+@inlined
+def _probe(value: int, values: Array, n_seen: Array) -> int:
+    """Return the place of a value, or the free one where it would go."""
+    place = _bucket(value, values)
+    while n_seen[place] != _END and values[place] != value:
+        place = place + 1 if place + 1 < len(values) else 0
+    return place
 
 
 @inlined

@@ -57,6 +57,10 @@ class RowSource(ABC):
         """Return some rows as a table on the host."""
         return decode(self.device.to_host(self.take(rows).compared))
 
+    def row_columns(self) -> dict[str, Array]:
+        """Return the arrays that a kernel can wipe rows in, by their names in `RowColumns`."""
+        return {}
+
     def wipe(self, rows: Array, journal: Journal) -> None:  # noqa: B027
         """Overwrite our copy of these rows, if we have one."""
 
@@ -115,7 +119,15 @@ class DeviceRows(RowSource):
         return (task(self.device, self.rows, rows) for rows, task in tasks)
 
     def take(self, rows: Array) -> Encoded:
-        return self.rows.take(self.device.to_device(rows))
+        if len(rows) != 1:
+            return self.rows.take(self.device.to_device(rows))
+        row = int(rows[0])  # a slice needs no upload
+        copies = [array[row : row + 1].copy() for array in self._arrays()]
+        return Encoded(copies[0], copies[-1])
+
+    def row_columns(self) -> dict[str, Array]:
+        wide = {"wide_values": self.rows.compared} if self.double else {}
+        return wide | {"values": self.rows.single}
 
     def most_fetched(self) -> int:
         return np.iinfo(np.int32).max

@@ -15,7 +15,7 @@ from mumi_gpu._data.vectors import Outcomes
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu.kernels import Array, Device, walk
 from mumi_gpu.kernels.cpu.common import MISSING
-from mumi_gpu.kernels.rows import hash_rows
+from mumi_gpu.kernels.rows import hash_rows, take_out_rows
 
 
 class RowStore:
@@ -31,12 +31,17 @@ class RowStore:
     ) -> None:
         self.source, self.index, self.replay = source, index, replay
         labels, targets = outcomes
-        self.targets: Array = None if targets is None else source.device.to_device(targets.copy())
-        self.labels = source.device.to_device(labels.astype(np.int32))
+        # The host has these too, so that it need not wait for them. On the CPU there is one copy.
+        self._host = Outcomes(labels.astype(np.int32), None if targets is None else targets.copy())
+        self.labels = source.device.to_device(self._host.labels)
+        self.targets: Array = (
+            None if targets is None else source.device.to_device(self._host.targets)
+        )
         self.class_rows = np.bincount(labels[labels >= 0], minlength=n_classes)
         self.n_first = self.n_used = len(labels)  # the rows between these two were learned
         self.expects_rows = False
-        # What methods build on first use, by name. Each is None or has a `wipe(rows, journal)`.
+        # What methods build on first use, by name. Each is None or has `row_columns()`, which
+        # returns its arrays that have an item for each row, by their names in `RowColumns`.
         self.derived: dict[str, Any] = {}
 
     @property
@@ -48,11 +53,11 @@ class RowStore:
         return Outcomes(self.labels, self.targets)
 
     def host_outcomes(self, rows: Array = None) -> Outcomes:
-        some = self.outcomes if rows is None else self.outcomes.take(self.device.to_device(rows))
-        return Outcomes(*(None if part is None else self.device.to_host(part) for part in some))
+        """Return those of some rows, or of all. The latter are the store's own, so do not edit."""
+        return self._host if rows is None else self._host.take(self.device.to_host(rows))
 
     def host_labels(self) -> Array:
-        return self.device.to_host(self.labels)
+        return self._host.labels
 
     def take(self, rows: Array) -> tuple[Encoded, Outcomes]:
         """Return some rows on the device, and their outcomes on the host."""
@@ -89,20 +94,26 @@ class RowStore:
         blocks = [self.device.to_device(block) for block in blocks]
         return blocks[0] if len(blocks) == 1 else self.device.xp.concatenate(blocks, axis=1)
 
-    def exclude(self, rows: Array, class_rows: Array, journal: Journal) -> None:
-        """Stop counting these rows among the remaining ones."""
-        rows = self.device.to_device(rows)
-        journal.keep(self.labels, rows)
-        self.labels[rows] = -1
-        journal.assign(self, "class_rows", self.class_rows - class_rows)
+    def take_out(self, rows: Array, class_rows: Array, journal: Journal) -> None:
+        """Stop counting these rows among the remaining ones, and wipe all that is kept of them.
 
-    def wipe(self, rows: Array, journal: Journal) -> None:
-        self.source.wipe(rows, journal)
+        No prediction reads the store, so this need not wait for the edit of the trees.
+        """
+        journal.assign(self, "class_rows", self.class_rows - class_rows)
+        if not len(rows):
+            return
+        columns = {"labels": self.labels} | self.source.row_columns()
         if self.targets is not None:
-            journal.keep(self.targets, places := self.device.to_device(rows))
-            self.targets[places] = 0
+            columns["targets"] = self.targets
         for derived in filter(None, self.derived.values()):
-            derived.wipe(self.device.to_device(rows), journal)
+            columns |= derived.row_columns()
+        take_out_rows(self.device, rows, columns, journal.record)
+        if "values" not in columns:
+            self.source.wipe(rows, journal)
+        for column, blank in zip(self._host, (-1, 0), strict=True):
+            if column is not None:
+                journal.keep(column, rows)
+                column[rows] = blank
         if self.replay is not None and self.replay.chances is not None:
             journal.assign(self, "replay", None)  # it has the rows' weights
 
@@ -116,17 +127,20 @@ class RowStore:
         journal: Journal,
     ) -> Array:
         """Put rows into room that the store has, and return their numbers."""
-        labels, targets = outcomes
+        labels = outcomes.labels
         span = slice(self.n_used, self.n_used + len(labels))
         rows = np.arange(span.start, span.stop, dtype=np.int32)
         journal.assign(self, "n_used", span.stop)
         journal.record(lambda: self.source.wipe(rows, Journal()))
         self.source.put(span, values)
-        journal.record(partial(setitem, self.labels, span, -1))
-        self.labels[span] = self.device.to_device(labels)
-        if targets is not None:
-            journal.record(partial(setitem, self.targets, span, 0))
-            self.targets[span] = self.device.to_device(targets)
+        for on_host, on_device, new, blank in zip(
+            self._host, self.outcomes, outcomes, (-1, 0), strict=True
+        ):
+            if on_host is not None and on_device is not None:
+                journal.record(partial(setitem, on_host, span, blank))
+                journal.record(partial(setitem, on_device, span, blank))
+                on_host[span] = new
+                on_device[span] = self.device.to_device(new)
         class_rows = self.class_rows + np.bincount(labels, minlength=len(self.class_rows))
         journal.assign(self, "class_rows", class_rows)
         self.index.add(rows, digests, weights, ids, journal)

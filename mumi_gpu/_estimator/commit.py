@@ -1,4 +1,4 @@
-"""Apply a method's edit, and strike the request's rows off everything that the model keeps."""
+"""Apply a method's edit, and strike the request's rows off the model's index of rows."""
 
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._methods import METHODS
@@ -35,5 +35,3 @@ def removed(old: Model, edit: Edit, request: Request, journal: Journal) -> tuple
 
 def _strike_off(model: Model, request: Request, journal: Journal) -> None:
     model.row_index.forget(request.numbers, request.digests, journal)
-    if model.store is not None:
-        model.store.wipe(request.numbers, journal)

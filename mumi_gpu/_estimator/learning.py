@@ -63,9 +63,8 @@ def _add(
     model: Model, request: Request, ids: Array | None, journal: Journal
 ) -> tuple[Model, Request]:
     store, params = model.rows.with_room_for(len(request.digests)), model.tree_params
-    numbers = store.add(
-        request.rows, request.outcomes, request.digests, request.weights, ids, journal
-    )
+    rows, _ = request.on_device(store.device)
+    numbers = store.add(rows, request.outcomes, request.digests, request.weights, ids, journal)
     sampling = params.sampling._replace(class_rows=params.sampling.class_rows + request.class_rows)
     model = model._replace(
         store=store, row_index=store.index, tree_params=params._replace(sampling=sampling)

@@ -1,18 +1,30 @@
 """Turn what a caller asks to forget into a request, with the rows that the model can forget."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mumi_gpu._data.row_index import RowIndex, digests_of
-from mumi_gpu._data.tables import Encoded, encode, is_dask, is_on_gpu, library_of, refuse_overflow
+from mumi_gpu._data.tables import (
+    Encoded,
+    dense,
+    encode,
+    is_dask,
+    is_on_gpu,
+    library_of,
+    refuse_overflow,
+)
 from mumi_gpu._data.vectors import Outcomes, as_ids, as_labels, digest_ids, encode_outcomes
 from mumi_gpu._estimator.base import FittedForest
 from mumi_gpu._methods.base import CannotForgetError, Request
 from mumi_gpu._model import Model
-from mumi_gpu.kernels import Array, is_cupy
+from mumi_gpu.kernels import Array, Device, is_cupy
 from mumi_gpu.kernels.rows import hash_rows
+
+# The host encodes so many values in less time than a launch and a wait would take.
+_MOST_HOST_VALUES = 1 << 14
 
 
 def as_batch(X: Any, y: Any, columns: Array | None, n_features: int) -> tuple[Any, Any]:
@@ -48,13 +60,13 @@ def by_value(
     If `lenient`, a label of the classes' kind need not be one of them.
     """
     device, n_rows = model.forest.device, table.shape[0]
+    if n_rows == 1 and is_on_gpu(table) and device.name == "gpu":
+        table, y = _fetch_with_labels(device, y, dense(table, slice(0, 1)))
+    if not is_on_gpu(table) and n_rows * table.shape[1] <= _MOST_HOST_VALUES:
+        device = device.host
     overflow = device.xp.zeros(1, np.int32)
     rows = encode(device, table, slice(0, n_rows), model.forest.double, overflow)
-    hashes = hash_rows(device, rows.single)
-    if is_cupy(y) and device.name == "gpu":
-        hashes, overflow, y = device.fetch(hashes, overflow, y)
-    else:
-        hashes, overflow = device.fetch(hashes, overflow)
+    hashes, overflow, y = _fetch_with_labels(device, y, hash_rows(device, rows.single), overflow)
     if overflow[0]:
         refuse_overflow(device, table)
     # A request that is sent again may name a class that went with its rows.
@@ -64,6 +76,13 @@ def by_value(
     )
     digests = digests_of(hashes, outcomes.codes)
     return _request(model, rows, outcomes, digests, model.row_index.find(digests))
+
+
+def _fetch_with_labels(device: Device, y: Any, *arrays: Array) -> Sequence[Any]:
+    """Return the arrays on the host, and then `y`. If it is on the device, it shares their wait."""
+    if is_cupy(y) and device.name == "gpu":
+        return device.fetch(*arrays, y)
+    return *device.fetch(*arrays), y
 
 
 def by_id(model: Model, ids: Any, errors: str) -> tuple[Request, int]:
@@ -102,7 +121,6 @@ def _request(
     weights, (labels, targets) = model.row_index.weights, outcomes
     return Request(
         rows,
-        model.forest.device.to_device(labels),
         labels,
         digests,
         numbers,
@@ -113,10 +131,9 @@ def _request(
 
 
 def select(model: Model, request: Request, positions: Array) -> Request:
-    rows, digests = (
-        request.rows.take(model.forest.device.to_device(positions)),
-        request.digests[positions],
-    )
+    device = model.forest.device
+    rows = request.on_device(device)[0].take(device.to_device(positions))
+    digests = request.digests[positions]
     return _request(
         model, rows, request.outcomes.take(positions), digests, model.row_index.find(digests)
     )

@@ -155,7 +155,7 @@ def forgetting(
             return Plan(name, edit, counts)
         model = METHODS[name].prepare(model, request)
         if model.store is not None:
-            _exclude(model, request, journal)
+            _take_out(model, request, journal)
         edit = METHODS[name].plan(model, request, estimator, journal)
         return Plan(name, partial(commit.masked, model, edit, request), counts)
 
@@ -174,7 +174,7 @@ def _plan_removal(
     request = method.choose_copies(old, request, journal)
     model = method.prepare(checked if old.store is None else old, request)
     if old.store is not None:
-        _exclude(model, request, journal)
+        _take_out(model, request, journal)
     sampling = model.tree_params.sampling
     sampling = sampling._replace(class_rows=np.maximum(sampling.class_rows - request.class_rows, 0))
     model = model._replace(
@@ -199,7 +199,7 @@ def compacting(estimator: FittedForest, X: Any, y: Any) -> Planner:
         if not len(request.digests):
             return Plan(images.name, None, {})
         if model.store is not None:
-            _exclude(model, new, journal)
+            _take_out(model, new, journal)
         if request.weights is not None:  # those of rows that were forgotten earlier are gone
             request.weights[request.numbers < 0] = 1
         edit = images.plan_images(model, request, estimator, replacing=True)
@@ -210,10 +210,10 @@ def compacting(estimator: FittedForest, X: Any, y: Any) -> Planner:
     return plan
 
 
-def _exclude(model: Model, request: Request, journal: Journal) -> None:
+def _take_out(model: Model, request: Request, journal: Journal) -> None:
     if len(request.digests) >= model.rows.index.n_remaining:
         raise ValueError("These are all the remaining rows; a forest needs at least one.")
-    model.rows.exclude(request.numbers, request.class_rows, journal)
+    model.rows.take_out(request.numbers, request.class_rows, journal)
 
 
 def _with_retained(estimator: FittedForest, model: Model, retained: Any, request: Request) -> Model:

@@ -191,7 +191,8 @@ def _match_trees(
         )
     class_rows = store.class_rows + model.masked + (0 if request is None else request.class_rows)
     sampling = params.sampling.given_rows(class_rows)
-    more = None if request is None else (request.rows, request.host_labels)
+    leaving = None if request is None else request.on_device(store.device)[0]
+    more = None if request is None or leaving is None else (leaving, request.host_labels)
     cause = find_mismatch(
         model.forest,
         store,
@@ -200,7 +201,7 @@ def _match_trees(
         more,
         inexact=may_misroute(store),
     )
-    more = None if request is None else (request.rows, request.targets)
+    more = None if request is None or leaving is None else (leaving, request.targets)
     if cause := cause or find_target_mismatch(model.forest, store, sampling, more):
         raise ValueError(f"{name} cannot be the forest's remaining training rows: {cause}.")
     return model._replace(tree_params=params._replace(sampling=sampling, n_rows=0))

@@ -13,6 +13,7 @@ from mumi_gpu._forest.trees import Trees, offsets_of
 from mumi_gpu.kernels import Array, edit
 from mumi_gpu.kernels.cpu import nodes as node_format
 from mumi_gpu.kernels.edit import MergeLog
+from mumi_gpu.kernels.replace import NewSubtrees, Replacement
 
 
 def add_trees(forest: Forest, trees: Trees, weight: float, journal: Journal) -> Forest:
@@ -40,38 +41,50 @@ def drop_image_trees(forest: Forest, journal: Journal) -> Forest:
 
 
 def replace_subtrees(
-    forest: Forest, tops: Array, subtrees: Trees, sizes: Array, left_sizes: Array, journal: Journal
-) -> Forest:
-    """Return the forest with `subtrees` in place of those at the slots `tops`.
+    forest: Forest, new: NewSubtrees, journal: Journal, *pending: Array, merging: bool = False
+) -> tuple[Forest, Sequence[Array]]:
+    """Return the forest with the `new` subtrees in place, and the `pending` arrays on the host.
 
-    `tops`, in the order of their trees, and the subtrees' `sizes` are on the host.
+    The whole edit is launched before the one wait, which shows whether it had room. If not, it is
+    undone and tried again. With `merging`, a subtree that is one leaf goes to `merge_siblings`.
     """
-    device, first_pairs = forest.device, offsets_of(sizes // 2, np)
-    tree_of_top = forest.offsets.searchsorted(tops, "right") - 1
-    wanted = first_pairs[tree_of_top.searchsorted(np.arange(forest.n_original + 1))]
-    slots = device.to_device(tops.astype(np.int32))
-    old_pairs = edit.list_pairs(device, forest.slots, forest.shift, slots, int(first_pairs[-1]))
-    for array in forest.slots:
-        journal.keep(array.reshape(len(forest.slots.parents), -1), old_pairs)
-    journal.keep(forest.slots.nodes, slots)
-    journal.keep(forest.counts, slots)
-    edit.blank_pairs(device, forest.slots, old_pairs)
+    device = forest.device
+    # The old subtrees are about as large as the new ones.
+    capacity = min(2 * len(new.trees.left) + 256, int(forest.offsets[-1]))
     while True:
-        pairs, n_lacking = edit.find_free_pairs(
-            device, forest.slots, device.to_device(forest.offsets), forest.cursors, wanted
+        attempt = Journal()
+        journal.record(attempt.roll_back)
+        replacement = Replacement(device, forest.slots, forest.n_original, new, capacity)
+        attempt.record(replacement.undo)
+        leaves = replacement.run(
+            forest.shift, forest.double, forest.device_offsets, forest.most_leaves, forest.cursors
         )
-        if not n_lacking.any():
-            break
-        room, crowded = np.diff(forest.offsets), np.flatnonzero(n_lacking)
-        room[crowded] = with_slack(room[crowded] + 2 * n_lacking[crowded])
-        roomy = forest.relocated(room)
-        tops, forest = tops + (roomy.offsets - forest.offsets)[tree_of_top], roomy
-        slots = device.to_device(tops.astype(np.int32))
-    journal.record(partial(edit.blank_pairs, device, forest.slots, pairs))
-    forest.write(subtrees, slots, pairs, left_sizes)
-    if not forest.regression and (sizes == 1).any():
-        merge_siblings(forest, slots.copy()[None], journal)
-    return forest
+        counters = *replacement.counters, *pending
+        n_old, n_wanted, n_found, *fetched = (
+            merge_siblings(forest, leaves[None], attempt, *counters)
+            if merging
+            else device.fetch(*counters)
+        )
+        if n_old[0] <= capacity and (n_found >= n_wanted).all():
+            return forest, fetched
+        attempt.roll_back()
+        if n_old[0] > capacity:
+            capacity = min(4 * capacity, int(forest.offsets[-1]))
+        else:
+            forest, new = _with_more_room(forest, new, n_wanted - n_found)
+
+
+def _with_more_room(
+    forest: Forest, new: NewSubtrees, n_lacking: Array
+) -> tuple[Forest, NewSubtrees]:
+    """Move the trees apart, so that each has the pairs that it lacks, and move the tops along."""
+    room, crowded = np.diff(forest.offsets), np.flatnonzero(n_lacking > 0)
+    room[crowded] = with_slack(room[crowded] + 2 * n_lacking[crowded].astype(np.int64))
+    roomy = forest.relocated(room)
+    tops = forest.device.to_host(new.places.tops)
+    moves = (roomy.offsets - forest.offsets)[forest.offsets.searchsorted(tops, "right") - 1]
+    places = new.places._replace(tops=forest.device.to_device((tops + moves).astype(np.int32)))
+    return roomy, new._replace(places=places)
 
 
 def replace_leaves(forest: Forest, slots: Array, old: Array, new: Array, journal: Journal) -> None:
@@ -113,6 +126,13 @@ def list_thresholds(forest: Forest) -> tuple[Array, Array, Array]:
     to_left, features, _, keys = node_format.unpack(nodes, forest.shift)
     slots = np.flatnonzero(to_left)
     return slots, features[slots], keys[slots].astype(np.uint64 if forest.double else np.uint32)
+
+
+def distinct_thresholds(forest: Forest) -> tuple[Array, Array]:
+    """Return the features and keys of the original trees' splits, with few repeats, on the host."""
+    nodes = forest.device.to_host(forest.slots.nodes[: forest.offsets[forest.n_original]])
+    features, keys = node_format.distinct_splits(nodes, forest.shift)
+    return features, keys.astype(np.uint64 if forest.double else np.uint32)
 
 
 def set_thresholds(forest: Forest, slots: Array, keys: Array, journal: Journal) -> None:

@@ -38,11 +38,14 @@ class Forest:
 
     def __post_init__(self) -> None:
         # These are uploaded now. On first use, another stream might read them before they arrive.
-        to_device, self.shift = self.device.to_device, node_format.shift_for(self.n_features)
-        roots = to_device(self.offsets[:-1].astype(np.int32))
+        self.shift = node_format.shift_for(self.n_features)
+        cast_before = np.append(0.0, self.weights.cumsum())
+        self.device_offsets, roots, weights, cast_before = self.device.upload(
+            self.offsets, self.offsets[:-1].astype(np.int32), self.weights, cast_before
+        )
         self.everything = Walkable(self.slots.nodes, self.shift, roots)
         self.original = self.everything._replace(roots=roots[: self.n_original])
-        self._votes = to_device(self.weights), to_device(np.append(0.0, self.weights.cumsum()))
+        self._votes = weights, cast_before
         row_work = len(self.weights) + self.n_features // 32 + 1
         self._most_few = _FEW_WALKS // row_work if self.device.name == "cpu" else 0
 
@@ -190,13 +193,6 @@ class Forest:
                 target[new_span] = source[old_span]
         return new
 
-    def write(self, trees: Trees, tops: Array, pairs: Array, left_sizes: Array = None) -> None:
-        """Write each tree's root to its slot in `tops`, and the rest to the next of `pairs`."""
-        keys = encode_rows(self.device, trees.threshold[None], self.double)[0]
-        left_sizes = trees.left[:0] if left_sizes is None else left_sizes
-        fields = *trees._replace(threshold=keys), left_sizes
-        edit.write_trees(self.device, self.slots, self.shift, tops, pairs, *fields)
-
     def write_whole(self, trees: Trees, sizes: Array, first_tree: int = 0) -> None:
         """Write trees of these `sizes`, on the host, to the free ranges from `first_tree` on."""
         starts = self.offsets[first_tree:-1] // 2
@@ -204,7 +200,10 @@ class Forest:
         pairs = np.repeat(starts + 1 - first_pairs[:-1], sizes // 2) + np.arange(first_pairs[-1])
         roots = self.everything.roots[first_tree:]
         self.slots.parents[roots >> 1] = node_format.ROOT
-        self.write(trees, roots, self.device.to_device(pairs.astype(np.int32)))
+        pairs = self.device.to_device(pairs.astype(np.int32))
+        keys = encode_rows(self.device, trees.threshold[None], self.double)[0]
+        new = trees.without_thresholds()
+        edit.write_trees(self.device, self.slots, self.shift, roots, pairs, new, keys)
 
 
 def check_limits(n_features: int, n_classes: int, n_nodes: int = 0) -> None:

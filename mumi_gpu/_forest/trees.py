@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mumi_gpu.kernels.cpu.common import Array, compiled
+from mumi_gpu.kernels.edit import NewTrees
 
 
 class Trees(NamedTuple):
@@ -85,6 +86,9 @@ class Trees(NamedTuple):
             yield type(self)(
                 np.array([0, stop - start]), *(field[start:stop] for field in self[1:])
             )
+
+    def without_thresholds(self) -> NewTrees:
+        return NewTrees(self.offsets, self.left, self.feature, self.missing_right, self.counts)
 
     def with_classes(self, kept: Array | slice) -> Self:
         return (

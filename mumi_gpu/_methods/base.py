@@ -8,7 +8,7 @@ from mumi_gpu._data.tables import Encoded
 from mumi_gpu._data.vectors import Outcomes
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._model import Model
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import Array, Device
 
 
 class CannotForgetError(ValueError):
@@ -18,9 +18,8 @@ class CannotForgetError(ValueError):
 class Request(NamedTuple):
     """Rows to forget or to learn."""
 
-    rows: Encoded
-    labels: Array  # indices of classes, on the device
-    host_labels: Array  # and on the host, as are the others
+    rows: Encoded  # on the device, or if they are few perhaps on the host
+    host_labels: Array  # indices of classes; this and the others are on the host
     digests: Array
     numbers: Array  # in the model's row index; -1 for a row that it cannot forget
     weights: Array | None
@@ -30,6 +29,11 @@ class Request(NamedTuple):
     @property
     def outcomes(self) -> Outcomes:
         return Outcomes(self.host_labels, self.targets)
+
+    def on_device(self, device: Device) -> tuple[Encoded, Array]:
+        """Return the rows and the labels on the device."""
+        compared, single, labels = device.upload(*self.rows, self.host_labels)
+        return Encoded(compared, single), labels
 
 
 Changes: TypeAlias = dict[str, int]

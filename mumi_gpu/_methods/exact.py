@@ -11,9 +11,9 @@ from mumi_gpu._forest.journal import Journal
 from mumi_gpu._methods.base import Changes, Edit, RemovingMethod, Request
 from mumi_gpu._model import Model
 from mumi_gpu._training import bags, exact
-from mumi_gpu.kernels import Array
+from mumi_gpu._training.regrowth import Regrowth
 from mumi_gpu.kernels.cpu.binned_split import NO_RECORD
-from mumi_gpu.kernels.exact import Change, Rows, find_stale_nodes
+from mumi_gpu.kernels.exact import Change, Findings, Rows, find_stale_nodes, recount_leaves
 
 # A request for more than one row in this many costs about as much as a fit.
 _REFIT_SHARE = 64
@@ -55,17 +55,38 @@ class Exact(RemovingMethod):
             return self.plan_all(model, settings, journal)
         forest, store, params = model.forest, model.rows, model.tree_params
         found = _find_stale(model, trainer, change)
-        stale, recounted = found[found[:, -1] == NO_RECORD], found[found[:, -1] != NO_RECORD]
-        subtrees, seeds = Subtrees(*stale.T[:4]), stale[:, 4].astype(np.uint64)
-        replace = trainer.regrow(forest, store, params, subtrees, seeds, stale[:, 5])
+        stale = found.some(found.records == NO_RECORD)
+        leaves = found.some(found.records != NO_RECORD)
+        job = Regrowth(
+            forest,
+            store,
+            trainer.index,
+            params,
+            Subtrees(*stale[:4]),
+            stale.seeds.astype(np.uint64),
+            [part.astype(np.int32) for part in (stale.links, leaves.slots, leaves.records)],
+        )
+        links, leaf_slots, leaf_records = job.extras
+        new = trainer.regrow(job, links) if len(links) else None
 
         def apply(journal: Journal) -> tuple[Model, Changes]:
-            if len(recounted):
-                slots = forest.device.to_device(recounted[:, 0].astype(np.int32))
-                totals = trainer.records.leaf_counts(recounted[:, -1], forest.regression)
-                editing.replace_leaves(forest, slots, forest.counts[slots], totals, journal)
-            changes = {"subtrees_regrown": len(stale), "leaves_edited": len(recounted)}
-            return model._replace(forest=replace(journal)), changes
+            edited, pool = forest, trainer.records
+            if len(leaf_slots):
+                recount_leaves(
+                    forest.device,
+                    forest.slots,
+                    leaf_slots,
+                    leaf_records,
+                    pool.records,
+                    journal.record,
+                )
+            if new is not None:
+                edited, (balance,) = editing.replace_subtrees(
+                    forest, new, journal, pool.pool.balance
+                )
+                pool.settle(balance)
+            changes = {"subtrees_regrown": len(links), "leaves_edited": len(leaf_slots)}
+            return model._replace(forest=edited), changes
 
         return apply
 
@@ -92,20 +113,30 @@ def _enter(model: Model, trainer: exact.Trainer, request: Request, sign: int) ->
         everyone = np.append(bags.rates_of_store(store, sampling)[1], weights)
         if not np.array_equal(*(bags.rounded(everyone, step) for step in (old_step, scale.step))):
             return None
-    numbers = store.device.to_device(request.numbers)
-    if sign > 0:
-        trainer.row_keys[numbers] = store.device.to_device(store.index.row_keys(request.numbers))
-    bag = bags.PoissonBags(store.device, trainer.row_keys[numbers], rates, sampling.bootstrap)
-    draws = bag.independent_draws(trainer.draw_seeds)
+    device, keys = store.device, store.index.row_keys(request.numbers)
+    bag = bags.PoissonBags(device.host, keys, rates, sampling.bootstrap)
+    change = Change(
+        *device.upload(
+            request.rows.single,
+            request.host_labels,
+            bags.rounded(weights, scale.step),
+            keys,
+            np.empty(0) if request.targets is None else request.targets,
+            sign * bag.independent_draws(trainer.draw_seeds),
+        )
+    )
     if sign < 0:
-        return Change(numbers, request.labels, -draws)
-    weights = bags.rounded(weights, scale.step)
-    fits = trainer.index.insert(model.forest, request.rows.compared, numbers, draws, weights)
-    return Change(numbers, request.labels, draws) if fits else None
+        return change
+    numbers = device.to_device(request.numbers)
+    trainer.row_keys[numbers] = change.keys
+    fits = trainer.index.insert(
+        model.forest, change.X_encoded, numbers, change.draws, change.draw_weights
+    )
+    return change if fits else None
 
 
-def _find_stale(model: Model, trainer: exact.Trainer, change: Change) -> Array:
-    """Return the rows of `find_stale_nodes` that name a node, each node once, on the host."""
+def _find_stale(model: Model, trainer: exact.Trainer, change: Change) -> Findings:
+    """Return each node at which a row's walk has ended, once."""
     forest, store, params, index = model.forest, model.rows, model.tree_params, trainer.index
     assert isinstance(store.source, DeviceRows)
     targets = store.targets if forest.regression else forest.device.xp.empty(0)
@@ -120,15 +151,14 @@ def _find_stale(model: Model, trainer: exact.Trainer, change: Change) -> Array:
         index.entries,
         rows,
         change,
-        forest.device.to_device(trainer.root_seeds),
+        trainer.device_root_seeds,
         params.max_depth,
         params.rule,
         trainer.records.records,
         trainer.records.pool,
     )
-    found = forest.device.to_host(found).reshape(-1, found.shape[-1])
-    found = found[found[:, 0] >= 0]
-    return found if len(change.numbers) == 1 else found[outermost_places(Subtrees(*found.T[:4]))]
+    found = found.some(found.slots >= 0)
+    return found if len(change.labels) == 1 else found.some(outermost_places(Subtrees(*found[:4])))
 
 
 def equals_a_refit(model: Model) -> bool:

@@ -101,6 +101,7 @@ class _ImageGrower:
         self.spent = float(voters.weights[voters.n_original :].sum())
         self.most = math.ceil((voters.n_original - self.spent) / weight - 1e-9) - 1
         device, n_rows = voters.device, len(request.digests)
+        self.table, self.labels = request.on_device(device)
         self.rows = device.xp.arange(n_rows, dtype=np.int32)
         bootstrap = model.tree_params.sampling.bootstrap
         self.bags = PoissonBags(
@@ -108,10 +109,10 @@ class _ImageGrower:
         )
         # A row's image has the class that the forest likes best after its own.
         if voters.n_classes == 2:
-            self.images = 1 - request.labels
+            self.images = 1 - self.labels
         else:
-            shares, _ = voters.tally(request.rows.compared, soft)
-            shares[self.rows, request.labels] = -1
+            shares, _ = voters.tally(self.table.compared, soft)
+            shares[self.rows, self.labels] = -1
             self.images = shares.argmax(axis=1).astype(np.int32)
 
     def allowed(self, n_trees: int) -> int:
@@ -136,7 +137,7 @@ class _ImageGrower:
             )
             rows = self.images, self.bags.draws(seeds)
             batch = growth.whole_trees(device, *rows, seeds, self.voters.n_classes, params)
-            parts.append(growth.grow(batch, device, self.request.rows, batch.samples.rows).trees)
+            parts.append(growth.grow(batch, device, self.table, batch.samples.rows).trees)
         return parts
 
     def grow_to_out_of_bag_vote(self) -> list[Trees]:
@@ -146,9 +147,9 @@ class _ImageGrower:
                 f"n_image_trees='auto' cannot tell what an unseen row would get: {cause}. Set it "
                 "to a number, or use method='auto' with the remaining rows."
             )
-        leaves = self.voters.find_leaves(self.request.rows.compared)
+        leaves = self.voters.find_leaves(self.table.compared)
         draws = Local().draws(self.model, self.request)
-        target = self._mean(Local().estimate(self.model, self.request, leaves, draws, self.soft)[1])
+        target = self._mean(Local().estimate(self.model, self.labels, leaves, draws, self.soft)[1])
         # In units of one image tree's vote. Each new tree lowers it by the target less its own
         # vote.
         excess = (self._own_vote(self.voters) - target) * self.voters.weights.sum() / self.weight
@@ -168,8 +169,8 @@ class _ImageGrower:
                 image_votes += self._own_vote(alone) * len(alone.weights)
 
     def _own_vote(self, forest: Forest) -> float:
-        shares, _ = forest.tally(self.request.rows.compared, self.soft)
-        return self._mean(shares[self.rows, self.request.labels])
+        shares, _ = forest.tally(self.table.compared, self.soft)
+        return self._mean(shares[self.rows, self.labels])
 
     def _mean(self, values: Array) -> float:
         return float(self.voters.device.to_host(values).mean())  # a GPU would sum in another order

@@ -11,6 +11,7 @@ from mumi_gpu._forest.forest import Forest
 from mumi_gpu._training.growth import tree_seeds
 from mumi_gpu._training.params import Sampling
 from mumi_gpu.kernels import Array, Device
+from mumi_gpu.kernels.leaf_index import survey_draws
 from mumi_gpu.kernels.rows import draw_rows
 
 
@@ -26,7 +27,9 @@ class PoissonBags:
         return self.without_empty(self.independent_draws(seeds))
 
     def without_empty(self, draws: Array) -> Array:
-        draws[self.device.xp.flatnonzero(~draws.any(axis=1))] = self._once()
+        n_drawn, _ = survey_draws(self.device, draws)
+        for tree in np.flatnonzero(n_drawn == 0).tolist():
+            draws[tree] = self._once()
         return draws
 
     def independent_draws(self, seeds: Array) -> Array:
@@ -102,9 +105,8 @@ def index_new_rows(
         return False
     bags = PoissonBags(device, store.index.row_keys(rows), rates, sampling.bootstrap)
     draws = bags.independent_draws(tree_seeds(seed, 0, forest.n_original))
-    return index.insert(
-        forest, values.compared, device.to_device(rows), draws, rounded(draw_weights, step)
-    )
+    X_encoded, numbers = device.upload(values.compared, rows)
+    return index.insert(forest, X_encoded, numbers, draws, rounded(draw_weights, step))
 
 
 def step_for(most: float) -> float:

@@ -4,8 +4,9 @@ from functools import partial
 
 import numpy as np
 
-from mumi_gpu._data.leaf_index import LeafIndex, Subtrees
+from mumi_gpu._data.leaf_index import LeafIndex
 from mumi_gpu._data.store import RowStore
+from mumi_gpu._forest import editing
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.trees import Trees, pruned
@@ -13,9 +14,10 @@ from mumi_gpu._training import bags
 from mumi_gpu._training.growth import tree_seeds
 from mumi_gpu._training.params import TreeParams
 from mumi_gpu._training.record_pool import RecordPool
-from mumi_gpu._training.regrowth import ForestEdit, Grower, regrow
+from mumi_gpu._training.regrowth import Grower, Regrowth
 from mumi_gpu.kernels import Array
 from mumi_gpu.kernels.cpu.common import scramble
+from mumi_gpu.kernels.replace import NewSubtrees
 
 MAX_ROWS = 100_000_000  # so that an entry of the leaf index can tell any number of draws
 _WEIGHT_RANGE = (1e-25, 1e25)  # so that a leaf's count fits float32
@@ -48,10 +50,12 @@ class Trainer:
     def __init__(self, stumps: Forest, store: RowStore, params: TreeParams, seed: int) -> None:
         device, n_trees, n_classes = store.device, stumps.n_original, stumps.counts.shape[1]
         rates, draw_weights = bags.rates_of_store(store, params.sampling)
-        self.scale, keys = WeightScale(draw_weights), store.index.row_keys()
-        self.row_keys = device.to_device(keys)
+        self.scale = WeightScale(draw_weights)
+        # The index still lists the rows of a removal that is under way.
+        self.row_keys = device.to_device(store.index.row_keys() * (store.host_labels() >= 0))
         self.draw_seeds = tree_seeds(int(scramble(seed, 0)), 0, n_trees)
         self.root_seeds = np.array([scramble(own, 0) for own in self.draw_seeds], np.uint64)
+        self.device_root_seeds = device.to_device(self.root_seeds)
         draws = bags.PoissonBags(device, self.row_keys, rates, params.sampling.bootstrap).draws
         weights = bags.rounded(draw_weights, self.scale.step)
         self.index = LeafIndex(
@@ -62,25 +66,22 @@ class Trainer:
         )
 
     def regrow(
-        self,
-        forest: Forest,
-        store: RowStore,
-        params: TreeParams,
-        subtrees: Subtrees,
-        seeds: Array,
-        links: Array,
-        progress: bool = False,
-    ) -> ForestEdit:
-        self.records.release(links)
+        self, job: Regrowth, links: Array, progress: bool = False, packed: bool = False
+    ) -> NewSubtrees:
+        """Grow subtrees whose records hang at `links`, which are on the device.
+
+        A request that fails drops the trainer, so nothing here is journalled. Unless the subtrees
+        are `packed`, the caller must then settle the pool of records.
+        """
+        self.records.release(links, job.largest)
 
         def grower(some: slice) -> Grower:
             return partial(self.records.grow, self.row_keys, links[some])
 
-        return regrow(forest, store, self.index, params, subtrees, seeds, None, progress, grower)
+        return job.grow(None, progress=progress, grower=grower, packed=packed)
 
-    def wipe(self, rows: Array, journal: Journal) -> None:
-        self.index.wipe(rows, journal)
-        self.row_keys[rows] = 0  # a request that fails drops the trainer
+    def row_columns(self) -> dict[str, Array]:
+        return self.index.row_columns() | {"row_keys": self.row_keys}
 
 
 def train(
@@ -95,12 +96,12 @@ def train(
 
     stumps = build(Trees.stumps(n_trees, len(store.class_rows), store.targets is not None))
     trainer = Trainer(stumps, store, params, seed)
-    roots, links = trainer.index.roots(stumps), np.arange(n_trees)
-    forest = trainer.regrow(stumps, store, params, roots, trainer.root_seeds, links, progress)(
-        Journal()
-    )
+    roots, links = trainer.index.roots(stumps), np.arange(n_trees, dtype=np.int32)
+    job = Regrowth(stumps, store, trainer.index, params, roots, trainer.root_seeds, [links])
+    new = trainer.regrow(job, job.extras[0], progress, packed=True)
+    trainer.records.trim()
+    forest, _ = editing.replace_subtrees(stumps, new, Journal())
     if not params.max_leaves:
-        trainer.records.trim()
         return forest, trainer
     trees = [pruned(tree, params.max_leaves, params.rule.entropy) for tree in forest.read_all()]
     return build(Trees.join(trees)), None

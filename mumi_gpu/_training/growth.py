@@ -9,7 +9,7 @@ from mumi_gpu._forest.trees import Trees, offsets_of
 from mumi_gpu._training.params import TreeParams
 from mumi_gpu.kernels import Array, Device
 from mumi_gpu.kernels.bins import bin_rows
-from mumi_gpu.kernels.cpu.common import GOLDEN, decode
+from mumi_gpu.kernels.cpu.common import GOLDEN
 from mumi_gpu.kernels.grow import Recording, Samples, SplitRule, grow_trees
 
 
@@ -17,18 +17,24 @@ class TreeBatch(NamedTuple):
     """Trees to grow together. The samples' `rows` are given apart, with the table."""
 
     samples: Samples
-    offsets: Array  # the samples', on the host, as are the others
+    offsets: Array  # the samples', on the host
     seeds: Array
-    max_depths: Array
+    max_depths: Array  # int32
     n_classes: int
     rule: SplitRule
     grid: Array | None = None  # the only thresholds allowed; see `kernels.bins`
     targets: Array = None  # the samples', for regression
+    node_offsets: Array = None  # twice the samples', if the trees are to stay where they grow
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether the new trees are moved end to end, for which the host must wait."""
+        return self.node_offsets is None
 
 
 class Grown(NamedTuple):
-    trees: Trees
-    sizes: Array  # on the host: the nodes of each tree
+    trees: Trees  # with a grid, the thresholds are numbers of its edges
+    sizes: Array  # the nodes of each tree
     left_sizes: Array  # for each split, the entries of the leaf index that go left
     order: Array  # the samples, leaf by leaf within each tree
 
@@ -46,10 +52,9 @@ def grow(
     rows: Array,
     recording: Recording | None = None,
 ) -> Grown:
-    xp, X_encoded = device.xp, table.single
+    X_encoded = table.single
     if batch.grid is not None:
-        X_encoded = bin_rows(device, device.to_device(batch.grid), table.compared, rows)
-        rows = xp.arange(len(rows), dtype=np.int32)
+        X_encoded, rows = bin_rows(device, device.to_device(batch.grid), table.compared, rows)
     nodes = grow_trees(
         device,
         X_encoded,
@@ -57,23 +62,20 @@ def grow(
         int(np.diff(batch.offsets).max()),
         batch.n_classes,
         device.to_device(batch.seeds),
-        device.to_device(batch.max_depths.astype(np.int32)),
+        device.to_device(batch.max_depths),
         batch.rule,
         recording,
         None if batch.targets is None else device.to_device(batch.targets),
     )
-    sizes = device.to_host(nodes.n_nodes)
-    offsets = offsets_of(sizes, np)
-    used = np.arange(offsets[-1]) + np.repeat(2 * batch.offsets[:-1] - offsets[:-1], sizes)
-    used = device.to_device(used)
-    *fields, left_sizes = (field.take(used, axis=0) for field in nodes[2:])
-    trees = Trees(device.to_device(offsets), *fields)
-    if batch.grid is not None:
-        # Halfway between two bins is the middle one of the edges that part them, which cuML takes.
-        edges = xp.minimum(trees.threshold, batch.grid.shape[1] - 1).astype(np.int32)
-        keys = device.to_device(batch.grid)[trees.feature, edges]
-        trees = trees._replace(threshold=device.to_device(decode(device.to_host(keys))))
-    return Grown(trees, sizes, left_sizes, nodes.order)
+    offsets, fields = batch.node_offsets, nodes[2:]
+    if batch.is_packed:
+        sizes = device.to_host(nodes.n_nodes)
+        offsets = offsets_of(sizes, np)
+        used = np.arange(offsets[-1]) + np.repeat(2 * batch.offsets[:-1] - offsets[:-1], sizes)
+        offsets, used = device.upload(offsets, used)
+        fields = tuple(field.take(used, axis=0) for field in fields)
+    *fields_of_trees, left_sizes = fields
+    return Grown(Trees(offsets, *fields_of_trees), nodes.n_nodes, left_sizes, nodes.order)
 
 
 def whole_trees(
@@ -86,19 +88,17 @@ def whole_trees(
 ) -> TreeBatch:
     """Describe a tree for each row of `weights` (n_trees, n_rows), where 0 is a row not drawn."""
     xp = device.xp
-    drawn, sizes = xp.flatnonzero(weights != 0), xp.count_nonzero(weights, axis=1)
-    rows, offsets = (
-        xp.tile(xp.arange(len(labels), dtype=np.int32), len(seeds)).take(drawn),
-        offsets_of(sizes, xp),
-    )
+    drawn = xp.flatnonzero(weights != 0)
+    rows = xp.tile(xp.arange(len(labels), dtype=np.int32), len(seeds)).take(drawn)
+    offsets = xp.searchsorted(drawn, xp.arange(len(seeds) + 1) * len(labels))
     samples = Samples(
         rows,
         labels.take(rows),
         weights.take(drawn).astype(np.float32),
         offsets,
-        sizes.astype(np.int32),
+        xp.diff(offsets).astype(np.int32),
     )
-    max_depths = np.full(len(seeds), params.max_depth)
+    max_depths = np.full(len(seeds), params.max_depth, np.int32)
     return TreeBatch(samples, device.to_host(offsets), ~seeds, max_depths, n_classes, params.rule)
 
 

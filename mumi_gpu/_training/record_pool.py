@@ -5,9 +5,10 @@ import numpy as np
 from mumi_gpu._data.tables import Encoded
 from mumi_gpu._training import growth
 from mumi_gpu.kernels import Array, Device
-from mumi_gpu.kernels.cpu.binned_split import NO_RECORD, RANGE_AT, TOTALS, Pool, Records
-from mumi_gpu.kernels.cpu.targets import HIGH, LOW, mean_of
-from mumi_gpu.kernels.grow import Recording, SplitRule, new_records
+from mumi_gpu.kernels.cpu.binned_split import NO_RECORD, Pool, Records
+from mumi_gpu.kernels.exact import release_records
+from mumi_gpu.kernels.grow import Recording, SplitRule
+from mumi_gpu.kernels.records import new_records, record_bytes
 
 # Records save time and change no tree, so their memory can be chosen: the larger of these.
 _ANY_FOREST_BYTES = 512 << 20
@@ -17,57 +18,54 @@ _ROWS_PER_CLASS = 20
 
 
 class RecordPool:
+    """Kernels take and release records without the host, which learns of that when it `settles`."""
+
     def __init__(
         self, device: Device, n_trees: int, n_entries: int, n_classes: int, rule: SplitRule
     ) -> None:
         xp, self.device = device.xp, device
-        record_bytes = sum(part.nbytes for part in new_records(np, 1, rule.max_features, n_classes))
+        size = record_bytes(rule.max_features, n_classes)
         budget = max(_ANY_FOREST_BYTES, _BYTES_PER_ENTRY * n_entries)
         worthwhile = max(rule.most_sorted + 1, _ROWS_PER_CLASS * n_classes)
-        least_rows = max(worthwhile, 2 * n_entries * record_bytes // budget)
-        self.records = new_records(xp, 0, rule.max_features, n_classes)
-        links, free = xp.full(n_trees, NO_RECORD, np.int32), xp.zeros(0, np.int32)
-        self.pool = Pool(links, n_trees, free, xp.zeros(1, np.int32), least_rows)
-        self._n_free = 0
-        # One-hot columns make long chains of large nodes. Pages that stay zero cost a CPU nothing.
-        most = int(device.spare_bytes()) // (2 * record_bytes)
-        self._reserve(min(4 * self._likely_records(n_entries), most))
+        self.records = new_records(xp.zeros, 0, rule.max_features, n_classes)
+        self.pool = Pool(
+            links=xp.full(n_trees, NO_RECORD, np.int32),
+            n_trees=n_trees,
+            free=xp.zeros(0, np.int32),
+            n_free=0,
+            balance=device.counters(1, np.int32),
+            least_rows=max(worthwhile, 2 * n_entries * size // budget),
+        )
+        # One-hot columns make long chains of large nodes, so ask for more where that costs nothing.
+        wanted = (4 if device.has_lazy_pages else 1) * self._likely_records(n_entries)
+        self._reserve(min(wanted, int(device.spare_bytes()) // (2 * size)))
 
     def trim(self) -> None:
         """Give up most unused records. After a fit, those are the last ones."""
-        pool, n_used = self.pool, len(self.pool.free) - self._n_free
+        pool, n_used = self.pool, len(self.pool.free) - self.pool.n_free
         n_kept = min(len(pool.free), n_used + n_used // 4 + 64)
-        self.records = Records(*(part[:n_kept] for part in self.records))
-        self.pool = pool._replace(
-            links=pool.links[: pool.n_trees + 2 * n_kept], free=pool.free[:n_kept]
-        )
-        self._n_free = 0
-        self._push(self.device.xp.arange(n_used, n_kept, dtype=np.int32))
 
-    def leaf_counts(self, records: Array, regression: bool) -> Array:
-        """Return what these records' nodes hold as leaves."""
-        heads = self.records.head.take(self.device.to_device(records), axis=0)
-        if not regression:
-            return heads[:, TOTALS:-1].astype(np.float32)
-        low, high, first, second = (
-            heads[:, at, None] for at in (RANGE_AT + LOW, RANGE_AT + HIGH, TOTALS, TOTALS + 1)
-        )
-        return self.device.xp.concatenate(
-            [first + second, mean_of(low, high, first, second)], axis=1
-        )
+        def shorter(array: Array, length: int) -> Array:
+            return array[:length] if self.device.has_lazy_pages else array[:length].copy()
 
-    def release(self, links: Array) -> None:
-        """Blank and free the records at these links, and all below them."""
-        pool, xp, levels = self.pool, self.device.xp, []
-        children = pool.links[pool.n_trees :].reshape(-1, 2)
-        level = pool.links.take(self.device.to_device(links[links != NO_RECORD]))
-        while len(level := level[level != NO_RECORD]):
-            levels.append(level)
-            level = children.take(level, axis=0)
-        if levels:
-            freed = xp.concatenate(levels)
-            self._blank(freed)
-            self._push(freed)
+        self.records = Records(*(shorter(part, n_kept) for part in self.records))
+        links, free = shorter(pool.links, pool.n_trees + 2 * n_kept), shorter(pool.free, n_kept)
+        free[: n_kept - n_used] = self.device.xp.arange(n_used, n_kept, dtype=np.int32)
+        self.pool = pool._replace(links=links, free=free, n_free=n_kept - n_used)
+
+    def release(self, links: Array, largest: int) -> None:
+        """Blank and free the records at these links, and all below them. The pool must be settled.
+
+        The `largest` of their nodes has so many entries.
+        """
+        # A new counter lies beside the request's others, and can be read with them.
+        self._restart(self.pool.n_free)
+        release_records(self.device, links, largest, self.records, self.pool)
+
+    def settle(self, balance: Array | None = None) -> None:
+        """Count the free records, from the pool's `balance` if the caller has fetched it."""
+        balance = self.pool.balance if balance is None else balance
+        self._restart(max(self.pool.n_free + int(balance[0]), 0))
 
     def grow(
         self,
@@ -78,35 +76,41 @@ class RecordPool:
         table: Encoded,
         rows: Array,
     ) -> growth.Grown:
-        """Grow subtrees, and put their records at `links`."""
+        """Grow subtrees, and put their records at `links`.
+
+        A batch that the host waits for anyway is grown again if the records run out. In any other,
+        some nodes then have none, and get one when a request next reaches them.
+        """
         wanted = self._likely_records(int(batch.offsets[-1]))
+        if batch.is_packed or wanted > self.pool.n_free:
+            self.settle()
         while True:
             self._reserve(wanted)
-            own_links = device.to_device(links.astype(np.int32))
-            recording = Recording(row_keys, own_links, self.records, self.pool)
+            recording = Recording(row_keys, links, self.records, self.pool)
             grown = growth.grow(batch, device, table, rows, recording)
-            if (n_left := int(self.pool.n_free[0])) >= 0:
-                self._n_free = n_left
+            if not batch.is_packed:
                 return grown
-            self._blank(self.pool.free[: self._n_free])
-            wanted = 2 * self._n_free + 1
+            n_free, n_taken = self.pool.n_free, -int(self.pool.balance[0])
+            if n_taken <= n_free:
+                self._restart(n_free - n_taken)
+                return grown
+            for part in self.records:
+                part[self.pool.free[:n_free]] = 0
+            self._restart(n_free)
+            wanted = 2 * n_free + 1
+
+    def _restart(self, n_free: int) -> None:
+        self.pool = self.pool._replace(n_free=n_free, balance=self.device.counters(1, np.int32))
 
     def _likely_records(self, n_entries: int) -> int:
         return 3 * n_entries // self.pool.least_rows
 
-    def _blank(self, records: Array) -> None:
-        for part in self.records:
-            part[records] = 0
-
-    def _push(self, records: Array) -> None:
-        self.pool.free[self._n_free : self._n_free + len(records)] = records
-        self.pool.n_free[0] = self._n_free = self._n_free + len(records)
-
     def _reserve(self, n_wanted: int) -> None:
-        if n_wanted <= self._n_free:
+        """Make the pool larger if it has too few free records. It must then be settled."""
+        xp, pool, n_old = self.device.xp, self.pool, len(self.pool.free)
+        if n_wanted <= pool.n_free:
             return
-        xp, n_old = self.device.xp, len(self.pool.free)
-        n_new = max(n_wanted - self._n_free, n_old // 4)
+        n_new = max(n_wanted - pool.n_free, n_old // 4)
 
         def longer(array: Array, by: int) -> Array:
             copy = xp.zeros((len(array) + by, *array.shape[1:]), array.dtype)
@@ -114,9 +118,8 @@ class RecordPool:
             return copy
 
         self.records = Records(*(longer(part, n_new) for part in self.records))
-        links, free = longer(self.pool.links, 2 * n_new), longer(self.pool.free, n_new)
-        self.pool = self.pool._replace(links=links, free=free)
-        # Under the others, so that the lowest numbers are taken first.
-        older, self._n_free = free[: self._n_free].copy(), 0
-        self._push(xp.arange(n_old + n_new - 1, n_old - 1, -1, dtype=np.int32))
-        self._push(older)
+        # The new ones go under the others, so that the lowest numbers are taken first.
+        free, n_free = xp.zeros(n_old + n_new, np.int32), pool.n_free + n_new
+        free[:n_new] = xp.arange(n_old + n_new - 1, n_old - 1, -1, dtype=np.int32)
+        free[n_new:n_free] = pool.free[: pool.n_free]
+        self.pool = pool._replace(links=longer(pool.links, 2 * n_new), free=free, n_free=n_free)

@@ -1,6 +1,6 @@
 """Grow subtrees again on the rows that the leaf index lists for them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import TypeAlias
@@ -8,92 +8,139 @@ from typing import TypeAlias
 import numpy as np
 from tqdm.auto import tqdm
 
-from mumi_gpu._data.leaf_index import LeafIndex, Ranges, Subtrees
+from mumi_gpu._data.leaf_index import LeafIndex, Subtrees
 from mumi_gpu._data.sources import RowTask
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.tables import Encoded
-from mumi_gpu._forest import editing
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.trees import Trees, offsets_of
 from mumi_gpu._training import growth
 from mumi_gpu._training.params import TreeParams
 from mumi_gpu.kernels import Array, Device
+from mumi_gpu.kernels.leaf_index import Ranges
+from mumi_gpu.kernels.replace import NewSubtrees, Places
 
 _LEAST_PER_BATCH = 4
+# Up to this many entries, new nodes stay in the room that the grower had, which saves a wait.
+_MOST_UNPACKED = 1 << 20
 
 Grower: TypeAlias = Callable[[growth.TreeBatch, Device, Encoded, Array], growth.Grown]
-ForestEdit: TypeAlias = Callable[[Journal], Forest]
 
 
-def regrow(
-    forest: Forest,
-    store: RowStore,
-    index: LeafIndex,
-    params: TreeParams,
-    subtrees: Subtrees,
-    seeds: Array,
-    grid: Array | None = None,
-    progress: bool = False,
-    grower: Callable[[slice], Grower] = lambda _: growth.grow,
-) -> ForestEdit:
-    """Grow the subtrees now, and return the edit that puts them into the forest and the index.
+class Regrowth:
+    """Some subtrees of a forest, and all that the device must be told of them, sent in one copy.
 
-    `grower` is told which of the subtrees a batch has.
+    The caller's own host arrays can go along, and are then in `extras`.
     """
-    if not len(subtrees.slots):
-        return lambda journal: forest
-    device, n_classes, sizes = (
-        forest.device,
-        forest.counts.shape[1],
-        subtrees.stops - subtrees.starts,
-    )
-    budget = growth.samples_per_batch(device, n_classes, 0 if grid is None else len(grid))
-    fetched = store.source.most_fetched()
-    # Threads share a batch's trees, so it needs several, unless its rows must be fetched.
-    batches = _batches(sizes, min(budget, fetched), _LEAST_PER_BATCH * (budget <= fetched))
-    waiting = list[Ranges]()
 
-    def tasks() -> Iterator[RowTask]:
-        for some in batches:
-            waiting.append(ranges := index.read(store, subtrees.some(some)))
-            max_depths = params.max_depth - subtrees.depths[some]
-            offsets = offsets_of(sizes[some], np)
-            targets = None if store.targets is None else store.targets.take(ranges.samples.rows)
-            batch = growth.TreeBatch(
-                ranges.samples,
-                offsets,
-                seeds[some],
-                max_depths,
-                n_classes,
-                params.rule,
-                grid,
-                targets,
-            )
-            yield ranges.samples.rows, partial(grower(some), batch)
+    def __init__(
+        self,
+        forest: Forest,
+        store: RowStore,
+        index: LeafIndex,
+        params: TreeParams,
+        subtrees: Subtrees,
+        seeds: Array,
+        extras: Sequence[Array] = (),
+    ) -> None:
+        self._store = store
+        self._index = index
+        self._rule = params.rule
+        self._n_classes = forest.counts.shape[1]
+        self._sizes = subtrees.stops - subtrees.starts
+        self.largest = int(self._sizes.max(initial=0))
+        offsets = offsets_of(self._sizes, np)
+        tree_of_top = forest.offsets.searchsorted(subtrees.slots, "right") - 1
+        (
+            self._tops,
+            self._firsts,
+            self._starts,
+            self._offsets,
+            self._node_offsets,
+            self._seeds,
+            self._max_depths,
+            *self.extras,
+        ) = store.device.upload(
+            subtrees.slots.astype(np.int32),
+            tree_of_top.searchsorted(np.arange(forest.n_original + 1)),
+            subtrees.starts,
+            offsets,
+            2 * offsets,
+            seeds,
+            (params.max_depth - subtrees.depths).astype(np.int32),
+            *extras,
+        )
 
-    results, parts = store.map_rows(tasks()), []
-    for grown in tqdm(results, "subtrees", len(batches), leave=False) if progress else results:
-        write = index.writer(device, waiting.pop(0), device.to_device(grown.order))
-        new = Trees(*map(device.to_device, grown.trees))
-        parts.append((new, grown.sizes, device.to_device(grown.left_sizes), write))
-    trees, n_nodes, left_sizes, writers = zip(*parts, strict=True)
+    def grow(
+        self,
+        journal: Journal | None,
+        grid: Array | None = None,
+        progress: bool = False,
+        grower: Callable[[slice], Grower] = lambda _: growth.grow,
+        packed: bool = False,
+    ) -> NewSubtrees:
+        """Grow the subtrees, and put their rows in the new order in the index.
 
-    def apply(journal: Journal) -> Forest:
-        xp = device.xp
-        joined = Trees.join(trees, xp), np.concatenate(n_nodes), xp.concatenate(left_sizes)
-        edited = editing.replace_subtrees(forest, subtrees.slots, *joined, journal)
-        for write in writers:
-            write(journal)
-        return edited
+        No prediction reads the index, so it is changed at once. Without a `journal`, a request that
+        fails must drop it. `grower` is told which of the subtrees a batch has. If they are to be
+        `packed`, the host waits for each batch; it does so anyway unless they are few.
+        """
+        store, device = self._store, self._store.device
+        batches = self._batches(grid)
+        is_large = len(batches) > 1 or self._sizes.sum() > _MOST_UNPACKED
+        packed = packed or is_large or store.source.is_remote
+        waiting = list[Ranges]()
 
-    return apply
+        def tasks() -> Iterator[RowTask]:
+            for some in batches:
+                offsets = offsets_of(self._sizes[some], np)
+                on_device = self._offsets if len(batches) == 1 else device.to_device(offsets)
+                ranges = self._index.read(
+                    store, self._starts[some], on_device, int(offsets[-1]), journal is not None
+                )
+                waiting.append(ranges)
+                batch = growth.TreeBatch(
+                    samples=ranges.samples,
+                    offsets=offsets,
+                    seeds=self._seeds[some],
+                    max_depths=self._max_depths[some],
+                    n_classes=self._n_classes,
+                    rule=self._rule,
+                    grid=grid,
+                    targets=None if store.targets is None else ranges.targets,
+                    node_offsets=None if packed else self._node_offsets,
+                )
+                yield ranges.samples.rows, partial(grower(some), batch)
+
+        results, parts = store.map_rows(tasks()), []
+        for grown in tqdm(results, "subtrees", len(batches), leave=False) if progress else results:
+            self._index.write(device, waiting.pop(0), device.to_device(grown.order), journal)
+            trees = Trees(*map(device.to_device, grown.trees))
+            parts.append((trees, *map(device.to_device, (grown.sizes, grown.left_sizes))))
+            del grown  # its order is as large as the batch's part of the index
+        each_trees, *columns = zip(*parts, strict=True)
+        trees = Trees.join(each_trees, device.xp)
+        sizes, left_sizes = (_joined(column, device) for column in columns)
+        places = Places(self._tops, sizes, self._firsts)
+        return NewSubtrees(
+            places, trees.without_thresholds(), trees.threshold, left_sizes, grid, self.largest
+        )
+
+    def _batches(self, grid: Array | None) -> list[slice]:
+        """Join neighbouring subtrees into batches that fit the device's working memory."""
+        n_binned, sizes = 0 if grid is None else len(grid), self._sizes
+        fitting = growth.samples_per_batch(self._store.device, self._n_classes, n_binned)
+        fetched = self._store.source.most_fetched()
+        budget = min(fitting, fetched)
+        if sizes.sum() <= budget:
+            return [slice(None)]
+        # Threads share a batch's trees, so it needs several, unless its rows must be fetched.
+        if fitting <= fetched:
+            budget = max(budget, _LEAST_PER_BATCH * int(np.median(sizes)))
+        firsts = np.flatnonzero(np.diff(offsets_of(sizes, np)[:-1] // budget, prepend=-1))
+        return [slice(*ends) for ends in pairwise([*firsts.tolist(), len(sizes)])]
 
 
-def _batches(sizes: Array, budget: int, least: int) -> list[slice]:
-    """Join neighbouring subtrees into batches of about `budget` entries, or at `least` so many."""
-    if sizes.sum() <= budget:
-        return [slice(None)]
-    budget = max(budget, least * int(np.median(sizes)))
-    firsts = np.flatnonzero(np.diff(offsets_of(sizes, np)[:-1] // budget, prepend=-1))
-    return [slice(*ends) for ends in pairwise([*firsts.tolist(), len(sizes)])]
+def _joined(parts: Sequence[Array], device: Device) -> Array:
+    return parts[0] if len(parts) == 1 else device.xp.concatenate(parts)

@@ -10,15 +10,36 @@ from mumi_gpu.kernels.cpu.common import Array
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel
 
-BIN_ROWS = Kernel(cpu.bin_rows, lambda args: args.grid.shape, {"KEY_BYTES": "grid"})
-SURVEY_BINS = Kernel(cpu.survey_bins, lambda args: args.grid.shape, {"KEY_BYTES": "grid"})
+BIN_ROWS = Kernel(
+    cpu.bin_rows,
+    grid="const Key[n_features, n_edges]",
+    X_encoded="const Key[_, n_features]",
+    rows="const int[n_rows]",
+    binned="u32[n_rows, n_features]",
+    numbers="int[n_rows]",
+)
+SURVEY_BINS = Kernel(
+    cpu.survey_bins,
+    grid="const Key[n_features, n_edges]",
+    X_encoded="const Key[n_rows, n_features]",
+    labels="const int[n_rows]",
+    greatest="Key[n_features, n_edges]",
+    on_edge="int[n_features, n_edges]",
+)
 
 
-def bin_rows(device: Device, grid: Array, X_encoded: Array, rows: Array) -> Array:
-    """Return some rows with each value replaced by the number of edges below it, encoded."""
+def bin_rows(device: Device, grid: Array, X_encoded: Array, rows: Array) -> tuple[Array, Array]:
+    """Return some rows with each value replaced by the number of edges below it, encoded.
+
+    Also returns their numbers in that new table.
+    """
     binned = device.xp.empty((len(rows), len(grid)), np.uint32)
-    device.run(BIN_ROWS, (*binned.shape, 10), grid, X_encoded, rows, binned)
-    return binned
+    numbers = device.xp.empty(len(rows), np.int32)
+    work = *binned.shape, 10
+    device.run(
+        BIN_ROWS, work, grid=grid, X_encoded=X_encoded, rows=rows, binned=binned, numbers=numbers
+    )
+    return binned, numbers
 
 
 def survey_bins(
@@ -29,5 +50,13 @@ def survey_bins(
     Returns each bin's greatest key or `MISSING`, and the last row that lies on its edge or -1.
     """
     greatest, on_edge = device.xp.zeros_like(grid), device.xp.full(grid.shape, -1, np.int32)
-    device.run(SURVEY_BINS, (*X_encoded.shape, 10), grid, X_encoded, labels, greatest, on_edge)
+    device.run(
+        SURVEY_BINS,
+        (*X_encoded.shape, 10),
+        grid=grid,
+        X_encoded=X_encoded,
+        labels=labels,
+        greatest=greatest,
+        on_edge=on_edge,
+    )
     return greatest, on_edge

@@ -5,7 +5,18 @@ from mumi_gpu.kernels.cpu.common import Array
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel
 
-ESTIMATE_VOTES = Kernel(cpu.estimate_votes, lambda args: (len(args.leaves), args.counts.shape[1]))
+ESTIMATE_VOTES = Kernel(
+    cpu.estimate_votes,
+    counts="const float[_, n_classes]",
+    leaves="const int[n_trees, n_rows]",
+    labels="const int[n_rows]",
+    sizes="const double[n_rows]",
+    misses="const double[n_rows]",
+    coefficients="const double[n_classes, _]",
+    soft="bool",
+    pooled="double[n_rows, _]",
+    estimates="double[n_rows]",
+)
 
 
 def estimate_votes(
@@ -26,6 +37,17 @@ def estimate_votes(
     """
     n_trees, n_rows = leaves.shape
     estimates, pooled = device.xp.empty(n_rows), device.xp.empty((n_rows, 2 + cpu.N_FEATURES))
-    args = counts, leaves, labels, sizes, misses, coefficients, soft, pooled, estimates
-    device.run(ESTIMATE_VOTES, (n_rows, 1, 6 * n_trees * counts.shape[1]), *args)
+    device.run(
+        ESTIMATE_VOTES,
+        (n_rows, 1, 6 * n_trees * counts.shape[1]),
+        counts=counts,
+        leaves=leaves,
+        labels=labels,
+        sizes=sizes,
+        misses=misses,
+        coefficients=coefficients,
+        soft=soft,
+        pooled=pooled,
+        estimates=estimates,
+    )
     return estimates, pooled

@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mumi_gpu.kernels import tiling
 from mumi_gpu.kernels.cpu import leaf_index as cpu
 from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels.cpu.leaf_index import Samples
 from mumi_gpu.kernels.devices.device import Device
-from mumi_gpu.kernels.devices.gpu import GpuCall
 from mumi_gpu.kernels.devices.kernel import Kernel
+from mumi_gpu.kernels.devices.launching import GpuCall
+from mumi_gpu.kernels.devices.structs import Struct
 from mumi_gpu.kernels.edit import Slots
-from mumi_gpu.kernels.grow import Samples
 from mumi_gpu.kernels.walk import Walkable
 
 
@@ -21,38 +23,139 @@ class Entries(NamedTuple):
     row_bits: int
 
 
+class Ranges(NamedTuple):
+    """The entries of some subtrees, laid end to end on the device."""
+
+    starts: Array  # in the index
+    samples: Samples  # the remaining rows; the rest of a range has row 0 and the label -1
+    targets: Array  # the samples', or empty
+    kept: Array  # the entry of each sample
+    old: Array  # all entries as they were, or empty
+
+
+_INSERTING_BLOCK = 64
+
+
+def _launch_survey(call: GpuCall) -> None:
+    n_trees, n_rows = call.args.draws.shape
+    part_size, block = tiling.tile_size(), tiling.THREADS // 2
+    call.set(part_size=part_size)
+    call.launch(n_threads=block * n_trees * -(-n_rows // part_size), block=block)
+
+
 def _launch_sort(call: GpuCall) -> None:
-    call.launch(stage="count_entries")
-    for stage in ("clear_left_sizes", "add_left_sizes", "place_leaves"):
-        call.launch(stage=stage, n_threads=len(call.args.cursors))
+    call.launch("count_entries")
+    call.launch("add_left_sizes", len(call.args.cursors))
+    call.launch("place_leaves", len(call.args.cursors))
     call.launch()
+    if call.args.vacancy_step:
+        call.launch("place_vacancies")
 
 
+def _launch_read(call: GpuCall) -> None:
+    call.set(n_padded=call.gpu.counters(len(call.args.starts), np.int32))
+    call.launch(n_threads=len(call.args.kept_entries))
+
+
+SURVEY_DRAWS = Kernel(
+    cpu.survey_draws,
+    launch=_launch_survey,
+    draws="const int[n_trees, n_rows]",
+    row_bits="int",
+    vacancy_step="i64",
+    n_entries="u64[n_trees]",
+    most_draws="int[n_trees]",
+    part_size="i64",
+)
 SORT_BY_LEAF = Kernel(
     cpu.sort_by_leaf,
-    lambda args: (*args.draws.shape, args.counts.shape[1]),
-    {"WORD_BYTES": "nodes", "COUNT_BYTES": "counts"},
     launch=_launch_sort,
+    nodes="const Node[n_slots, _]",
+    counts="Count[n_slots, n_classes]",
+    parents="const int[]",
+    shift="int",
+    roots="const int[n_trees]",
+    leaves="const int[n_trees, n_rows]",
+    draws="const int[n_trees, n_rows]",
+    rows="const int[n_rows]",
+    offsets="const i64[]",
+    entries="u32[]",
+    row_bits="int",
+    vacancy_step="i64",
+    cursors="int[n_slots]",
 )
 READ_RANGES = Kernel(
     cpu.read_ranges,
-    lambda args: (len(args.starts), len(args.labels)),
-    launch=lambda call: call.launch(n_threads=len(call.args.old_entries)),
+    launch=_launch_read,
+    entries="const u32[]",
+    row_bits="int",
+    labels="const int[n_stored]",
+    draw_weights="const float[n_stored]",
+    targets="const double[]",
+    starts="const i64[n_ranges]",
+    samples=Struct(
+        "Samples",
+        rows="int[n_samples]",
+        labels="int[n_samples]",
+        weights="float[n_samples]",
+        offsets="const i64[]",
+        sizes="int[]",
+    ),
+    sample_targets="double[]",
+    kept_entries="u32[]",
+    old_entries="u32[]",
+    n_padded="int[]",
 )
 WRITE_RANGES = Kernel(
     cpu.write_ranges,
-    lambda args: (len(args.starts),),
     launch=lambda call: call.launch(n_threads=len(call.args.new_entries)),
+    entries="u32[]",
+    starts="const i64[n_ranges]",
+    offsets="const i64[]",
+    sizes="const int[n_ranges]",
+    new_entries="const u32[]",
+    order="const int[]",
 )
-_BLOCK = 64
 INSERT_ENTRIES = Kernel(
     cpu.insert_entries,
-    lambda args: (*args.X_encoded.shape, args.counts.shape[1]),
-    {"WORD_BYTES": "nodes", "COUNT_BYTES": "counts", "KEY_BYTES": "X_encoded"},
     launch=lambda call: call.launch(
-        n_threads=_BLOCK * len(call.args.roots), block=_BLOCK, shared_bytes=8
+        n_threads=_INSERTING_BLOCK * len(call.args.roots), block=_INSERTING_BLOCK, shared_bytes=4
     ),
+    nodes="const Node[]",
+    counts="Count[_, n_classes]",
+    shift="int",
+    roots="const int[n_trees]",
+    offsets="const i64[]",
+    entries="u32[]",
+    row_bits="int",
+    X_encoded="const Key[n_rows, n_features]",
+    numbers="const int[n_rows]",
+    draws="const int[n_trees, n_rows]",
+    is_full="int[]",
 )
+
+
+def survey_draws(
+    device: Device, draws: Array, row_bits: int = 0, vacancy_step: int = 0
+) -> tuple[Array, int]:
+    """Return each tree's number of entries on the host, and the most draws of one row.
+
+    With a `vacancy_step`, every so many columns of `draws` (n_trees, n_rows) bring a vacant entry
+    to each tree that draws them. With no `row_bits`, a row that is drawn has one entry.
+    """
+    n_entries = device.counters(len(draws), np.uint64)
+    most_draws = device.counters(len(draws), np.int32)
+    device.run(
+        SURVEY_DRAWS,
+        (*draws.shape, 1),
+        draws=draws,
+        row_bits=row_bits,
+        vacancy_step=vacancy_step,
+        n_entries=n_entries,
+        most_draws=most_draws,
+    )
+    n_entries, most_draws = device.fetch(n_entries, most_draws)
+    return n_entries.astype(np.int64), int(most_draws.max())
 
 
 def sort_by_leaf(
@@ -64,14 +167,27 @@ def sort_by_leaf(
     rows: Array,
     offsets: Array,
     entries: Entries,
+    vacancy_step: int,
 ) -> None:
     """Fill in some trees' entries, from their `offsets`, and their splits' left sizes.
 
-    `leaves` and `draws` are (n_trees, len(rows)), and `forest` has these trees alone.
+    `leaves` and `draws` are (n_trees, len(rows)), and `forest` has these trees alone. A leaf's
+    vacant entries, which `survey_draws` describes, follow its rows.
     """
-    cursors = device.xp.zeros(len(forest.nodes), np.int32)
-    args = trees.shift, trees.roots, leaves, draws, rows, offsets, *entries, cursors
-    device.run(SORT_BY_LEAF, (*draws.shape, 10), *forest, *args)
+    device.run(
+        SORT_BY_LEAF,
+        (*draws.shape, 10),
+        **forest._asdict(),
+        shift=trees.shift,
+        roots=trees.roots,
+        leaves=leaves,
+        draws=draws,
+        rows=rows,
+        offsets=offsets,
+        **entries._asdict(),
+        vacancy_step=vacancy_step,
+        cursors=device.xp.zeros(len(forest.nodes), np.int32),
+    )
 
 
 def read_ranges(
@@ -79,27 +195,42 @@ def read_ranges(
     entries: Entries,
     labels: Array,
     draw_weights: Array,
+    targets: Array | None,
     starts: Array,
     offsets: Array,
     n_entries: int,
-) -> tuple[Samples, Array, Array]:
-    """Take ranges of entries, from `starts`, and lay them end to end at `offsets`.
-
-    Returns the samples of the remaining rows, their entries, and all entries as they were. The rest
-    of a range is padded with row 0 and label -1.
-    """
+    keeps_old: bool,
+) -> Ranges:
+    """Take ranges of entries, from `starts`, and lay them end to end at `offsets`."""
     xp = device.xp
     samples = Samples(
-        xp.zeros(n_entries, np.int32),
-        xp.full(n_entries, -1, np.int32),
-        xp.empty(n_entries, np.float32),
-        offsets,
-        xp.zeros(len(starts), np.int32),
+        rows=xp.empty(n_entries, np.int32),
+        labels=xp.empty(n_entries, np.int32),
+        weights=xp.empty(n_entries, np.float32),
+        offsets=offsets,
+        sizes=device.counters(len(starts), np.int32),
     )
-    kept, old = (xp.empty(n_entries, np.uint32) for _ in range(2))
-    work = len(starts), 1, 4 * n_entries // len(starts)
-    device.run(READ_RANGES, work, *entries, labels, draw_weights, starts, *samples, kept, old)
-    return samples, kept, old
+    ranges = Ranges(
+        starts,
+        samples,
+        targets=xp.empty(0 if targets is None else n_entries),
+        kept=xp.empty(n_entries, np.uint32),
+        old=xp.empty(n_entries if keeps_old else 0, np.uint32),
+    )
+    device.run(
+        READ_RANGES,
+        (len(starts), 1, 4 * n_entries // len(starts)),
+        **entries._asdict(),
+        labels=labels,
+        draw_weights=draw_weights,
+        targets=xp.empty(0) if targets is None else targets,
+        starts=starts,
+        samples=samples,
+        sample_targets=ranges.targets,
+        kept_entries=ranges.kept,
+        old_entries=ranges.old,
+    )
+    return ranges
 
 
 def write_ranges(
@@ -109,10 +240,22 @@ def write_ranges(
     offsets: Array,
     sizes: Array,
     new_entries: Array,
+    order: Array | None = None,
 ) -> None:
-    """Spread the first `sizes` of each range's `new_entries` evenly over it, among vacant ones."""
-    work = len(starts), 1, 2 * len(new_entries) // len(starts)
-    device.run(WRITE_RANGES, work, entries, starts, offsets, sizes, new_entries)
+    """Spread the first `sizes` of each range's `new_entries` evenly over it, among vacant ones.
+
+    They are taken in `order`, if one is given.
+    """
+    device.run(
+        WRITE_RANGES,
+        (len(starts), 1, 2 * len(new_entries) // len(starts)),
+        entries=entries,
+        starts=starts,
+        offsets=offsets,
+        sizes=sizes,
+        new_entries=new_entries,
+        order=device.xp.empty(0, np.int32) if order is None else order,
+    )
 
 
 def insert_entries(
@@ -129,7 +272,19 @@ def insert_entries(
 
     `draws` is (n_trees, n_rows). Returns whether every tree had room.
     """
-    is_full = device.xp.zeros(1, np.int32)
-    args = trees.shift, trees.roots, offsets, *entries, X_encoded, numbers, draws, is_full
-    device.run(INSERT_ENTRIES, (*draws.shape, 1000), forest.nodes, forest.counts, *args)
+    is_full = device.counters(1, np.int32)
+    device.run(
+        INSERT_ENTRIES,
+        (*draws.shape, 1000),
+        nodes=forest.nodes,
+        counts=forest.counts,
+        shift=trees.shift,
+        roots=trees.roots,
+        offsets=offsets,
+        **entries._asdict(),
+        X_encoded=X_encoded,
+        numbers=numbers,
+        draws=draws,
+        is_full=is_full,
+    )
     return not is_full[0]

@@ -8,20 +8,72 @@ from mumi_gpu.kernels.cpu import leaves as cpu
 from mumi_gpu.kernels.cpu.common import Array
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel
+from mumi_gpu.kernels.devices.launching import GpuCall
+
+
+def _launch_copy(call: GpuCall) -> None:
+    call.set(size=len(call.args.places) // len(call.args.leaves))
+    call.launch()
+
+
+def _launch_proposals(call: GpuCall) -> None:
+    call.set(order=call.gpu.xp.empty(call.args.slots.shape, np.int64))
+    call.launch()
+
 
 COPY_LEAVES = Kernel(
     cpu.copy_leaves,
-    lambda args: (len(args.labels), args.counts.shape[1], len(args.places) // len(args.leaves)),
+    launch=_launch_copy,
+    counts="const float[_, n_classes]",
+    leaves="const int[n_trees, n_rows]",
+    labels="const int[n_rows]",
+    amounts="const double[n_rows]",
+    slots="int[n_trees, n_rows]",
+    places="int[n_slots]",
+    copies="float[n_slots, n_classes]",
+    requested="i64[n_slots, n_classes]",
+    beside="int[n_slots]",
+    size="i64",
 )
 DECREMENT_COUNTS = Kernel(
-    cpu.decrement_counts, lambda args: (len(args.labels), len(args.draw_weights))
+    cpu.decrement_counts,
+    copies="const float[n_slots, n_classes]",
+    requested="const i64[n_slots, n_classes]",
+    slots="const int[_, n_rows]",
+    draw_weights="const double[n_classes]",
+    least_draws="i64",
+    seed="i64",
+    decremented="float[n_slots, n_classes]",
+    cleared="bool[n_slots]",
+    beside="const int[n_slots]",
+    labels="const int[n_rows]",
 )
 PROPOSE_RELABELS = Kernel(
     cpu.propose_relabels,
-    lambda args: (len(args.slots), len(args.reaches)),
-    launch=lambda call: call.launch(call.gpu.xp.empty(call.args.slots.shape, np.int64)),
+    launch=_launch_proposals,
+    decremented="const float[n_slots, n_classes]",
+    requested="const i64[n_slots, n_classes]",
+    beside="const int[n_slots]",
+    slots="const int[n_trees, n_rows]",
+    labels="const int[n_rows]",
+    targets="const double[n_rows]",
+    soft="bool",
+    margins="const double[n_rows]",
+    reaches="const double[n_classes]",
+    penalties="const double[n_classes]",
+    seed="i64",
+    proposals="int[n_slots]",
+    order="i64[]",
 )
-RELABEL_LEAVES = Kernel(cpu.relabel_leaves, lambda args: args.counts.shape[1:])
+RELABEL_LEAVES = Kernel(
+    cpu.relabel_leaves,
+    counts="float[n_slots, n_classes]",
+    proposals="const int[n_slots]",
+    draw_weights="const double[n_classes]",
+    reaches="const double[n_classes]",
+    soft="bool",
+    tallies="i64[]",
+)
 
 
 class LeafCopies(NamedTuple):
@@ -53,18 +105,19 @@ def copy_leaves(
         xp.empty_like(leaves),
         labels,
     )
-    args = (
-        counts,
-        leaves,
-        labels,
-        amounts,
-        copy.slots,
-        places,
-        copy.counts,
-        copy.requested,
-        copy.beside,
+    device.run(
+        COPY_LEAVES,
+        (n_trees, n_rows, 5 * n_classes),
+        counts=counts,
+        leaves=leaves,
+        labels=labels,
+        amounts=amounts,
+        slots=copy.slots,
+        places=places,
+        copies=copy.counts,
+        requested=copy.requested,
+        beside=copy.beside,
     )
-    device.run(COPY_LEAVES, (n_trees, n_rows, 5 * n_classes), *args)
     return copy, places
 
 
@@ -76,8 +129,20 @@ def decrement_counts(
     Returns the new counts, and for each slot whether a class has gone from it.
     """
     counts, cleared = device.xp.zeros_like(copy.counts), device.xp.zeros(len(copy.counts), bool)
-    args = draw_weights, least_draws, seed, counts, cleared
-    device.run(DECREMENT_COUNTS, (*copy.slots.shape, 4 * len(draw_weights)), *copy, *args)
+    device.run(
+        DECREMENT_COUNTS,
+        (*copy.slots.shape, 4 * len(draw_weights)),
+        copies=copy.counts,
+        requested=copy.requested,
+        beside=copy.beside,
+        slots=copy.slots,
+        labels=copy.labels,
+        draw_weights=draw_weights,
+        least_draws=least_draws,
+        seed=seed,
+        decremented=counts,
+        cleared=cleared,
+    )
     return counts, cleared
 
 
@@ -100,8 +165,22 @@ def propose_relabels(
     """
     n_trees, n_rows = copy.slots.shape
     proposals = device.xp.full(len(copy.counts), -1, np.int32)
-    args = targets, soft, margins, reaches, penalties, seed, proposals
-    device.run(PROPOSE_RELABELS, (n_rows, 1, 5 * n_trees * len(reaches)), *copy, *args)
+    device.run(
+        PROPOSE_RELABELS,
+        (n_rows, 1, 5 * n_trees * len(reaches)),
+        decremented=copy.counts,
+        requested=copy.requested,
+        beside=copy.beside,
+        slots=copy.slots,
+        labels=copy.labels,
+        targets=targets,
+        soft=soft,
+        margins=margins,
+        reaches=reaches,
+        penalties=penalties,
+        seed=seed,
+        proposals=proposals,
+    )
     return proposals
 
 
@@ -114,6 +193,14 @@ def relabel_leaves(
     gained, and both again times its draws in those leaves, less one for the row that asked.
     """
     tallies = device.xp.zeros(4 * len(reaches), np.int64)
-    args = counts, proposals, draw_weights, reaches, soft, tallies
-    device.run(RELABEL_LEAVES, (len(proposals), 1, 2), *args)
+    device.run(
+        RELABEL_LEAVES,
+        (len(proposals), 1, 2),
+        counts=counts,
+        proposals=proposals,
+        draw_weights=draw_weights,
+        reaches=reaches,
+        soft=soft,
+        tallies=tallies,
+    )
     return tallies.reshape(-1, 4)

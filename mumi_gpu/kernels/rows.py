@@ -1,19 +1,51 @@
-"""Encode, hash and resample rows."""
+"""Encode, hash, resample and wipe rows."""
+
+from collections.abc import Callable
 
 import numpy as np
 
 from mumi_gpu.kernels.cpu import rows as cpu
 from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels.cpu.rows import RowColumns
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel
+from mumi_gpu.kernels.devices.structs import Struct
+
+__all__ = ["RowColumns", "draw_rows", "encode_rows", "hash_rows", "take_out_rows"]
 
 ENCODE_ROWS = Kernel(
     cpu.encode_rows,
-    lambda args: args.X_encoded.shape,
-    {"KEY_BYTES": "X_encoded", "VALUE_BYTES": "values"},
+    values="const Value[]",
+    by_column="bool",
+    X_encoded="Key[n_rows, n_features]",
+    overflow="int[]",
 )
-HASH_ROWS = Kernel(cpu.hash_rows, lambda args: args.X_encoded.shape[1:])
-DRAW_ROWS = Kernel(cpu.draw_rows, lambda args: args.rates.shape)
+HASH_ROWS = Kernel(cpu.hash_rows, X_encoded="const u32[n_rows, n_features]", hashes="u64[n_rows]")
+DRAW_ROWS = Kernel(
+    cpu.draw_rows,
+    seeds="const u64[n_trees]",
+    row_keys="const u64[n_rows]",
+    rates="const double[n_rows]",
+    misses="const double[n_rows]",
+    draws="int[n_trees, n_rows]",
+)
+_ROW_COLUMNS = Struct(
+    "RowColumns",
+    labels="int[]",
+    values="u32[_, n_features]",
+    wide_values="u64[]",
+    targets="double[]",
+    draw_weights="float[]",
+    row_keys="u64[]",
+)
+TAKE_OUT_ROWS = Kernel(
+    cpu.take_out_rows,
+    rows="const int[]",
+    only_row="i64",
+    table=_ROW_COLUMNS,
+    saved=_ROW_COLUMNS,
+    is_done="int[]",
+)
 
 
 def encode_rows(device: Device, values: Array, double: bool, overflow: Array = None) -> Array:
@@ -27,14 +59,21 @@ def encode_rows(device: Device, values: Array, double: bool, overflow: Array = N
     values = values.T if by_column else values
     values = device.to_device(values if values.flags.c_contiguous else values.copy(order="C"))
     overflow = xp.empty(1, np.int32) if overflow is None else overflow
-    device.run(ENCODE_ROWS, (n_rows, n_features, 1), values, by_column, X_encoded, overflow)
+    device.run(
+        ENCODE_ROWS,
+        (n_rows, n_features, 1),
+        values=values,
+        by_column=by_column,
+        X_encoded=X_encoded,
+        overflow=overflow,
+    )
     return X_encoded
 
 
 def hash_rows(device: Device, X_encoded: Array) -> Array:
     """Return a 64-bit hash of each row of float32 keys."""
     hashes = device.xp.empty(len(X_encoded), np.uint64)
-    device.run(HASH_ROWS, (len(hashes), 1, X_encoded.shape[1]), X_encoded, hashes)
+    device.run(HASH_ROWS, (len(hashes), 1, X_encoded.shape[1]), X_encoded=X_encoded, hashes=hashes)
     return hashes
 
 
@@ -44,5 +83,58 @@ def draw_rows(device: Device, seeds: Array, row_keys: Array, rates: Array, misse
     `misses` is ``exp(-rates)``, from the host so that it is the same on both devices.
     """
     draws = device.xp.empty((len(seeds), len(rates)), np.int32)
-    device.run(DRAW_ROWS, (*draws.shape, 3), seeds, row_keys, rates, misses, draws)
+    device.run(
+        DRAW_ROWS,
+        (*draws.shape, 3),
+        seeds=seeds,
+        row_keys=row_keys,
+        rates=rates,
+        misses=misses,
+        draws=draws,
+    )
     return draws
+
+
+def take_out_rows(
+    device: Device,
+    rows: Array,
+    columns: dict[str, Array],
+    record_undo: Callable[[Callable[[], None]], None],
+) -> None:
+    """Give `rows`, which are on the host, the label -1 and zeros in the other `columns`.
+
+    Those are some of the fields of `RowColumns`. `record_undo` is first given a function that
+    undoes this, and does nothing if it never happened.
+    """
+    xp = device.xp
+    absent = RowColumns(
+        labels=None,
+        values=xp.empty((0, 0), np.uint32),
+        wide_values=xp.empty((0, 0), np.uint64),
+        targets=xp.empty(0),
+        draw_weights=xp.empty(0, np.float32),
+        row_keys=xp.empty(0, np.uint64),
+    )
+    saved = {
+        name: xp.empty((len(rows), *column.shape[1:]), column.dtype)
+        for name, column in columns.items()
+    }
+    is_done = device.counters(1, np.int32)
+
+    def undo() -> None:
+        if is_done[0]:
+            for name, column in columns.items():
+                column[device.to_device(rows)] = saved[name]
+
+    record_undo(undo)
+    table, is_alone = absent._replace(**columns), len(rows) == 1
+    device.run(
+        TAKE_OUT_ROWS,
+        (len(rows), max(table.values.shape[1], 1), 0),  # one thread, so that it is done whole
+        # One row's number goes with the launch, which saves an upload.
+        rows=xp.empty(0, np.int32) if is_alone else device.to_device(rows.astype(np.int32)),
+        only_row=int(rows[0]) if is_alone else -1,
+        table=table,
+        saved=absent._replace(**saved),
+        is_done=is_done,
+    )

@@ -8,12 +8,11 @@ from mumi_gpu.kernels.cpu import walk as cpu
 from mumi_gpu.kernels.cpu.common import Array
 from mumi_gpu.kernels.cpu.rows import encode_rows
 from mumi_gpu.kernels.devices.device import Device
-from mumi_gpu.kernels.devices.gpu import BLOCK, GpuCall
 from mumi_gpu.kernels.devices.kernel import Kernel
+from mumi_gpu.kernels.devices.launching import BLOCK, GpuCall
 
 _WALK_NANOSECONDS = 12
 _TILE_BYTES = 40 << 10
-_WIDTHS = {"WORD_BYTES": "nodes", "KEY_BYTES": "X_encoded"}
 
 
 class Walkable(NamedTuple):
@@ -29,41 +28,63 @@ def _launch_votes(call: GpuCall) -> None:
     (n_rows, n_features), n_trees = args.X_encoded.shape, len(args.roots)
     row_bytes = n_features * args.X_encoded.itemsize
     tile_rows = next((size for size in (BLOCK, 128, 64) if size * row_bytes <= _TILE_BYTES), 0)
-    shape: dict[str, Any] = {
-        "block": tile_rows or BLOCK,
-        "shared_bytes": tile_rows * row_bytes,
-        "TILED": int(tile_rows > 0),
-        "REGISTER_CLASSES": next((size for size in (2, 8) if args.shares.shape[1] <= size), 0),
-    }
+    call.choose(
+        TILED=int(tile_rows > 0),
+        REGISTER_CLASSES=next((size for size in (2, 8) if args.shares.shape[1] <= size), 0),
+    )
     # Half of L2 is left to the rows. A small batch touches too few nodes to gain from several
     # launches. Trees go in fours, as a thread walks them.
     fitting = n_trees * call.gpu.card.attributes["L2CacheSize"] // (2 * args.nodes.nbytes)
     per_launch = max(4, -(-(fitting if n_rows > BLOCK else n_trees) // 4) * 4)
     firsts = range(0, n_trees, per_launch)
-    if len(firsts) == 1 or not args.early_exit:
-        for first in firsts:
-            call.launch(first, min(first + per_launch, n_trees), None, None, None, **shape)
-        return
-    lists, n_open = xp.empty((2, n_rows), np.int32), xp.zeros(len(firsts) + 1, np.int32)
+    drops_rows = len(firsts) > 1 and args.early_exit
+    if drops_rows:
+        lists, n_open = xp.empty((2, n_rows), np.int32), xp.zeros(len(firsts) + 1, np.int32)
     for step, first in enumerate(firsts):
-        open_rows, last = lists[step % 2] if step else None, min(first + per_launch, n_trees)
-        call.launch(first, last, open_rows, lists[1 - step % 2], n_open[step:], **shape)
+        call.set(first_tree=first, last_tree=min(first + per_launch, n_trees))
+        if drops_rows:
+            open_rows = lists[step % 2] if step else None
+            call.set(open_rows=open_rows, next_rows=lists[1 - step % 2], n_open=n_open[step:])
+        call.launch(block=tile_rows or BLOCK, shared_bytes=tile_rows * row_bytes)
 
 
-FIND_LEAVES = Kernel(cpu.find_leaves, lambda args: args.X_encoded.shape, _WIDTHS)
+_WALK_FIELDS: dict[str, Any] = {
+    "nodes": "const Node[]",
+    "shift": "int",
+    "roots": "const int[n_trees]",
+    "X_encoded": "const Key[n_rows, n_features]",
+}
+FIND_LEAVES = Kernel(cpu.find_leaves, **_WALK_FIELDS, leaves="int[n_trees, n_rows]")
 TALLY_VOTES = Kernel(
     cpu.tally_votes,
-    lambda args: (len(args.roots), args.X_encoded.shape[1], args.shares.shape[1]),
-    _WIDTHS | {"COUNT_BYTES": "counts"},
-    {"TILED": (0, 1), "REGISTER_CLASSES": (0, 2, 8)},
-    _launch_votes,
+    launch=_launch_votes,
+    options={"TILED": (0, 1), "REGISTER_CLASSES": (0, 2, 8)},
+    **_WALK_FIELDS,
+    counts="const Count[]",
+    weights="const double[n_trees]",
+    cast_before="const double[]",
+    soft="bool",
+    early_exit="bool",
+    shares="double[n_rows, n_classes]",
+    winners="int[n_rows]",
+    first_tree="int",
+    last_tree="int",
+    open_rows="const int[]",
+    next_rows="int[]",
+    n_open="int[]",
 )
 
 
 def find_leaves(device: Device, trees: Walkable, X_encoded: Array) -> Array:
     """Return the leaf of each row in each tree, of shape (n_trees, n_rows)."""
     leaves = device.xp.empty((len(trees.roots), len(X_encoded)), np.int32)
-    device.run(FIND_LEAVES, (*leaves.shape, 2 * _WALK_NANOSECONDS), *trees, X_encoded, leaves)
+    device.run(
+        FIND_LEAVES,
+        (*leaves.shape, 2 * _WALK_NANOSECONDS),
+        **trees._asdict(),
+        X_encoded=X_encoded,
+        leaves=leaves,
+    )
     return leaves
 
 
@@ -84,8 +105,19 @@ def tally_votes(
     mean of the leaves.
     """
     shares, winners = _blank_votes(device.xp, len(X_encoded), counts)
-    args = X_encoded, counts, weights, cast_before, soft, early_exit, shares, winners
-    device.run(TALLY_VOTES, (len(winners), 1, _WALK_NANOSECONDS * len(weights)), *trees, *args)
+    device.run(
+        TALLY_VOTES,
+        (len(winners), 1, _WALK_NANOSECONDS * len(weights)),
+        **trees._asdict(),
+        X_encoded=X_encoded,
+        counts=counts,
+        weights=weights,
+        cast_before=cast_before,
+        soft=soft,
+        early_exit=early_exit,
+        shares=shares,
+        winners=winners,
+    )
     return shares, winners
 
 

@@ -160,7 +160,7 @@ def test_bad_input_or_a_failure_changes_nothing(monkeypatch, small, method):
         with pytest.raises(ValueError, match=message):
             model.learn(**good | change)
         assert_same_state(snapshot(model), before)
-    monkeypatch.setattr(editing, "replace_subtrees", lambda *_: 1 / 0)
+    monkeypatch.setattr(editing, "replace_subtrees", lambda *_, **__: 1 / 0)
     for change in ({}, {"y": [0, 5]}, {"sample_weight": [2, 3]}):
         with pytest.raises(ZeroDivisionError):
             model.learn(**good | change)
@@ -189,7 +189,7 @@ def test_a_failed_first_learn_leaves_an_index_that_still_works(monkeypatch, smal
     model = fit(X[1:], y[1:], cell_size=8)
     model.unlearn(X[1], y[1])
     with monkeypatch.context() as patch:
-        patch.setattr(editing, "replace_subtrees", lambda *_: 1 / 0)
+        patch.setattr(editing, "replace_subtrees", lambda *_, **__: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             model.learn(X[0], y[0])
     model.unlearn(X[2], y[2])

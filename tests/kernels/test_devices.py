@@ -5,7 +5,7 @@ import pytest
 from sklearn.ensemble import RandomForestClassifier
 
 from mumi_gpu import MUMIForestClassifier, kernels
-from mumi_gpu.kernels import Cpu, Gpu, grow
+from mumi_gpu.kernels import Cpu, Gpu, grow_launches
 from tests.conftest import HAS_GPU
 from tests.helpers import adopt, assert_same_state, assert_tidy, blobs, fit, snapshot, without_rows
 
@@ -51,7 +51,7 @@ def test_both_devices_reach_the_same_model(cupy, case):
 def test_large_nodes_with_constant_features_and_few_columns_at_a_time(cupy, monkeypatch):
     X, y = blobs(3500, 2, 2, missing=0.1)
     X = np.c_[np.ones((3500, 5)), X, np.full(3500, np.nan)]
-    monkeypatch.setattr(grow, "_COLUMN_BYTES", 400_000)
+    monkeypatch.setattr(grow_launches, "_COLUMN_BYTES", 400_000)
     models = [fit(X, y, name, **WHOLE_TREES, max_features=2) for name in ("cpu", "gpu")]
     for model in models:
         assert model.unlearn(X[:9], y[:9]).subtrees_regrown == 3

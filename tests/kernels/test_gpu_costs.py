@@ -1,12 +1,19 @@
-"""What calls would cost on a card, as the harness counts it: waits, launches and allocations."""
+"""What calls would cost on a card, as the harness counts it: waits, launches and memory."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 
-from mumi_gpu.kernels import Gpu
-from tests.helpers import blobs, fit
+from mumi_gpu._sample_data import make_collisions
+from mumi_gpu._training import record_pool, regrowth
+from mumi_gpu.kernels import Cpu, Gpu
+from mumi_gpu.kernels.devices import transfers
+from mumi_gpu.kernels.records import record_bytes
+from tests.harness import cuml
+from tests.helpers import adopt, blobs, fit, fit_regressor
 
 
 def _costs(cupy, call):
@@ -58,33 +65,105 @@ def test_rows_stay_on_the_device(emulated, small):
     assert max(emulated.downloads) < 5 * X.shape[1] * X.itemsize
 
 
-def test_growth_does_not_wait_for_each_level(emulated):
+def _request(model, cupy, X, y, row, form):
+    if form == "id":
+        return partial(model.unlearn, ids=[row])
+    xp = cupy if form == "row on the card" else np
+    return partial(model.unlearn, xp.asarray(X[row]), xp.asarray(y[row : row + 1]))
+
+
+def _one_row_models(X, y):
+    common = {"ids": range(len(y)), "n_estimators": 4, "max_depth": 9}
+    like_cumls = cuml.RandomForestClassifier(n_estimators=4, max_depth=9, random_state=0)
+    return {
+        "default": lambda: fit(X, y, "gpu", **common),
+        "cuML's": lambda: adopt(like_cumls.fit(X, y), X, y, device="gpu", ids=range(len(y))),
+        "exact": lambda: fit(X, y, "gpu", method="exact", **common),
+        "regressor": lambda: fit_regressor(X, y, "gpu", max_features=3, **common),
+        "exact regressor": lambda: fit_regressor(
+            X, y, "gpu", method="exact", max_features=3, **common
+        ),
+    }
+
+
+@pytest.mark.parametrize("kind", _one_row_models([], []))
+def test_one_row_takes_15_launches_3_waits_and_2_uploads(full_size, kind):
+    """Only a request that must move a tree or a threshold, or enlarge a pool, may take more."""
+    X, y = make_collisions(2500, 0)
+    model = _one_row_models(X, y)[kind]()
+    model.unlearn(ids=[0])
+    for first, form in ((1, "id"), (11, "row on the host"), (21, "row on the card")):
+        costs = [
+            _costs(full_size, _request(model, full_size, X, y, row, form))
+            for row in range(first, first + 10)
+        ]
+        within = [c["launches"] <= 15 and c["waits"] <= 3 and c["uploads"] <= 2 for c in costs]
+        assert sum(within) >= 8, (form, costs)
+
+
+def test_the_cost_of_growth_does_not_depend_on_depth(emulated):
     X, y = np.arange(200.0)[:, None], np.arange(200) % 2
-    waits = {}
-    for depth in (2, 20, 150):
+    costs = {}
+    for depth in (2, 150):
         model = fit(X, y, "gpu", n_estimators=2, bootstrap=False, max_depth=depth, cell_size=999)
         model.unlearn(X[0], y[0])
-        waits[depth] = _costs(emulated, lambda model=model: model.unlearn(X[1], y[1]))["waits"]
+        costs[depth] = _costs(emulated, partial(model.unlearn, X[1], y[1]))
         assert model.to_sklearn().estimators_[0].get_depth() == depth
-    assert waits[2] == waits[20] <= 12
-    assert waits[150] <= waits[20] + 3
+    assert costs[2] == costs[150]
 
 
-def test_a_large_node_is_shared_among_blocks(emulated, monkeypatch):
-    X, y = blobs(3000, 4, 2)
-    model = fit(X, y, "gpu", n_estimators=1, bootstrap=False, max_depth=1, cell_size=3000)
-    grids, launch = {}, emulated.emulator.launch
+def _device_bytes(cupy, call):
+    """Return what `call` returns, and the bytes that it leaves on the card and has at its peak."""
+    gc.collect()
+    before = cupy.memory.peak = cupy.memory.used
+    result = call()
+    gc.collect()
+    return result, cupy.memory.used - before, cupy.memory.peak - before
 
-    def record(source, name, n_blocks, *args):
-        grids[name] = n_blocks
-        launch(source, name, n_blocks, *args)
 
-    monkeypatch.setattr(emulated.emulator, "launch", record)
-    model.unlearn(X[0], y[0])
-    assert (
-        min(grids[name] for name in ("sort_tiles", "merge_runs", "score_tiles", "partition_tiles"))
-        >= 12
+def test_an_exact_model_holds_few_more_records_than_it_uses(full_size):
+    X, y = make_collisions(3000, 0)
+    fit(X[:200], y[:200], "gpu", method="exact", n_estimators=1)  # for what all models share
+    model, resting, peak = _device_bytes(
+        full_size, lambda: fit(X, y, "gpu", method="exact", n_estimators=12, max_depth=6)
     )
+    n_large = sum(
+        np.count_nonzero(tree.tree_.weighted_n_node_samples > 128 / 0.632)
+        for tree in model.to_sklearn().estimators_
+    )
+    records = n_large * record_bytes(n_columns=5, n_classes=2)
+    n_entries = 12 * len(y) * 0.632 * 9 / 8
+    needed = X.nbytes + 4 * n_entries + records
+    assert needed < resting < 1.75 * needed
+    # The whole of this small fit is one batch, which has up to 144 bytes for each entry.
+    assert peak < 1.5 * resting + 144 * n_entries
+
+
+def test_an_exact_fit_holds_its_leaf_index_once(emulated, monkeypatch):
+    X, y = blobs(1500, 1, 2)
+    for device in (Cpu, Gpu):  # two trees at a time, as at scale
+        monkeypatch.setattr(device, "working_bytes", lambda _: 1000)
+    monkeypatch.setattr(regrowth, "_LEAST_PER_BATCH", 1)
+    monkeypatch.setattr(record_pool, "_ANY_FOREST_BYTES", 0)
+    monkeypatch.setattr(record_pool, "_BYTES_PER_ENTRY", 1)
+    monkeypatch.setattr(transfers, "_BOARD_BYTES", 1 << 14)
+    model, resting, peak = _device_bytes(
+        emulated, lambda: fit(X, y, "gpu", method="exact", n_estimators=200, max_depth=1)
+    )
+    index_bytes = model._model.store.derived["exact"].index.nbytes
+    assert index_bytes > resting / 2
+    assert peak < resting + index_bytes / 2
+
+
+@pytest.mark.parametrize("method", ["auto", "exact"])
+def test_requests_leave_nothing_on_the_card(emulated, method):
+    X, y = blobs(600, 4, 2)
+    model = fit(X, y, "gpu", method=method, n_estimators=3, max_depth=4)
+    model.unlearn(X[0], y[0])
+    _, resting, _ = _device_bytes(
+        emulated, lambda: [model.unlearn(X[row], y[row]) for row in range(1, 30)]
+    )
+    assert resting <= 0
 
 
 def test_our_pool_serves_when_cuml_has_taken_cupys(emulated, monkeypatch, small):

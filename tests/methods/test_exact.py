@@ -160,7 +160,9 @@ def test_rows_one_by_one_at_full_size(params):
 def test_a_request_regrows_little(monkeypatch):
     X, y = make_collisions(20_000, 0)
     model, sizes, replace = fit_exact(X, y, n_estimators=8), [], editing.replace_subtrees
-    monkeypatch.setattr(editing, "replace_subtrees", lambda *a: sizes.extend(a[3]) or replace(*a))
+    monkeypatch.setattr(
+        editing, "replace_subtrees", lambda *a: sizes.extend(a[1].places.sizes) or replace(*a)
+    )
     for row in range(100):
         model.unlearn(X[row], y[row])
     n_nodes = np.mean([len(tree.left) for tree in model._model.forest.read_all()])

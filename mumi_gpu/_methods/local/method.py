@@ -53,11 +53,11 @@ class Local(Method):
         return self.primed(model, chosen=True)
 
     def estimate(
-        self, model: Model, request: Request, found: Array, draws: Draws, soft: bool
+        self, model: Model, labels: Array, found: Array, draws: Draws, soft: bool
     ) -> tuple[Array, Array]:
         """Return the rows' votes now and out-of-bag. `found` are their leaves."""
         state = model.states[self.name]
-        targets, pooled = out_of_bag.estimate(model, state, found, request.labels, draws, soft)
+        targets, pooled = out_of_bag.estimate(model, state, found, labels, draws, soft)
         return pooled[:, int(soft)], targets
 
     def draws(self, model: Model, request: Request) -> Draws:
@@ -69,11 +69,12 @@ class Local(Method):
         """Lower each row's vote to its out-of-bag estimate."""
         forest, params, soft = model.forest, model.tree_params, settings.voting == "soft"
         device, xp, seed = forest.device, forest.device.xp, model.next_seed
-        found, draws = forest.find_leaves(request.rows.compared), self.draws(model, request)
+        rows, labels = request.on_device(device)
+        found, draws = forest.find_leaves(rows.compared), self.draws(model, request)
         copy, places = leaves.copy_leaves(
-            device, forest.counts, found, request.labels, draws.amounts, forest.most_leaves
+            device, forest.counts, found, labels, draws.amounts, forest.most_leaves
         )
-        votes, targets = self.estimate(model, request, found, draws, soft)
+        votes, targets = self.estimate(model, labels, found, draws, soft)
         usual = out_of_bag.draws_of(params.sampling, np.arange(forest.n_classes), None)
         drawn = usual.amounts > 0
         by_class = (

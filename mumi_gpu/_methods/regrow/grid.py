@@ -31,13 +31,14 @@ class Grid:
             Cpu(1), np.array([[-largest, largest]]), keys.itemsize == 8
         )[0]
         self.edges = self._lay_out(features, keys, store.source.shape[1])
+        self.device_edges = store.device.to_device(self.edges)
         self.witnesses = _survey(self.edges, store)[1]  # a row with each edge's value, or -1
         self.n_seen = store.n_first
 
     @classmethod
     def of_forest(cls, forest: Forest, store: RowStore, requested: Encoded) -> Self | None:
         """Return the thresholds in use, unless the rows show that they are not training values."""
-        grid, device = cls(*editing.list_thresholds(forest)[1:], store), forest.device
+        grid, device = cls(*editing.distinct_thresholds(forest), store), forest.device
         labels = np.zeros(len(requested.compared), np.int32)
         on_edge = (grid.witnesses >= 0) | (
             _survey_block(grid.edges, device, requested, labels)[1] >= 0
@@ -57,6 +58,7 @@ class Grid:
     def _set_edges(self, keys: Array, store: RowStore, journal: Journal) -> None:
         features = np.arange(len(keys)).repeat(keys.shape[1])
         journal.assign(self, "edges", self._lay_out(features, keys.ravel(), len(keys)))
+        journal.assign(self, "device_edges", store.device.to_device(self.edges))
         journal.assign(self, "witnesses", _survey(self.edges, store)[1])
 
     def drop_forgotten_values(
@@ -66,8 +68,8 @@ class Grid:
 
         No remaining row changes sides. Returns the edit of the forest's thresholds, if any move.
         """
-        device, old = store.device, self.edges
-        labels = device.to_host(store.labels[device.to_device(np.maximum(self.witnesses, 0))])
+        old = self.edges
+        labels = store.host_labels()[np.maximum(self.witnesses, 0)]
         if (((self.witnesses >= 0) & (labels >= 0)) | (old == self.highest)).all():
             return None
         below = np.maximum(np.maximum.accumulate(_survey(old, store)[0], axis=1), self.lowest)
@@ -75,8 +77,9 @@ class Grid:
         self._set_edges(moved, store, journal)
         return None if (moved == old).all() else partial(_move_thresholds, old, moved)
 
-    def wipe(self, rows: Array, journal: Journal) -> None:
-        """The edges are in the trees anyway, until the next removal."""
+    def row_columns(self) -> dict[str, Array]:
+        """Return none: the edges are in the trees anyway, until the next removal."""
+        return {}
 
     def _lay_out(self, features: Array, keys: Array, n_features: int) -> Array:
         real = (self.lowest < keys) & (keys < self.highest)
@@ -105,7 +108,7 @@ def _survey(edges: Array, store: RowStore) -> tuple[Array, Array]:
 
 
 def _survey_block(edges: Array, device: Device, rows: Encoded, labels: Array) -> tuple[Array, ...]:
-    found = survey_bins(device, device.to_device(edges), rows.compared, device.to_device(labels))
+    found = survey_bins(device, *device.upload(edges, rows.compared, labels))
     return *device.fetch(*found), len(labels)
 
 

@@ -8,12 +8,13 @@ import numpy as np
 from mumi_gpu._data.leaf_index import ENTRIES_PER_VACANCY, LeafIndex, Subtrees, outermost_places
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.tables import Encoded
+from mumi_gpu._forest import editing
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._methods.base import Changes, Edit, RemovingMethod, Request
 from mumi_gpu._methods.regrow.grid import Grid
 from mumi_gpu._model import Model
 from mumi_gpu._training import bags, growth
-from mumi_gpu._training.regrowth import regrow
+from mumi_gpu._training.regrowth import Regrowth
 from mumi_gpu.kernels import Array
 from mumi_gpu.kernels.cpu.common import scramble
 from mumi_gpu.kernels.subtrees import Leaving, Reach
@@ -91,33 +92,36 @@ def _plan_subtrees(
     if grid is not None:
         grid.take_new_values(store, journal)
     move_thresholds = None if grid is None else grid.drop_forgotten_values(store, journal)
-    edges, seeds = (
-        None if grid is None else grid.edges,
-        growth.tree_seeds(seed, 0, len(subtrees.slots)),
-    )
-    replace = regrow(
-        forest, store, index, model.tree_params, subtrees, seeds, edges, bool(settings.verbose)
-    )
+    n_subtrees, new = len(subtrees.slots), None
+    if n_subtrees:
+        seeds = growth.tree_seeds(seed, 0, n_subtrees)
+        job = Regrowth(forest, store, index, model.tree_params, subtrees, seeds)
+        new = job.grow(journal, None if grid is None else grid.device_edges, bool(settings.verbose))
 
     def apply(journal: Journal) -> tuple[Model, Changes]:
+        edited = forest
         if move_thresholds is not None:
             move_thresholds(forest, journal)
-        return model._replace(forest=replace(journal)), {"subtrees_regrown": len(subtrees.slots)}
+        if new is not None:
+            edited, _ = editing.replace_subtrees(
+                forest, new, journal, merging=not forest.regression
+            )
+        return model._replace(forest=edited), {"subtrees_regrown": n_subtrees}
 
     return apply
 
 
 def _leaving(model: Model, request: Request, weights: Array) -> Leaving:
-    to_device = model.forest.device.to_device
-    numbers = to_device(request.numbers.astype(np.int32))
-    targets = (
-        model.forest.device.xp.empty(0) if request.targets is None else to_device(request.targets)
+    device = model.forest.device
+    targets = np.empty(0) if request.targets is None else request.targets
+    numbers = request.numbers.astype(np.int32)
+    rows = Leaving(
+        *device.upload(request.rows.compared, request.host_labels, numbers, weights, targets)
     )
-    rows = Leaving(request.rows.compared, request.labels, numbers, to_device(weights), targets)
     if len(weights) == 1:
         return rows
     # The order of a request must not change its result.
-    order = to_device(request.digests.argsort(kind="stable"))
+    order = device.to_device(request.digests.argsort(kind="stable"))
     return Leaving(*(part.take(order, axis=0) if len(part) else part for part in rows))
 
 
@@ -128,9 +132,9 @@ def _choose(model: Model, rows: Leaving, n_drawn: float, cell_size: int, seed: i
     if n_drawn * size > 2 * index.offsets[-1] / forest.n_original:  # they would cover the trees
         return index.roots(forest)
     rule = Reach(size, _CHANCE_PER_GAIN, _MOST_LEAVES, model.tree_params.rule.min_leaf)
-    step = max(
-        1, forest.device.working_bytes() // (forest.n_original * (64 + 16 * forest.n_classes))
-    )
+    # Each step has its own seed, so both devices must take the same steps.
+    working_bytes = forest.device.host.working_bytes()
+    step = max(1, working_bytes // (forest.n_original * (64 + 16 * forest.n_classes)))
     found = [
         index.subtrees_around(
             forest,
@@ -151,7 +155,7 @@ def _has_an_empty_tree(store: RowStore, index: LeafIndex, subtrees: Subtrees) ->
     """Only a tree with no more entries than rows have gone can have lost them all."""
     most = index.most_entries(len(store.labels) - int(store.class_rows.sum()))
     roots = subtrees.some((subtrees.depths == 0) & (subtrees.stops - subtrees.starts <= most))
-    return len(roots.slots) > 0 and not index.read(store, roots).samples.sizes.all()
+    return len(roots.slots) > 0 and not index.count_remaining(store, roots).all()
 
 
 def _draw_again(model: Model, journal: Journal) -> LeafIndex:

@@ -63,7 +63,8 @@ class Pool(NamedTuple):
     links: Array  # the trees' roots, and then two for each record
     n_trees: int
     free: Array  # a stack of unused records
-    n_free: Array
+    n_free: int  # on that stack, when the host last looked
+    balance: Array  # (1,) those released since, less those asked for, even if none was left
     least_rows: int  # a smaller node gets no record
 
 

@@ -26,9 +26,10 @@ def _bin_of(edges: Array, key: Any) -> int:
 
 @compiled
 def bin_rows(
-    start: int, stop: int, grid: Array, X_encoded: Array, rows: Array, binned: Array
+    start: int, stop: int, grid: Array, X_encoded: Array, rows: Array, binned: Array, numbers: Array
 ) -> None:
     for place in range(start, stop):
+        numbers[place] = place
         for feature in range(len(grid)):
             key = X_encoded[at(rows[place]), feature]
             binned[place, feature] = single_key(_bin_of(grid[feature], key)) * (key != MISSING)

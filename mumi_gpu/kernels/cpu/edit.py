@@ -1,8 +1,21 @@
-"""Write, list, blank and merge the nodes of a forest."""
+"""Write, replace and merge the nodes of a forest."""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.cpu.common import Array, at, atomic_add, compiled, inlined, integer, prefetch
+from mumi_gpu.kernels.cpu.common import (
+    Array,
+    at,
+    atomic_add,
+    compiled,
+    double_key,
+    helper,
+    inlined,
+    integer,
+    prefetch,
+    single_key,
+)
 from mumi_gpu.kernels.cpu.nodes import (
     FREE,
     ROOT,
@@ -16,6 +29,50 @@ from mumi_gpu.kernels.cpu.nodes import (
 )
 
 
+class Slots(NamedTuple):
+    """The arrays of a forest."""
+
+    nodes: Array  # (n_slots, 2)
+    counts: Array  # (n_slots, n_classes) float32, or for regression (n_slots, 2) float64
+    parents: Array  # (n_slots / 2,)
+
+
+class NewTrees(NamedTuple):
+    """The fields of `Trees` other than the thresholds."""
+
+    offsets: Array
+    left: Array
+    feature: Array
+    missing_right: Array
+    counts: Array
+
+
+class Places(NamedTuple):
+    """Where new subtrees go, in the order of their trees."""
+
+    tops: Array  # the slot of each one's root
+    sizes: Array  # its number of nodes
+    firsts: Array  # (n_trees + 1,) each tree's first subtree
+
+
+class SlotLog(NamedTuple):
+    """Slots that were taken out, as they were. A slot of -1 is none."""
+
+    slots: Array
+    nodes: Array
+    counts: Array
+    parents: Array  # the pair's, beside the first slot of a pair that was freed; otherwise `FREE`
+    n_slots: Array  # more than there is room for means that some were left in the forest
+
+
+class Claims(NamedTuple):
+    """The free pairs that each tree takes, from half the offset of its first new subtree."""
+
+    pairs: Array
+    n_wanted: Array
+    n_found: Array
+
+
 @compiled
 def store_leaves(
     start: int, stop: int, nodes: Array, counts: Array, slots: Array, new_counts: Array
@@ -26,108 +83,172 @@ def store_leaves(
             write_leaf(words, counts, integer(slots[item]), new_counts, item)
 
 
+@inlined
+def _write_node(
+    words: Array,
+    forest: Slots,
+    shift: int,
+    trees: NewTrees,
+    node: int,
+    within: int,
+    top: int,
+    pairs: Array,
+    key: Any,
+) -> int:
+    """Write the node that is `within` a tree, whose root goes to `top` and the rest to `pairs`."""
+    slot = 2 * pairs[at((within - 1) >> 1)] + ((within - 1) & 1) if within else top
+    if not trees.left[node]:
+        write_leaf(words, forest.counts, slot, trees.counts, node)
+        return slot
+    child = 2 * integer(pairs[at(trees.left[node] >> 1)])
+    write_split(words, shift, slot, child, trees.feature[node], trees.missing_right[node], key)
+    forest.parents[at(child >> 1)] = slot - child
+    for label in range(forest.counts.shape[1]):
+        forest.counts[at(slot), at(label)] = 0
+    return slot
+
+
 @compiled
 def write_trees(
     start: int,
     stop: int,
-    nodes: Array,
-    counts: Array,
-    parents: Array,
+    forest: Slots,
     shift: int,
     tops: Array,
     pairs: Array,
-    offsets: Array,
-    left: Array,
-    feature: Array,
-    missing_right: Array,
-    thresholds: Array,
-    new_counts: Array,
-    left_sizes: Array,
+    trees: NewTrees,
+    keys: Array,
 ) -> None:
-    words = nodes.reshape(-1)
+    words = forest.nodes.reshape(-1)
     for tree in range(start, stop):
-        first = offsets[tree]
+        first, top = trees.offsets[tree], integer(tops[tree])
         own_pairs = pairs[(first - tree) // 2 :]
-        for node in range(first, offsets[tree + 1]):
-            within = node - first - 1
-            slot = integer(tops[tree]) if within < 0 else 2 * own_pairs[within >> 1] + (within & 1)
-            if not left[node]:
-                write_leaf(words, counts, slot, new_counts, node)
-                continue
-            child = 2 * integer(own_pairs[left[node] >> 1])
-            key = thresholds[node]
-            write_split(words, shift, slot, child, feature[node], missing_right[node], key)
-            parents[at(child >> 1)] = slot - child
-            for label in range(counts.shape[1]):
-                counts[at(slot), at(label)] = 0
-            if len(left_sizes):
-                set_left_size(counts, slot, left_sizes[node])
-
-
-@compiled
-def list_pairs(
-    start: int, stop: int, nodes: Array, shift: int, tops: Array, pairs: Array, n_listed: Array
-) -> None:
-    words = nodes.reshape(-1)
-    for top in tops[start:stop]:
-        if not is_split(words, integer(top)):
-            continue
-        first = atomic_add(n_listed, 0, 1)
-        last = first + 1
-        if last <= len(pairs):
-            pairs[first] = left_child(words, shift, integer(top)) >> 1
-        while first < last <= len(pairs):
-            level, n_splits = pairs[first:last], 0
-            for pair in level:
-                n_splits += is_split(words, 2 * pair) + integer(is_split(words, 2 * pair + 1))
-            first = place = atomic_add(n_listed, 0, n_splits)
-            last = first + n_splits
-            for pair in level[: len(level) * (last <= len(pairs))]:
-                for slot in range(2 * pair, 2 * pair + 2):
-                    if is_split(words, slot):
-                        pairs[place] = left_child(words, shift, slot) >> 1
-                        place += 1
+        for node in range(first, trees.offsets[tree + 1]):
+            _write_node(words, forest, shift, trees, node, node - first, top, own_pairs, keys[node])
 
 
 @inlined
-def _blank(words: Array, counts: Array, parents: Array, pair: int) -> None:
-    parents[at(pair)] = FREE
-    for slot in range(2 * pair, 2 * pair + 2):
-        words[at(2 * slot)] = words[at(2 * slot + 1)] = 0
-        for label in range(counts.shape[1]):
-            counts[at(slot), at(label)] = 0
+def _blank(words: Array, counts: Array, slot: int) -> None:
+    words[at(2 * slot)] = words[at(2 * slot + 1)] = 0
+    for label in range(counts.shape[1]):
+        counts[at(slot), at(label)] = 0
+
+
+@inlined
+def _reserve(log: SlotLog, n_slots: int) -> int:
+    return integer(atomic_add(log.n_slots, 0, at(n_slots)))
+
+
+@inlined
+def _move_to_log(words: Array, forest: Slots, log: SlotLog, place: int, is_top: bool) -> None:
+    slot = integer(log.slots[place])
+    for word in range(2):
+        log.nodes[place, word] = words[at(2 * slot + word)]
+    for label in range(forest.counts.shape[1]):
+        log.counts[place, label] = forest.counts[at(slot), label]
+    _blank(words, forest.counts, slot)
+    log.parents[place] = FREE
+    if not is_top and not slot & 1:  # a top shares its pair with a node that stays
+        log.parents[place] = forest.parents[at(slot >> 1)]
+        forest.parents[at(slot >> 1)] = FREE
+
+
+@helper
+def _take_out(words: Array, forest: Slots, shift: int, top: int, log: SlotLog) -> bool:
+    """Move a subtree into the log, level by level, and say whether there was room for it all."""
+    first, n_slots, capacity = _reserve(log, 1), 1, len(log.slots)
+    if first >= capacity:
+        return False
+    log.slots[first] = top
+    while n_slots:
+        n_children = 0
+        for place in range(first, first + n_slots):
+            n_children += 2 * is_split(words, integer(log.slots[place]))
+        following = end = _reserve(log, n_children)
+        fits = following + n_children <= capacity
+        for place in range(first, first + n_slots):
+            slot = integer(log.slots[place])
+            if fits and is_split(words, slot):
+                log.slots[end] = left_child(words, shift, slot)
+                log.slots[end + 1] = log.slots[end] + 1
+                end += 2
+            _move_to_log(words, forest, log, place, slot == top)
+        if not fits:
+            for place in range(following, capacity):
+                log.slots[place] = -1
+            return False
+        first, n_slots = following, n_children
+    return True
+
+
+@inlined
+def _claim_pairs(
+    parents: Array, tree_offsets: Array, cursors: Array, tree: int, pairs: Array, n_wanted: int
+) -> int:
+    """List free pairs of a tree, from its end backwards, and return how many were found."""
+    end, n_found = tree_offsets[tree + 1] // 2, 0
+    size, cursor = end - tree_offsets[tree] // 2, cursors[tree]
+    for _ in range(size):
+        if n_found == n_wanted:
+            break
+        cursor = cursor + 1 if cursor < size else 1
+        pairs[at(n_found)] = end - cursor
+        n_found += parents[at(end - cursor)] == FREE
+    cursors[tree] = cursor
+    return n_found
+
+
+@inlined
+def _key_of(threshold: float, feature: int, grid: Array, is_double: bool) -> Any:
+    if len(grid):
+        # Halfway between two bins is the middle one of the edges that part them, which cuML takes.
+        return at(grid[feature, integer(min(threshold, grid.shape[1] - 1))])
+    return double_key(threshold) if is_double else at(single_key(threshold))
 
 
 @compiled
-def blank_pairs(
-    start: int, stop: int, nodes: Array, counts: Array, parents: Array, pairs: Array
-) -> None:
-    words = nodes.reshape(-1)
-    for pair in pairs[start:stop]:
-        _blank(words, counts, parents, integer(pair))
-
-
-@compiled
-def find_free_pairs(
+def replace_subtrees(
     start: int,
     stop: int,
-    parents: Array,
+    forest: Slots,
+    shift: int,
+    is_double: bool,
     tree_offsets: Array,
+    most_pairs: int,
     cursors: Array,
-    offsets: Array,
-    pairs: Array,
-    n_lacking: Array,
+    subtrees: Places,
+    largest: int,
+    trees: NewTrees,
+    thresholds: Array,
+    left_sizes: Array,
+    grid: Array,
+    log: SlotLog,
+    claims: Claims,
+    leaves: Array,
 ) -> None:
+    words = forest.nodes.reshape(-1)
     for tree in range(start, stop):
-        end, place = tree_offsets[tree + 1] // 2, offsets[tree]
-        size, cursor = end - tree_offsets[tree] // 2, cursors[tree]
-        for _ in range(size):
-            if place == offsets[tree + 1]:
-                break
-            cursor = cursor + 1 if cursor < size else 1
-            pairs[at(place)] = end - cursor
-            place += parents[at(end - cursor)] == FREE
-        cursors[tree], n_lacking[tree] = cursor, offsets[tree + 1] - place
+        own = range(subtrees.firsts[tree], subtrees.firsts[tree + 1])
+        is_logged = True
+        for subtree in own:
+            is_logged &= _take_out(words, forest, shift, integer(subtrees.tops[subtree]), log)
+            claims.n_wanted[tree] += subtrees.sizes[subtree] // 2
+            leaves[subtree] = subtrees.tops[subtree] if subtrees.sizes[subtree] == 1 else -1
+        if not is_logged:
+            continue
+        pairs, n_wanted = claims.pairs[trees.offsets[own.start] // 2 :], claims.n_wanted[tree]
+        n_found = _claim_pairs(forest.parents, tree_offsets, cursors, tree, pairs, n_wanted)
+        claims.n_found[tree] = n_found
+        if n_found < n_wanted:
+            continue
+        for subtree in own:
+            first, top = trees.offsets[subtree], integer(subtrees.tops[subtree])
+            for node in range(first, first + subtrees.sizes[subtree]):
+                key = _key_of(thresholds[node], trees.feature[node], grid, is_double)
+                slot = _write_node(words, forest, shift, trees, node, node - first, top, pairs, key)
+                if trees.left[node]:
+                    set_left_size(forest.counts, slot, left_sizes[node])
+            pairs = pairs[subtrees.sizes[subtree] // 2 :]
 
 
 @compiled
@@ -168,6 +289,8 @@ def merge_siblings(
                 for label in range(counts.shape[1]):
                     counts[parent, label] = counts[leaf, label] + counts[leaf ^ 1, label]
                 write_leaf(words, counts, parent, counts, parent)
-                _blank(words, counts, parents, leaf >> 1)
+                _blank(words, counts, leaf)
+                _blank(words, counts, leaf ^ 1)
+                parents[leaf >> 1] = FREE
                 leaf = parent
             leaves[tree, place] = -1

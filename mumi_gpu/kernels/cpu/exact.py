@@ -25,7 +25,7 @@ from mumi_gpu.kernels.cpu.binned_split import (
 )
 from mumi_gpu.kernels.cpu.common import Array, at, compiled, helper, inlined, integer, prefetch
 from mumi_gpu.kernels.cpu.leaf_index import remains, row_of, step_down, weight_of
-from mumi_gpu.kernels.cpu.nodes import has_split, is_split, next_slot
+from mumi_gpu.kernels.cpu.nodes import has_split, is_regression, is_split, next_slot, write_leaf
 from mumi_gpu.kernels.cpu.split import (
     Samples,
     SplitRule,
@@ -41,6 +41,7 @@ from mumi_gpu.kernels.cpu.targets import (
     N_LOW,
     STEP,
     first_part,
+    mean_of,
     measure_targets,
     step_of,
 )
@@ -57,8 +58,13 @@ class Rows(NamedTuple):
 
 
 class Change(NamedTuple):
-    numbers: Array
+    """The rows that leave or arrive, with the fields of `Rows`."""
+
+    X_encoded: Array
     labels: Array
+    draw_weights: Array
+    keys: Array
+    targets: Array
     draws: Array  # (n_trees, n_rows), negative if the rows leave
 
 
@@ -88,21 +94,22 @@ def _adjust_range(head: Array, target: float, weight: float, sign: int) -> float
 
 
 @inlined
-def _adjust(record: Records, rows: Rows, number: int, label: int, draws: int, seed: Any) -> None:
+def _adjust(record: Records, change: Change, row: int, draws: int, seed: Any) -> None:
     head, sign = record.head, 1 if draws > 0 else -1
-    weight, n_classes = weight_of(draws, rows.draw_weights[number]), len(head) - TOTALS - 1
+    weight, n_classes = weight_of(draws, change.draw_weights[row]), len(head) - TOTALS - 1
     head[STATE], first = max(head[STATE], ADJUSTED), 0.0
-    if len(rows.targets):
-        first, label = _adjust_range(head, rows.targets[number], abs(weight), sign), 1
+    label = integer(change.labels[row])
+    if len(change.targets):
+        first, label = _adjust_range(head, change.targets[row], abs(weight), sign), 1
     head[TOTALS] += first
     head[TOTALS + label] += weight - first
     head[-1] += sign
-    stratum, priority = rank_row(seed, rows.keys[number])
+    stratum, priority = rank_row(seed, change.keys[row])
     # The row gives a threshold, or it may vary a feature that was passed over as constant.
     if priority >= head[stratum] or (sign > 0 and head[N_VISITED] > len(record.features)):
         head[N_VISITED] = 0
     for column in range(len(record.features) if head[N_VISITED] else 0):
-        cell = bin_of(record, column, rows.X_encoded[number, record.features[column]])
+        cell = bin_of(record, column, change.X_encoded[row, record.features[column]])
         record.bins[cell] += first
         record.bins[cell + at(label)] += weight - first
         record.bins[cell + at(n_classes)] += sign
@@ -188,15 +195,15 @@ def _check_tree(
     scratch: Scratch,
     found: Array,
 ) -> None:
-    words, shift, rows, pool, draws = job.words, job.shift, job.rows, job.pool, change.draws[tree]
-    for row, number in enumerate(change.numbers):
+    words, shift, pool, draws = job.words, job.shift, job.pool, change.draws[tree]
+    for row in range(len(draws)):
         slot, seed, place = root[0], root_seed, integer(pool.links[tree])
         while draws[row] and place != NO_RECORD:
             record = record_at(job.records, place, scratch)
-            _adjust(record, rows, number, change.labels[row], draws[row], seed)
-            slot = next_slot(words, shift, slot, rows.X_encoded[number])
+            _adjust(record, change, row, draws[row], seed)
+            slot = next_slot(words, shift, slot, change.X_encoded[row])
             seed, place = child_seed(seed, slot & 1), pool.links[child_link(pool, place, slot & 1)]
-    for row, number in enumerate(change.numbers):
+    for row in range(len(draws)):
         node, seed, link, found[row, 0] = root, root_seed, tree, -1
         while draws[row]:
             place = NO_RECORD if link == NO_RECORD else integer(pool.links[link])
@@ -209,7 +216,7 @@ def _check_tree(
                 for field, value in enumerate((*node, integer(seed), link, kept)):
                     found[row, field] = value
                 break
-            node = step_down(words, shift, job.counts, rows.X_encoded[number], node)
+            node = step_down(words, shift, job.counts, change.X_encoded[row], node)
             seed, link = child_seed(seed, node[0] & 1), child_link(pool, place, node[0] & 1)
 
 
@@ -245,3 +252,54 @@ def find_stale_nodes(
     for tree in range(start, stop):
         root = integer(roots[tree]), integer(0), offsets[tree], offsets[tree + 1]
         _check_tree(job, tree, root, seeds[tree], change, samples, scratch, found[tree])
+
+
+@inlined
+def _push_free(pool: Pool, link: int) -> None:
+    if link != NO_RECORD and pool.links[link] != NO_RECORD:
+        pool.free[pool.n_free + pool.balance[0]] = pool.links[link]
+        pool.balance[0] += 1
+
+
+@compiled
+def release_records(
+    start: int, stop: int, links: Array, largest: int, records: Records, pool: Pool
+) -> None:
+    place = pool.n_free + pool.balance[0]
+    for item in range(start, stop):
+        _push_free(pool, links[item])
+    # The top of the stack is also the queue of records whose children are yet to be freed.
+    while place < pool.n_free + pool.balance[0]:
+        record = pool.free[place]
+        for side in range(2):
+            _push_free(pool, child_link(pool, record, side))
+        records.head[record].fill(0)
+        records.features[record].fill(0)
+        records.edges[record].fill(0)
+        records.bins[record].fill(0)
+        place += 1
+
+
+@compiled
+def recount_leaves(
+    start: int,
+    stop: int,
+    nodes: Array,
+    counts: Array,
+    slots: Array,
+    places: Array,
+    records: Records,
+    old_counts: Array,
+    is_done: Array,
+) -> None:
+    for item in range(start, stop):
+        slot, head = integer(slots[item]), records.head[places[item]]
+        totals, range_ = head[TOTALS:], head[RANGE_AT:]
+        for label in range(counts.shape[1]):
+            old_counts[item, label] = counts[slot, label]
+            counts[slot, label] = totals[label]
+        if is_regression(counts):
+            counts[slot, 0] = totals[0] + totals[1]
+            counts[slot, 1] = mean_of(range_[LOW], range_[HIGH], totals[0], totals[1])
+        write_leaf(nodes.reshape(-1), counts, slot, counts, slot)
+    is_done[0] = 1

@@ -128,10 +128,11 @@ def _cache_rows(samples: Samples, lo: int, hi: int, n_features: int, cache: Arra
 
 @inlined
 def _take_record(pool: Pool, link: int, n_rows: int) -> int:
-    """If the pool runs out, its count turns negative, and the caller must start again."""
+    """A node gets no record if it is too small, or if the pool has run out."""
     if link == NO_RECORD:
         return NO_RECORD
-    top = atomic_add(pool.n_free, 0, np.int32(-1)) if n_rows >= pool.least_rows else 0
+    is_large = n_rows >= pool.least_rows
+    top = pool.n_free + atomic_add(pool.balance, 0, np.int32(-1)) if is_large else 0
     place = pool.links[link] = pool.free[top - 1] if top > 0 else NO_RECORD
     for side in range(0 if place == NO_RECORD else 2):
         pool.links[child_link(pool, place, side)] = NO_RECORD
@@ -282,6 +283,8 @@ def grow_trees(
         ):
             continue
         first, n_samples, root = offsets[tree], integer(sizes[tree]), 2 * offsets[tree]
+        for sample in range(first, offsets[tree + 1]):
+            order[sample] = sample
         for sample in range(n_samples):
             own.starts[sample] = integer(rows[first + sample]) * row_stride
             own.labels[sample], own.weights[sample] = (

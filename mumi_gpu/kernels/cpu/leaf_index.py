@@ -1,5 +1,7 @@
 """Build, read and update the leaf index."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from mumi_gpu.kernels.cpu.common import Array, at, compiled, inlined, integer, prefetch
@@ -13,6 +15,20 @@ from mumi_gpu.kernels.cpu.nodes import (
 )
 
 VACANT = 0xFFFFFFFF  # its row number is beyond the last
+
+
+class Samples(NamedTuple):
+    """The rows that each tree draws. Tree t has ``sizes[t]`` of them, at least 1, from its offset.
+
+    The weights must be whole multiples of a power of two that is at least 2**-53 of their total.
+    Their sums are then exact in any order, and both devices choose the same splits.
+    """
+
+    rows: Array
+    labels: Array
+    weights: Array
+    offsets: Array  # (n_trees + 1,)
+    sizes: Array
 
 
 @inlined
@@ -40,6 +56,33 @@ def step_down(
     return (child, depth + 1, middle, hi) if child & 1 else (child, depth + 1, lo, middle)
 
 
+@inlined
+def _entries_for(n_draws: int, row_bits: int) -> int:
+    """A row with more draws than an entry can tell takes several."""
+    return ((integer(n_draws) - 1) >> (32 - row_bits)) + 1
+
+
+@compiled
+def survey_draws(
+    start: int,
+    stop: int,
+    draws: Array,
+    row_bits: int,
+    vacancy_step: int,
+    n_entries: Array,
+    most_draws: Array,
+) -> None:
+    for tree in range(start, stop):
+        own, total, most = draws[tree], 0, np.int32(0)
+        for place in range(len(own)):
+            total += _entries_for(own[place], row_bits)
+            most = max(most, own[place])
+        if vacancy_step:
+            for place in range(0, len(own), vacancy_step):
+                total += own[place] > 0
+        n_entries[tree], most_draws[tree] = total, most
+
+
 @compiled
 def sort_by_leaf(
     start: int,
@@ -55,13 +98,16 @@ def sort_by_leaf(
     offsets: Array,
     entries: Array,
     row_bits: int,
+    vacancy_step: int,
     cursors: Array,
 ) -> None:
     words, draw_bits = nodes.reshape(-1), 32 - row_bits
+    padded = range(0, len(rows), vacancy_step) if vacancy_step else range(0)
     for tree in range(start, stop):
         for place in range(len(rows)):
-            n_entries = ((integer(draws[tree, place]) - 1) >> draw_bits) + 1
-            cursors[at(leaves[tree, place])] += n_entries
+            cursors[at(leaves[tree, place])] += _entries_for(draws[tree, place], row_bits)
+        for place in padded:
+            cursors[at(leaves[tree, place])] += draws[tree, place] > 0
         # From left to right, turn each node's cursor into the start of its range.
         slot, n_before = integer(roots[tree]), 0
         while True:
@@ -86,6 +132,10 @@ def sort_by_leaf(
                 )
                 cursors[leaf] += 1
                 n_draws -= 1 << draw_bits
+        for place in padded:
+            if draws[tree, place]:
+                own[at(cursors[leaves[tree, place]])] = VACANT
+                cursors[leaves[tree, place]] += 1
 
 
 @compiled
@@ -96,15 +146,14 @@ def read_ranges(
     row_bits: int,
     labels: Array,
     draw_weights: Array,
+    targets: Array,
     starts: Array,
-    rows: Array,
-    sample_labels: Array,
-    weights: Array,
-    offsets: Array,
-    sizes: Array,
+    samples: Samples,
+    sample_targets: Array,
     kept_entries: Array,
     old_entries: Array,
 ) -> None:
+    rows, sample_labels, weights, offsets, sizes = samples
     for item in range(start, stop):
         sample, n = offsets[item], offsets[item + 1] - offsets[item]
         own = entries[starts[item] :]
@@ -112,7 +161,9 @@ def read_ranges(
             ahead = row_of(own[at(min(place + 16, n - 1))], row_bits)
             prefetch(labels, ahead)
             prefetch(draw_weights, ahead)
-            entry = old_entries[at(offsets[item] + place)] = own[place]
+            entry = own[place]
+            if len(old_entries):
+                old_entries[at(offsets[item] + place)] = entry
             row = row_of(entry, row_bits)
             if remains(row, labels):
                 rows[at(sample)], sample_labels[at(sample)] = row, labels[at(row)]
@@ -121,6 +172,11 @@ def read_ranges(
                 kept_entries[at(sample)] = entry
                 sample += 1
         sizes[item] = sample - offsets[item]
+        for place in range(sample, offsets[item + 1]):
+            rows[place], sample_labels[place] = 0, -1
+        if len(targets):
+            for place in range(offsets[item], offsets[item + 1]):
+                sample_targets[place] = targets[at(rows[place])] if place < sample else 0
 
 
 @compiled
@@ -132,14 +188,16 @@ def write_ranges(
     offsets: Array,
     sizes: Array,
     new_entries: Array,
+    order: Array,
 ) -> None:
     for item in range(start, stop):
-        own, new = entries[starts[item] :], new_entries[offsets[item] :]
-        n_entries = offsets[item + 1] - offsets[item]
+        own, first = entries[starts[item] :], offsets[item]
+        n_entries = offsets[item + 1] - first
         for place in range(n_entries):
             own[place] = VACANT
         for sample in range(sizes[item]):
-            own[at(sample * n_entries // sizes[item])] = new[sample]
+            source = order[at(first + sample)] if len(order) else first + sample
+            own[at(sample * n_entries // sizes[item])] = new_entries[at(source)]
 
 
 @inlined

@@ -21,13 +21,23 @@ from typing import Any
 
 import numpy as np
 
-from mumi_gpu.kernels.cpu.common import MISSING, Array, at, inlined, integer, signed
+from mumi_gpu.kernels.cpu.common import (
+    MISSING,
+    Array,
+    at,
+    compiled,
+    inlined,
+    integer,
+    scramble,
+    signed,
+)
 
 FREE, ROOT = 0, 1  # no parent lies at these offsets, which point into the pair itself
 _CLASS_MASK = 0xFFFF
 _MIXED = 1 << 16
 _LEAF = -(1 << 17)
 _SIGN = 1 << 31
+_SEEN_SPLITS = 1 << 20
 
 
 @inlined
@@ -120,6 +130,26 @@ def set_left_size(counts: Array, split: int, size: int) -> None:
         counts[at(split), 0] = -float(size)
     else:
         counts[at(split), 0] = np.uint32(_SIGN + size).view(np.float32)
+
+
+@compiled
+def distinct_splits(nodes: Array, shift: int) -> tuple[Array, Array]:
+    """Return the feature and key of each split, unless a small table shows that it was seen."""
+    last_seen = np.full(_SEEN_SPLITS, -1, np.int32)
+    features, keys = np.empty(len(nodes), np.int32), np.empty(len(nodes), nodes.dtype)
+    n_found = 0
+    for slot in range(len(nodes)):
+        key, link = nodes[slot, 0], signed(nodes[slot, 1])
+        if not link:
+            continue
+        feature = link & ((1 << (shift - 1)) - 1)
+        bucket = scramble(key, feature) % at(_SEEN_SPLITS)
+        seen = last_seen[bucket]
+        if seen < 0 or keys[seen] != key or features[seen] != feature:
+            features[n_found], keys[n_found] = feature, key
+            last_seen[bucket] = n_found
+            n_found += 1
+    return features[:n_found], keys[:n_found]
 
 
 # The rest works on whole arrays, of either device.

@@ -1,4 +1,6 @@
-"""Encode, hash and resample rows."""
+"""Encode, hash, resample and wipe rows."""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,17 @@ from mumi_gpu.kernels.cpu.common import (
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 _TILE = 64
 _USUAL_DRAWS = 4
+
+
+class RowColumns(NamedTuple):
+    """All that a device keeps for each stored row. Any but the labels may be empty."""
+
+    labels: Array
+    values: Array
+    wide_values: Array  # the keys in float64, for a forest that compares those
+    targets: Array
+    draw_weights: Array
+    row_keys: Array
 
 
 @inlined
@@ -86,3 +99,33 @@ def draw_rows(
             if draws[tree, row] < 0:
                 chance = uniform(seeds[tree], row_keys[row])
                 draws[tree, row] = _poisson(rates[row], misses[row], chance)
+
+
+@inlined
+def _move_out(column: Array, row: int, saved: Array, place: int, blank: int) -> None:
+    if len(column):
+        saved[place] = column[row]
+        column[row] = blank
+
+
+@compiled
+def take_out_rows(
+    start: int,
+    stop: int,
+    rows: Array,
+    only_row: int,
+    table: RowColumns,
+    saved: RowColumns,
+    is_done: Array,
+) -> None:
+    for place in range(start, stop):
+        row = rows[place] if len(rows) else only_row
+        _move_out(table.labels, row, saved.labels, place, -1)
+        _move_out(table.targets, row, saved.targets, place, 0)
+        _move_out(table.draw_weights, row, saved.draw_weights, place, 0)
+        _move_out(table.row_keys, row, saved.row_keys, place, 0)
+        for feature in range(table.values.shape[1]):
+            _move_out(table.values[row], feature, saved.values[place], feature, 0)
+        for feature in range(table.wide_values.shape[1]):
+            _move_out(table.wide_values[row], feature, saved.wide_values[place], feature, 0)
+    is_done[0] = 1

@@ -1,6 +1,6 @@
 """Choose one node's split on the CPU, by scikit-learn's rules.
 
-Sums of weights are exact in any order (see `kernels.grow.Samples`), so both devices choose the same
+Sums of weights are exact in any order (see `leaf_index.Samples`), so both devices choose the same
 splits.
 """
 
@@ -25,7 +25,7 @@ from mumi_gpu.kernels.cpu.common import (
 )
 from mumi_gpu.kernels.cpu.histogram import Histogram, fill_histogram, new_histogram
 from mumi_gpu.kernels.cpu.sort import HISTOGRAMS, LANES, count_least, sort_keys
-from mumi_gpu.kernels.cpu.targets import HIGH, LOW, RANGE, compiled_mean_of, measure_targets
+from mumi_gpu.kernels.cpu.targets import HIGH, LOW, RANGE, mean_of, measure_targets
 
 _LOWEST = 0x00800000  # the keys of minus and plus infinity
 HIGHEST = 0xFF800000
@@ -308,7 +308,7 @@ def open_node(samples: Samples, lo: int, hi: int, node: Node, counts: Array) -> 
         n_classes += node.left[label] > 0
     if len(samples.targets):
         counts[0] = node.left[0] + node.left[1]
-        counts[1] = compiled_mean_of(node.range[LOW], node.range[HIGH], node.left[0], node.left[1])
+        counts[1] = mean_of(node.range[LOW], node.range[HIGH], node.left[0], node.left[1])
     return n_classes
 
 

@@ -9,6 +9,10 @@ from mumi_gpu.kernels.cpu.common import Array, at, compiled, inlined, integer, s
 from mumi_gpu.kernels.cpu.leaf_index import remains, row_of, step_down
 from mumi_gpu.kernels.cpu.nodes import is_regression, is_split, left_child, parent_of
 
+# A choice is a node's four fields, and then whether the tree drew the row.
+IS_DRAWN = 4
+NOT_DRAWN, DRAWN = 0, 1
+
 
 class Reach(NamedTuple):
     """How far up a row's path to go. The subtree starts at the first node that meets a condition.
@@ -146,7 +150,7 @@ def choose_subtrees(
             for place in range(leaf[2], leaf[3] if len(numbers) else 0):
                 n_found += row_of(entries[at(place)], row_bits) == numbers[row]
             if len(numbers) and not n_found:
-                chosen[tree, row, 0] = -1
+                chosen[tree, row, IS_DRAWN] = NOT_DRAWN
                 continue
             own_seed = scramble(seed, tree * len(labels) + row)
             rejected = _highest_rejected(
@@ -173,5 +177,6 @@ def choose_subtrees(
                 if n_remaining < reach.min_leaf:
                     break
                 node = child
-            for field in range(4):
+            for field in range(IS_DRAWN):
                 chosen[tree, row, field] = node[field]
+            chosen[tree, row, IS_DRAWN] = DRAWN

@@ -57,9 +57,7 @@ def measure_targets(
     totals[1] = total - totals[0]
 
 
-def mean_of(low: Array, high: Array, first: Array, second: Array) -> Array:
-    """Return the mean target of a node, or of an array of them."""
+@inlined
+def mean_of(low: float, high: float, first: float, second: float) -> float:
+    """Return the mean target of a node."""
     return low + (high - low) * (first / (first + second))
-
-
-compiled_mean_of = inlined(mean_of)

@@ -1,7 +1,9 @@
 // What all CUDA kernels share; it mirrors cpu/common.py. It is placed before every kernel file.
 //
-// devices/kernel.py says which arguments a kernel takes. No library function whose rounding could
-// differ from the CPU's is called, and no floating-point sum depends on the order of threads.
+// A kernel takes one struct, which is generated from its description in kernels/FAMILY.py and
+// placed after this file. No library function whose rounding could differ from the CPU's is called,
+// and no floating-point sum depends on the order of threads. Atomics on shared memory are of 32-bit
+// integers, since any other kind is a spin loop.
 
 typedef long long i64;
 typedef unsigned long long u64;
@@ -20,6 +22,20 @@ typedef double Count;
 typedef float Count;
 #endif
 #define REGRESSION (sizeof(Count) == 8)
+
+#if VALUE_BYTES == 8
+typedef double Value;
+#else
+typedef float Value;
+#endif
+
+// The generated structs point to these.
+struct Choice;
+struct Extent;
+struct Finding;
+struct Node;
+struct Split;
+struct Task;
 
 #define MISSING 0
 

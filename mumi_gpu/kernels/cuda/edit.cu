@@ -1,141 +1,179 @@
-// Write, list, blank and merge the nodes of a forest.
+// Write, replace and merge the nodes of a forest.
 
 #include "nodes.cuh"
+#include "sweep.cuh"
 
 // One thread a leaf.
-extern "C" __global__ void store_leaves(i64 n_items, Node* nodes, Count* counts, const int* slots,
-                                        const Count* new_counts, i64 n_classes) {
-    i64 item = thread_index();
-    if (item >= n_items || slots[item] < 0) return;
-    nodes[slots[item]] =
-        leaf_with(counts + slots[item] * n_classes, new_counts + item * n_classes, n_classes);
+extern "C" __global__ void store_leaves(const __grid_constant__ StoreLeaves args) {
+    const i64 item = thread_index();
+    if (item >= args.n_threads || args.slots[item] < 0) return;
+    const int slot = args.slots[item];
+    args.nodes[slot] = leaf_with(args.counts + slot * args.n_classes,
+                                 args.new_counts + item * args.n_classes, args.n_classes);
+}
+
+// Write the node that is `within` a tree, whose root goes to `top` and the rest to `pairs`. Return
+// its slot.
+__device__ inline int write_node(const Slots& forest, int shift, const NewTrees& trees, i64 node,
+                                 i64 within, int top, const int* pairs, Word threshold) {
+    const i64 n_classes = forest.n_classes;
+    const int slot = within ? 2 * pairs[(within - 1) >> 1] + (int)((within - 1) & 1) : top;
+    Count* counts = forest.counts + slot * n_classes;
+    if (!trees.left[node]) {
+        forest.nodes[slot] = leaf_with(counts, trees.counts + node * n_classes, n_classes);
+        return slot;
+    }
+    const int child = 2 * pairs[trees.left[node] >> 1];
+    forest.nodes[slot] =
+        Node::split(shift, child - slot, trees.feature[node], trees.missing_right[node], threshold);
+    forest.parents[child >> 1] = slot - child;
+    for (int label = 0; label < n_classes; ++label) counts[label] = 0;
+    return slot;
 }
 
 // One thread a node.
-extern "C" __global__ void write_trees(i64 n_nodes, Node* nodes, Count* counts, int* parents,
-                                       i64 shift, const int* tops, const int* pairs,
-                                       const i64* offsets, const int* left, const int* feature,
-                                       const bool* missing_right, const Key* thresholds,
-                                       const Count* new_counts, const int* left_sizes, i64 n_trees,
-                                       i64 n_classes) {
-    i64 node = thread_index();
-    if (node >= n_nodes) return;
-    i64 tree = owner_of(offsets, n_trees, node), within = node - offsets[tree] - 1;
-    const int* own_pairs = pairs + (offsets[tree] - tree) / 2;
-    int slot = within < 0 ? tops[tree] : 2 * own_pairs[within >> 1] + (int)(within & 1);
-    if (!left[node]) {
-        nodes[slot] =
-            leaf_with(counts + slot * n_classes, new_counts + node * n_classes, n_classes);
-        return;
-    }
-    int child = 2 * own_pairs[left[node] >> 1];
-    nodes[slot] =
-        Node::split(shift, child - slot, feature[node], missing_right[node], thresholds[node]);
-    parents[child >> 1] = slot - child;
-    for (int label = 0; label < n_classes; ++label) counts[slot * n_classes + label] = 0;
-    if (left_sizes) LeftSize(counts, slot, n_classes).set(left_sizes[node]);
+extern "C" __global__ void write_trees(const __grid_constant__ WriteTrees args) {
+    const i64 node = thread_index();
+    if (node >= args.n_threads) return;
+    const i64 tree = owner_of(args.trees.offsets, args.n_trees, node);
+    const i64 first = args.trees.offsets[tree];
+    write_node(args.forest, args.shift, args.trees, node, node - first, args.tops[tree],
+               args.pairs + (first - tree) / 2, args.keys[node]);
 }
 
-// One block a subtree, level by level. Each level reserves its own range of `pairs`.
-extern "C" __global__ void list_pairs(i64 n_threads, const Node* nodes, i64 shift, const int* tops,
-                                      int* pairs, i64* n_listed, i64 capacity) {
-    u64 &n_splits = shared[0], &cursor = shared[1];
-    const int top = tops[blockIdx.x];
-    i64 first = -1, n_slots = 1;
-    auto slot_at = [&](i64 i) { return first < 0 ? top : 2 * pairs[first + i / 2] + (int)(i & 1); };
-    while (n_slots) {
-        if (threadIdx.x == 0) n_splits = 0;
-        __syncthreads();
-        for (i64 i = threadIdx.x; i < n_slots; i += blockDim.x)
-            if (nodes[slot_at(i)].is_split()) atomicAdd(&n_splits, 1ull);
-        __syncthreads();
-        if (threadIdx.x == 0) cursor = atomicAdd((u64*)n_listed, n_splits);
-        __syncthreads();
-        const i64 next = cursor, n_next = n_splits;
-        __syncthreads();
-        if (next + n_next > capacity) return;
-        for (i64 i = threadIdx.x; i < n_slots; i += blockDim.x) {
-            int slot = slot_at(i);
-            if (nodes[slot].is_split())
-                pairs[atomicAdd(&cursor, 1ull)] = (slot + nodes[slot].left_offset(shift)) >> 1;
+__device__ inline void blank(const Slots& forest, int slot) {
+    forest.nodes[slot] = Node{0, 0};
+    for (int label = 0; label < forest.n_classes; ++label)
+        forest.counts[slot * forest.n_classes + label] = 0;
+}
+
+// Replacing subtrees has three stages. The later ones do nothing if the log has overflowed, and the
+// last leaves out any tree that lacks room.
+
+// The slots of an old subtree, which `sweep` moves into the log.
+struct OldSlots {
+    const ReplaceSubtrees& args;
+    int* list;
+    i64 capacity;
+
+    __device__ i64 reserve(int n) const { return atomicAdd(args.log.n_slots, (u64)n); }
+    __device__ int child(int slot, int side) const {
+        const Node node = args.forest.nodes[slot];
+        return node.is_split() ? slot + node.left_offset(args.shift) + side : -1;
+    }
+    __device__ void take(i64 first, int n, bool is_top) const {
+        const Slots& forest = args.forest;
+        // A subtree's own top keeps its pair, which it shares with a node that stays.
+        const bool frees_pairs = !is_top || args.rounds.tops;
+        for (i64 place = first + threadIdx.x; place < first + n; place += blockDim.x) {
+            const int slot = list[place];
+            args.log.nodes[place] = forest.nodes[slot];
+            for (int label = 0; label < forest.n_classes; ++label)
+                args.log.counts[place * forest.n_classes + label] =
+                    forest.counts[slot * forest.n_classes + label];
+            blank(forest, slot);
+            args.log.parents[place] = FREE;
+            if (!frees_pairs || slot & 1) continue;
+            args.log.parents[place] = forest.parents[slot >> 1];
+            forest.parents[slot >> 1] = FREE;
         }
-        first = next, n_slots = 2 * n_next;
     }
+};
+
+__device__ inline i64 tree_of(const ReplaceSubtrees& args, i64 subtree) {
+    return owner_of(args.subtrees.firsts, args.claims.n_trees, subtree);
 }
 
-__device__ inline void blank(Node* nodes, Count* counts, int pair, i64 n_classes) {
-    nodes[2 * pair] = nodes[2 * pair + 1] = Node{0, 0};
-    for (i64 cell = 0; cell < 2 * n_classes; ++cell) counts[2 * pair * n_classes + cell] = 0;
+__device__ inline int* pairs_of(const ReplaceSubtrees& args, i64 tree) {
+    return args.claims.pairs + args.trees.offsets[args.subtrees.firsts[tree]] / 2;
 }
 
-// One thread a pair.
-extern "C" __global__ void blank_pairs(i64 n_pairs, Node* nodes, Count* counts, int* parents,
-                                       const int* pairs, i64 n_classes) {
-    if (thread_index() >= n_pairs) return;
-    parents[pairs[thread_index()]] = FREE;
-    blank(nodes, counts, pairs[thread_index()], n_classes);
-}
-
-// One block a tree, which looks at a block's worth of pairs at a time.
-extern "C" __global__ void find_free_pairs(i64 n_threads, const int* parents,
-                                           const i64* tree_offsets, i64* cursors,
-                                           const i64* offsets, int* pairs, i64* n_lacking) {
-    const i64 tree = blockIdx.x, end = tree_offsets[tree + 1] / 2;
-    const i64 size = end - tree_offsets[tree] / 2, cursor = cursors[tree], stop = offsets[tree + 1];
-    u64& next_place = shared[0];
-    i64 place = offsets[tree], n_seen = 0;
-    if (threadIdx.x == 0) next_place = place;
-    for (; n_seen < size && place < stop; n_seen += blockDim.x) {
-        __syncthreads();
-        i64 step = n_seen + threadIdx.x, pair = end - 1 - (cursor + step) % size;
-        if (step < size && parents[pair] == FREE) {
-            i64 own = atomicAdd(&next_place, 1ull);
-            if (own < stop) pairs[own] = pair;
+// One block a subtree. It also books the new subtree's share of the pairs that its tree will claim.
+extern "C" __global__ void take_out_subtrees(const __grid_constant__ ReplaceSubtrees args) {
+    const OldSlots slots{args, args.log.slots, args.log.capacity};
+    const Rounds& rounds = args.rounds;
+    for (i64 item = blockIdx.x; item < rounds.n_tops; item += gridDim.x) {
+        if (!rounds.tops && threadIdx.x == 0) {
+            const int n_pairs = args.subtrees.sizes[item] / 2;
+            args.first_pairs[item] = atomicAdd(args.claims.n_wanted + tree_of(args, item), n_pairs);
+            args.leaves[item] = n_pairs ? -1 : args.subtrees.tops[item];
         }
-        __syncthreads();
-        place = next_place;
+        sweep(slots, rounds.tops ? rounds.tops[item] : args.subtrees.tops[item], rounds);
     }
-    if (threadIdx.x) return;
-    // The last pairs looked at may include free ones that were not needed.
-    cursors[tree] = (cursor + max(n_seen - (i64)blockDim.x, 0ll)) % size;
-    n_lacking[tree] = max(stop - place, 0ll);
+}
+
+// One block for each of the `n_parts` parts of a tree's pairs.
+extern "C" __global__ void claim_pairs(const __grid_constant__ ReplaceSubtrees args) {
+    const i64 tree = blockIdx.x / args.n_parts;
+    const int n_wanted = args.claims.n_wanted[tree];
+    if (!n_wanted || *args.log.n_slots > args.log.capacity) return;
+    const i64 first = args.tree_offsets[tree] / 2 + blockIdx.x % args.n_parts * args.part_size;
+    const i64 stop = min(first + args.part_size, args.tree_offsets[tree + 1] / 2);
+    for (i64 pair = first + threadIdx.x; pair < stop; pair += blockDim.x) {
+        if (args.forest.parents[pair] != FREE) continue;
+        const int place = atomicAdd(args.claims.n_found + tree, 1);
+        if (place >= n_wanted) return;
+        pairs_of(args, tree)[place] = pair;
+    }
+}
+
+// Return the key of a threshold from the grower.
+__device__ inline Word key_of(const ReplaceSubtrees& args, i64 node) {
+    const u32 bits = __float_as_uint(args.thresholds[node]);
+    if (!args.grid) return args.is_double ? double_key(widen(bits)) : single_key(bits);
+    const i64 edge = fmin(widen(bits), args.n_edges - 1.0);
+    return args.grid[args.trees.feature[node] * args.n_edges + edge];
+}
+
+// One thread a node, or a place where the grower had room for one.
+extern "C" __global__ void replace_subtrees(const __grid_constant__ ReplaceSubtrees args) {
+    const i64 node = thread_index();
+    if (node >= args.n_threads || *args.log.n_slots > args.log.capacity) return;
+    const i64 subtree = owner_of(args.trees.offsets, args.subtrees.n_subtrees, node);
+    const i64 within = node - args.trees.offsets[subtree], tree = tree_of(args, subtree);
+    if (within >= args.subtrees.sizes[subtree]) return;
+    if (args.claims.n_found[tree] < args.claims.n_wanted[tree]) return;
+    const int slot =
+        write_node(args.forest, args.shift, args.trees, node, within, args.subtrees.tops[subtree],
+                   pairs_of(args, tree) + args.first_pairs[subtree], key_of(args, node));
+    if (args.trees.left[node])
+        LeftSize(args.forest.counts, slot, args.forest.n_classes).set(args.left_sizes[node]);
 }
 
 // One thread a leaf, which climbs while it can merge. Of two threads that finish sibling leaves, at
 // least one sees both, and whichever frees the pair goes on.
-extern "C" __global__ void merge_siblings(i64 n_leaves, Node* nodes, Count* counts, int* parents,
-                                          int* leaves, int* old_slots, Node* old_nodes,
-                                          Count* old_counts, i64* n_merges, i64 capacity,
-                                          i64 n_classes) {
-    i64 item = thread_index();
-    if (item >= n_leaves) return;
-    for (int leaf = leaves[item]; leaf >= 0 && is_pure_pair(nodes + (leaf & ~1));) {
-        const int pair = leaf >> 1, offset = ((volatile int*)parents)[pair];
+extern "C" __global__ void merge_siblings(const __grid_constant__ MergeSiblings args) {
+    const Slots forest{args.nodes, args.counts, args.parents, args.n_classes};
+    const i64 item = thread_index(), n_classes = args.n_classes;
+    if (item >= args.n_threads) return;
+    for (int leaf = args.leaves[item]; leaf >= 0 && is_pure_pair(args.nodes + (leaf & ~1));) {
+        const int pair = leaf >> 1, offset = ((volatile int*)args.parents)[pair];
         if (offset == FREE || offset == ROOT) break;
-        const i64 merge = atomicAdd((u64*)n_merges, 1ull);
-        if (merge >= capacity) {
-            leaves[item] = leaf;
+        const i64 merge = atomicAdd((u64*)args.n_merges, 1ull);
+        if (merge >= args.capacity) {
+            args.leaves[item] = leaf;
             return;
         }
-        if (atomicCAS(parents + pair, offset, FREE) != offset) {
-            old_slots[3 * merge] = -1;
+        if (atomicCAS(args.parents + pair, offset, FREE) != offset) {
+            args.old_slots[3 * merge] = -1;
             break;
         }
         __threadfence();
         leaf = 2 * pair + offset;
-        Count* old = old_counts + 3 * merge * n_classes;
+        Count* old = args.old_counts + 3 * merge * n_classes;
         for (int side = 0; side < 3; ++side) {
-            int slot = old_slots[3 * merge + side] = side < 2 ? 2 * pair + side : leaf;
-            old_nodes[3 * merge + side] = read_shared(nodes + slot);
+            const int slot = args.old_slots[3 * merge + side] = side < 2 ? 2 * pair + side : leaf;
+            args.old_nodes[3 * merge + side] = read_shared(args.nodes + slot);
+            const volatile Count* counts = args.counts + slot * n_classes;
             for (int label = 0; label < n_classes; ++label)
-                ((u32*)old)[side * n_classes + label] =
-                    ((volatile u32*)counts)[slot * n_classes + label];
+                old[side * n_classes + label] = counts[label];
         }
-        Count* merged = counts + leaf * n_classes;
+        Count* merged = args.counts + leaf * n_classes;
         for (int label = 0; label < n_classes; ++label)
             merged[label] = old[label] + old[n_classes + label];
-        blank(nodes, counts, pair, n_classes);
-        publish_leaf(nodes + leaf, leaf_with(merged, merged, n_classes));
+        blank(forest, 2 * pair);
+        blank(forest, 2 * pair + 1);
+        publish_leaf(args.nodes + leaf, leaf_with(merged, merged, n_classes));
     }
-    leaves[item] = -1;
+    args.leaves[item] = -1;
 }

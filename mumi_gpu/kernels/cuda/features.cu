@@ -10,16 +10,15 @@
 
 // One thread a row, with its sums in registers. `leaves` is (n_trees, n_rows).
 extern "C" __global__ void __launch_bounds__(256, 2)
-    estimate_votes(i64 n_rows, const float* counts, const int* leaves, const int* labels,
-                   const double* sizes, const double* misses, const double* coefficients, i64 soft,
-                   double* pooled, double* estimates, i64 n_trees, i64 n_classes) {
+    estimate_votes(const __grid_constant__ EstimateVotes args) {
     i64 row = thread_index();
-    if (row >= n_rows) return;
-    int label = labels[row];
-    double size = sizes[row], missed = misses[row], means[N_TERMS] = {};
-    for (i64 tree = 0; tree < n_trees; ++tree) {
-        int index = leaves[tree * n_rows + row];
-        Summary leaf(counts, index, label, n_classes), next(counts, index ^ 1, label, n_classes);
+    if (row >= args.n_threads) return;
+    int label = args.labels[row];
+    double size = args.sizes[row], missed = args.misses[row], means[N_TERMS] = {};
+    for (i64 tree = 0; tree < args.n_trees; ++tree) {
+        int index = args.leaves[tree * args.n_threads + row];
+        Summary leaf(args.counts, index, label, args.n_classes),
+            next(args.counts, index ^ 1, label, args.n_classes);
         bool paired = next.total > 0 && leaf.own > 0;  // a split's counts are not positive
         double share = leaf.own / leaf.total, small = size / (size + leaf.total);
         double alone = size / fmax(size, leaf.own), supports = sqrt(small) * share;
@@ -37,8 +36,8 @@ extern "C" __global__ void __launch_bounds__(256, 2)
         means[8] += small * (share - next_share);
     }
 #pragma unroll
-    for (int term = 0; term < N_TERMS; ++term) means[term] /= n_trees;
-    coefficients += label * (N_FEATURES + 1);
+    for (int term = 0; term < N_TERMS; ++term) means[term] /= args.n_trees;
+    const double* weights = args.coefficients + label * (N_FEATURES + 1);
     double drawn = 1 - missed, heavy = HEAVY / (missed + HEAVY), drop = 0;
     const double features[N_FEATURES] = {
         drawn * (means[2] * missed / (missed * missed + FEW_MISSED)),
@@ -50,13 +49,13 @@ extern "C" __global__ void __launch_bounds__(256, 2)
         drawn * (means[8] * heavy),
         drawn * (means[9] * heavy),
     };
-    pooled += row * (2 + N_FEATURES);
-    pooled[0] = means[0], pooled[1] = means[1];
+    double* own = args.pooled + row * (2 + N_FEATURES);
+    own[0] = means[0], own[1] = means[1];
 #pragma unroll
     for (int index = 0; index < N_FEATURES; ++index) {
-        pooled[2 + index] = features[index];
-        drop += coefficients[index] * features[index];
+        own[2 + index] = features[index];
+        drop += weights[index] * features[index];
     }
-    drop += fmin(coefficients[N_FEATURES], drop / 2);
-    estimates[row] = (soft ? means[1] : means[0]) - fmax(drop, 0.0);
+    drop += fmin(weights[N_FEATURES], drop / 2);
+    args.estimates[row] = (args.soft ? means[1] : means[0]) - fmax(drop, 0.0);
 }

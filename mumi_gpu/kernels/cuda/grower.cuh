@@ -1,29 +1,37 @@
 // The steps of growing one node, which the kernels in grow.cu share.
 
-enum Counter { SMALL, MEDIUM, LARGE, TILES, LARGEST, N_COUNTERS };
-enum Flag { VARIES = 1, HAS_MISSING = 2 };
-
+// A node that waits to be grown. Its samples are [lo, hi) of its tree's part of `order`.
 struct Task {
     u64 seed;
-    int tree, node, lo, hi, link;
-};
+    int tree, node, lo, hi, link, depth;
 
-#define GROWER_PARAMETERS                                                                          \
-    i64 n_threads, const u32 *X_encoded, const int *rows, const int *labels, const float *weights, \
-        const i64 *offsets, const int *sizes, const double *targets, i64 largest,                  \
-        const u64 *seeds, const int *max_depths, RULE_PARAMETERS, const u64 *row_keys,             \
-        const int *root_links, RECORD_PARAMETERS, int *n_nodes, int *order, int *left,             \
-        int *feature, bool *missing_right, float *threshold, Count *counts, int *left_sizes,       \
-        i64 n_trees, i64 n_samples, i64 n_features, i64 n_classes, Task *queues, int *tiles,       \
-        int *n_queued, i64 small_size, i64 tile_size, i64 depth
-#define GROWER                                                                                    \
-    Grower {                                                                                      \
-        X_encoded, rows, labels, weights, targets, offsets, sizes, max_depths, (int)max_features, \
-            (int)min_split, (int)min_leaf, min_gain, entropy != 0, random_splits != 0, n_nodes,   \
-            order, left, feature, missing_right, threshold, counts, left_sizes, n_samples,        \
-            n_features, (int)n_classes, queues, tiles, n_queued, (int)small_size, (int)tile_size, \
-            (int)depth                                                                            \
+    __device__ int size() const { return hi - lo; }
+};
+static_assert(sizeof(Task) == 4 * 8);
+
+// The nodes that a block will grow itself. Only its first thread changes this.
+struct Stack {
+    // The smaller child goes first, so each waiting node is at least twice the size of the next.
+    static constexpr int MOST_WAITING = 20;
+    Task waiting[MOST_WAITING];
+    // The node in hand is here too, since it would spill from registers.
+    Task current;
+    Range range;
+    Split best;
+    int n_waiting;
+    bool is_done;
+
+    __device__ void push(const Task& task) { waiting[n_waiting++] = task; }
+    __device__ void pop() {
+        is_done = !n_waiting;
+        if (n_waiting) current = waiting[--n_waiting];
     }
+};
+static_assert(sizeof(Stack) <= 8 * Block::OWN_WORDS);
+
+// A level's two counts share a word, so that its nodes and their tiles are booked in one order.
+__device__ inline int count_nodes(const Level& level) { return level.counts[0] >> 32; }
+__device__ inline int count_tiles(const Level& level) { return (u32)level.counts[0]; }
 
 __device__ inline u32 between(u32 lower, u32 upper, double share) {
     if (upper == HIGHEST) return HIGHEST - 1;
@@ -32,62 +40,60 @@ __device__ inline u32 between(u32 lower, u32 upper, double share) {
     return max(lower, min(key - (widen(single_bits(key)) > value), upper - 1));
 }
 
+// Missing values are sorted first in a column with a `side` of 1, and otherwise last.
+__device__ inline int count_missing(const u64* sorted, int n, int side) {
+    if (side) return count_below(sorted, n, (u64)(LOWEST + 1) << 32);
+    return sorted[n - 1] >> 32 == HIGHEST ? n - count_below(sorted, n, (u64)HIGHEST << 32) : 0;
+}
+
 struct Grower {
-    const u32* X_encoded;
-    const int *rows, *labels;
-    const float* weights;
-    const double* targets;
-    const i64* offsets;
-    const int *sizes, *max_depths;
-    int max_features, min_split, min_leaf;
-    double min_gain;
-    bool entropy, random_splits;
-    int *n_nodes, *order, *left, *feature;
-    bool* missing_right;
-    float* threshold;
-    Count* counts;
-    int* left_sizes;
-    i64 n_samples, n_features;
-    int n_classes;
-    Task* queues;
-    int *tiles, *n_queued;
-    int small_size, tile_size, depth;
+    const GrowTrees& args;
+    const Block block;
 
-    // Levels take turns in two sets of queues, and in three of counters so that one can be cleared.
-    __device__ int* counters(int level) const { return n_queued + level % 3 * N_COUNTERS; }
-    __device__ int most_large() const { return (int)n_samples / (tile_size + 1); }
-    __device__ int most_tiles() const { return 2 * most_large() + 1; }
-    __device__ Task* queue(int level, int kind) const {
-        i64 large = n_samples + (int)n_samples / (small_size + 1);
-        Task* all = queues + level % 2 * (large + most_large());
-        return all + (kind == SMALL ? 0 : kind == MEDIUM ? n_samples : large);
-    }
-    __device__ int* first_tiles(int level) const {
-        return tiles + level % 2 * (most_large() + most_tiles());
-    }
-    __device__ int* tile_owners(int level) const { return first_tiles(level) + most_large(); }
+    __device__ explicit Grower(const GrowTrees& args) : args(args), block{(int)args.n_classes} {}
 
-    __device__ void push(int level, Task task) const {
-        int n = task.hi - task.lo, kind = n <= small_size ? SMALL : n <= tile_size ? MEDIUM : LARGE;
-        int place = atomicAdd(counters(level) + kind, 1);
-        queue(level, kind)[place] = task;
-        atomicMax(counters(level) + LARGEST, n);
-        if (kind != LARGE) return;
-        int n_tiles = (n + tile_size - 1) / tile_size;
-        int first = first_tiles(level)[place] = atomicAdd(counters(level) + TILES, n_tiles);
-        for (int tile = first; tile < first + n_tiles; ++tile) tile_owners(level)[tile] = place;
+    // One thread makes a tree's root.
+    __device__ Task open_root(int tree) const {
+        args.n_nodes[tree] = 1;
+        const int link = BINNED ? args.recording.root_links[tree] : NO_RECORD;
+        if (link != NO_RECORD) args.recording.pool.links[link] = NO_RECORD;
+        return Task{args.seeds[tree], tree, 0, 0, args.sizes[tree], link, 0};
     }
 
-    __device__ i64 start_of(Task task) const { return offsets[task.tree] + task.lo; }
+    // One thread passes a node on: to the next level of tiled nodes, to its own block's `stack` if
+    // it has one, or to the next launch.
+    __device__ void hand_on(const Task& task, Stack* stack) const {
+        if (task.size() > args.block_limit) {
+            const Level& level = args.next_level;
+            const u64 n_tiles = (task.size() + args.tile_size - 1) / args.tile_size;
+            const u64 booked = atomicAdd(level.counts, 1ull << 32 | n_tiles);
+            level.tasks[booked >> 32] = task;
+            level.first_tiles[booked >> 32] = (u32)booked;
+            atomicMax(level.counts + 1, (u64)task.size());
+        } else if (stack && task.size() > args.next_limit) {
+            stack->push(task);
+        } else {
+            args.next_queue.tasks[atomicAdd(args.next_queue.n_tasks, 1)] = task;
+        }
+    }
+
+    __device__ i64 start_of(const Task& task) const { return args.offsets[task.tree] + task.lo; }
+    __device__ int depth_left(const Task& task) const {
+        return args.max_depths[task.tree] - task.depth;
+    }
     __device__ int entries_before(int tree, i64 sample) const {
-        return sample * (offsets[tree + 1] - offsets[tree]) / sizes[tree];
+        return sample * (args.offsets[tree + 1] - args.offsets[tree]) / args.sizes[tree];
     }
     __device__ Sample sample_at(int sample) const {
-        return Sample{rows[sample], labels[sample], weights[sample],
-                      REGRESSION ? targets[sample] : 0};
+        return Sample{args.rows[sample], args.labels[sample], args.weights[sample],
+                      REGRESSION ? args.targets[sample] : 0};
+    }
+    // Return a function from a place in a list of samples to that sample.
+    __device__ auto reader(const int* samples) const {
+        return [this, samples](int place) { return sample_at(samples[place]); };
     }
     __device__ u32 key_of(int sample, int column) const {
-        return X_encoded[rows[sample] * n_features + column];
+        return args.X_encoded[args.rows[sample] * args.n_features + column];
     }
     __device__ u64 entry_of(int sample, int column, int side) const {
         u32 key = key_of(sample, column);
@@ -97,25 +103,22 @@ struct Grower {
         u32 key = key_of(sample, split.feature);
         return key == MISSING ? split.missing_right : key > split.key;
     }
-
-    __device__ bool may_split(Task task, const double* totals) const {
-        return ::may_split(totals, n_classes, task.hi - task.lo, max_depths[task.tree] - depth,
-                           min_split, min_leaf);
+    __device__ bool may_split(const Task& task, const double* totals) const {
+        return ::may_split(totals, block.n_classes, task.size(), depth_left(task), args.rule);
     }
 
-    // Score the thresholds in the tile of a sorted column that begins at `first`. `before` has each
-    // class's weight in the earlier tiles, or is null.
-    __device__ Split score_tile(const Block& block, Task task, const u64* sorted, int first,
-                                int column, int side, const double* totals, const double* before,
-                                Range range) const {
-        const int n = task.hi - task.lo, begin = first + RUN * threadIdx.x;
-        int n_missing = 0;
-        if (side)
-            n_missing = count_below(sorted, n, (u64)(LOWEST + 1) << 32);
-        else if (sorted[n - 1] >> 32 == HIGHEST)
-            n_missing = n - count_below(sorted, n, (u64)HIGHEST << 32);
+    // Score the thresholds in the tile of a sorted column that begins at `first`. After the first
+    // tile, `block.before()` must have each class's weight in the earlier ones. This one's is
+    // added.
+    __device__ Split score_tile(const Task& task, const u64* sorted, int first, int column,
+                                int side, const double* totals, const Range& range) const {
+        const SplitRule& rule = args.rule;
+        const int n = task.size(), begin = first + RUN * threadIdx.x;
+        // An exact forest has no random splits, and its kernel needs their registers.
+        const bool is_random = !BINNED && rule.random_splits;
         u32 cut = 0;
-        if (random_splits) {
+        if (is_random) {
+            const int n_missing = count_missing(sorted, n, side);
             u32 least = sorted[side ? n_missing : 0] >> 32;
             u32 most = sorted[side ? n - 1 : n - 1 - n_missing] >> 32;
             cut = between(least, most, uniform(task.seed, 2 * column + 4));
@@ -129,107 +132,199 @@ struct Grower {
         double left_terms[RUN] = {}, right_terms[RUN] = {}, n_left[RUN] = {}, total = 0;
 #pragma unroll
         for (int i = 0; i < RUN; ++i) {
-            own_labels[i] = begin + i < n ? labels[(u32)sorted[begin + i]] : -1;
-            own_weights[i] = begin + i < n ? weights[(u32)sorted[begin + i]] : 0;
-            own_firsts[i] = REGRESSION && begin + i < n
-                                ? range.first_part(targets[(u32)sorted[begin + i]], own_weights[i])
-                                : 0;
+            own_labels[i] = begin + i < n ? args.labels[(u32)sorted[begin + i]] : -1;
+            own_weights[i] = begin + i < n ? args.weights[(u32)sorted[begin + i]] : 0;
+            own_firsts[i] =
+                REGRESSION && begin + i < n
+                    ? range.first_part(args.targets[(u32)sorted[begin + i]], own_weights[i])
+                    : 0;
         }
         auto part = [&](int i, int label) -> double {
             if (REGRESSION) return label ? own_weights[i] - own_firsts[i] : own_firsts[i];
             return own_labels[i] == label ? own_weights[i] : 0;
         };
-        for (int label = 0; label < n_classes; ++label) {
+        for (int label = 0; label < block.n_classes; ++label) {
             if (totals[label] == 0) continue;
+            const double earlier = first ? block.before()[label] : 0;
             double sum = 0;
 #pragma unroll
             for (int i = 0; i < RUN; ++i) sum += part(i, label);
-            sum = block.sum_before(sum) + (before ? before[label] : 0);
+            sum = block.sum_before(sum) + earlier;
             total += totals[label];
 #pragma unroll
             for (int i = 0; i < RUN; ++i) {
                 if (begin + i >= n) continue;
                 sum += part(i, label);
-                left_terms[i] += term(sum, entropy);
-                right_terms[i] += term(totals[label] - sum, entropy);
+                left_terms[i] += term(sum, rule.entropy);
+                right_terms[i] += term(totals[label] - sum, rule.entropy);
                 n_left[i] += sum;
             }
+            if (threadIdx.x == blockDim.x - 1) block.before()[label] = sum;
         }
 
         double score = NO_SCORE;
         int size = 0;
 #pragma unroll
         for (int i = 0; i < RUN; ++i) {
-            if (begin + i + 1 < min_leaf || begin + i >= n - min_leaf) continue;
+            if (begin + i + 1 < rule.min_leaf || begin + i >= n - rule.min_leaf) continue;
             u32 lower = sorted[begin + i] >> 32, upper = sorted[begin + i + 1] >> 32;
             if (lower == upper || lower == LOWEST) continue;
-            if (random_splits && !(lower <= cut && cut < upper)) continue;
+            if (is_random && !(lower <= cut && cut < upper)) continue;
             double here =
-                purity(left_terms[i], right_terms[i], n_left[i], total - n_left[i], entropy);
+                purity(left_terms[i], right_terms[i], n_left[i], total - n_left[i], rule.entropy);
             if (here > score) score = here, size = begin + i + 1;
         }
         block.share_best(score, size);
         if (score == NO_SCORE) return Split{NO_SCORE};
-        if (!random_splits) cut = between(sorted[size - 1] >> 32, sorted[size] >> 32, 0.5);
-        return Split{score, column, size, cut, n_missing ? side == 0 : size <= n - size};
+        if (!is_random) cut = between(sorted[size - 1] >> 32, sorted[size] >> 32, 0.5);
+        const bool missing_right = count_missing(sorted, n, side) ? side == 0 : size <= n - size;
+        return Split{score, column, size, cut, missing_right};
+    }
+
+    // Try every threshold of a node whose column fits in the block's room, and whose class totals
+    // are in the block's.
+    __device__ Split best_sorted_split(Stack& stack) const {
+        const Task& task = stack.current;
+        const int n = task.size(), *samples = args.order + start_of(task);
+        u64* entries = block.room();
+        if (threadIdx.x == 0) stack.best = Split{NO_SCORE};
+        int most_visits = may_split(task, block.totals()) ? args.n_features : 0;
+        for (int visit = 0; visit < most_visits; ++visit) {
+            const int column = shuffled(task.seed, visit, args.n_features);
+            for (int side = 0; side < 2; ++side) {
+                __syncthreads();
+                for (int i = threadIdx.x; i < n; i += blockDim.x)
+                    entries[i] = entry_of(samples[i], column, side);
+                sort_entries(entries, n);
+                const u32 last = entries[n - 1] >> 32;
+                if (entries[0] >> 32 == last) break;
+                most_visits = args.rule.max_features;  // since some feature varies
+                for (int first = 0; first < n; first += RUN * blockDim.x) {
+                    const Split split =
+                        score_tile(task, entries, first, column, side, block.totals(), stack.range);
+                    if (threadIdx.x == 0 && split.score > stack.best.score) stack.best = split;
+                }
+                if (last != HIGHEST) break;
+            }
+        }
+        __syncthreads();
+        return stack.best;
+    }
+
+    // One thread gives a node a record, if it is large enough and the pool has one left.
+    __device__ void take_record(const Task& task) const {
+        const Pool& pool = args.recording.pool;
+        if (task.link == NO_RECORD || task.size() < pool.least_rows) return;
+        const int n_free = pool.n_free + atomicAdd(pool.balance, -1);
+        if (n_free <= 0) return;
+        const int record = pool.links[task.link] = pool.free[n_free - 1];
+        for (int side = 0; side < 2; ++side) pool.links[child_link(pool, record, side)] = NO_RECORD;
+    }
+    __device__ Record record_of(const Task& task, int spare) const {
+        return Record::of(args.recording.records, record_at(args.recording.pool, task.link),
+                          args.spares, spare, block.n_classes);
+    }
+    __device__ auto filling(const Task& task, const Record& record, int first, int n) const {
+        return Filling{block,
+                       record,
+                       reader(args.order + start_of(task) + first),
+                       n,
+                       task.seed,
+                       args.X_encoded,
+                       args.n_features,
+                       args.recording.row_keys,
+                       args.bins_fit};
+    }
+    __device__ Split best_binned_split(const Task& task, const Record& record) const {
+        if (!record.may_split(depth_left(task), args.rule)) return Split{NO_SCORE};
+        return record.best_split(block, args.rule);
     }
 
     // Write the node, as a split if the best one gains enough, and say whether it does.
-    __device__ bool finish(Task task, const double* totals, Range range, Split best,
-                           int left_link = NO_RECORD) const {
+    __device__ bool finish(const Task& task, const double* totals, Range range, Split best,
+                           Stack* stack) const {
+        const bool entropy = args.rule.entropy;
         double total = 0, terms = 0;
-        for (int label = 0; label < n_classes; ++label)
+        for (int label = 0; label < block.n_classes; ++label)
             total += totals[label], terms += term(totals[label], entropy);
-        double unsplit = entropy ? terms - term(total, true) : terms / total;
+        const double unsplit = entropy ? terms - term(total, true) : terms / total;
         const double span = range.high - range.low;
-        const bool splits =
-            best.score > NO_SCORE &&
-            (best.score - unsplit + 1e-9 * total) * (REGRESSION ? span * span / 2 : 1) >= min_gain;
-        const i64 node = 2 * offsets[task.tree] + task.node;
-        for (int label = threadIdx.x; label < n_classes; label += blockDim.x)
-            counts[node * n_classes + label] = splits        ? 0
-                                               : !REGRESSION ? totals[label]
-                                               : label       ? range.mean_of(totals)
-                                                             : total;
+        const double gain =
+            (best.score - unsplit + 1e-9 * total) * (REGRESSION ? span * span / 2 : 1);
+        const bool splits = best.score > NO_SCORE && gain >= args.rule.min_gain;
+        const i64 node = 2 * args.offsets[task.tree] + task.node;
+        for (int label = threadIdx.x; label < block.n_classes; label += blockDim.x)
+            args.counts[node * block.n_classes + label] =
+                splits ? 0 : range.leaf_count(totals, label);
         if (threadIdx.x) return splits;
-        const int child = left[node] = splits ? atomicAdd(n_nodes + task.tree, 2) : 0;
+
+        const int child = args.left[node] = splits ? atomicAdd(args.n_nodes + task.tree, 2) : 0;
         const int middle = task.lo + (splits ? best.n_left : 0);
-        feature[node] = splits ? best.feature : 0;
-        left_sizes[node] = entries_before(task.tree, middle) - entries_before(task.tree, task.lo);
-        missing_right[node] = splits && best.missing_right;
-        ((u32*)threshold)[node] = splits ? single_bits(best.key) : 0;
-        if (splits) {
-            push(depth + 1,
-                 Task{child_seed(task.seed, 0), task.tree, child, task.lo, middle, left_link});
-            push(depth + 1, Task{child_seed(task.seed, 1), task.tree, child + 1, middle, task.hi,
-                                 left_link + (left_link != NO_RECORD)});
+        args.feature[node] = splits ? best.feature : 0;
+        args.left_sizes[node] =
+            entries_before(task.tree, middle) - entries_before(task.tree, task.lo);
+        args.missing_right[node] = splits && best.missing_right;
+        args.threshold[node] = __uint_as_float(splits ? single_bits(best.key) : 0);
+        if (!splits) return false;
+        const Pool& pool = args.recording.pool;
+        const int larger = 2 * best.n_left < task.size();
+        for (int turn = 0; turn < 2; ++turn) {
+            const int side = larger ^ turn;
+            const int link = child_link(pool, record_at(pool, task.link), side);
+            hand_on(Task{child_seed(task.seed, side), task.tree, child + side,
+                         side ? middle : task.lo, side ? task.hi : middle, link, task.depth + 1},
+                    stack);
         }
-        return splits;
+        return true;
     }
 
-    // Deal one tile's samples out to the node's two sides, whose `cursors` are null if it is alone.
-    __device__ void partition(const Block& block, Task task, const int* samples, int n, Split split,
-                              int* cursors) const {
-        int own[RUN], places[RUN];
-        block.clear(nullptr, 0);
+    // Deal up to a tile of `samples` out to the node's two sides. The block's last thread calls
+    // `reserve(side, n)`, which returns how many of that side's places were taken before.
+    template <class Reserve>
+    __device__ void partition(const Task& task, const int* samples, int n, Split split,
+                              Reserve reserve) const {
+        const int begin = min((int)(RUN * threadIdx.x), n);
+        int own[RUN], n_right = 0;
+        bool is_right[RUN];
 #pragma unroll
         for (int i = 0; i < RUN; ++i) {
-            int place = i * blockDim.x + threadIdx.x;
-            own[i] = place < n ? samples[place] : -1, places[i] = 0;
-            if (own[i] < 0) continue;
-            int side = goes_right(own[i], split);
-            places[i] = 2 * atomicAdd(block.tallies + side, 1) + side;
+            own[i] = begin + i < n ? samples[begin + i] : -1;
+            is_right[i] = own[i] >= 0 && goes_right(own[i], split);
+            n_right += is_right[i];
+        }
+        const int n_right_before = block.sum_before(n_right);
+        int* starts = block.notes();
+        if (threadIdx.x == blockDim.x - 1) {
+            n_right += n_right_before;
+            starts[0] = reserve(0, min(n, (int)(RUN * blockDim.x)) - n_right);
+            starts[1] = reserve(1, n_right) + split.n_left;
         }
         __syncthreads();
-        if (threadIdx.x < 2) {
-            int& tally = block.tallies[threadIdx.x];
-            tally = threadIdx.x * split.n_left +
-                    (cursors ? atomicAdd(cursors + threadIdx.x, tally) : 0);
-        }
-        __syncthreads();
+        int* order = args.order + start_of(task);
+        int left = starts[0] + begin - n_right_before, right = starts[1] + n_right_before;
 #pragma unroll
         for (int i = 0; i < RUN; ++i)
-            if (own[i] >= 0)
-                order[start_of(task) + block.tallies[places[i] & 1] + places[i] / 2] = own[i];
+            if (own[i] >= 0) order[is_right[i] ? right++ : left++] = own[i];
+    }
+
+    // Copy samples aside, so that they can be read while other tiles are dealt out over them.
+    __device__ void set_aside(i64 start, int n) const {
+        for (int i = threadIdx.x; i < n; i += blockDim.x)
+            args.old_order[start + i] = args.order[start + i];
+    }
+
+    __device__ void partition_whole(const Task& task, Split split) const {
+        const int n = task.size(), tile_size = RUN * blockDim.x;
+        if (n > tile_size) {
+            set_aside(start_of(task), n);
+            __syncthreads();
+        }
+        const int* samples = (n > tile_size ? args.old_order : args.order) + start_of(task);
+        int n_left = 0, n_right = 0;
+        auto reserve = [&](int side, int n_more) {
+            return (side ? n_right += n_more : n_left += n_more) - n_more;
+        };
+        for (int first = 0; first < n; first += tile_size)
+            partition(task, samples + first, n - first, split, reserve);
     }
 };

@@ -5,119 +5,159 @@
 
 #define VACANT 0xFFFFFFFFu
 
-// A counting sort in five stages. The first and last have a thread for each cell of `draws`
-// (n_trees, n_rows), and the others for each slot.
-#define SORT_PARAMETERS                                                                        \
-    i64 n_items, const Node *nodes, Count *counts, const int *parents, i64 shift,              \
-        const int *roots, const int *leaves, const int *draws, const int *rows,                \
-        const i64 *offsets, u32 *entries, i64 row_bits, int *cursors, i64 n_trees, i64 n_rows, \
-        i64 n_classes
-
-extern "C" __global__ void count_entries(SORT_PARAMETERS) {
-    i64 cell = thread_index();
-    if (cell >= n_items || !draws[cell]) return;
-    atomicAdd(cursors + leaves[cell], ((draws[cell] - 1) >> (32 - row_bits)) + 1);
+__device__ inline int entries_for(int n_draws, int row_bits) {
+    return ((n_draws - 1) >> min(32 - row_bits, 31)) + 1;
 }
 
-extern "C" __global__ void clear_left_sizes(SORT_PARAMETERS) {
-    i64 slot = thread_index();
-    if (thread_index() < n_items && nodes[slot].is_split())
-        LeftSize(counts, slot, n_classes).set(0);
+// Say whether a vacant entry goes beside this row, in a tree that drew it.
+__device__ inline bool has_vacancy(i64 place, i64 vacancy_step) {
+    return vacancy_step && place % vacancy_step == 0;
 }
 
-extern "C" __global__ void add_left_sizes(SORT_PARAMETERS) {
-    int size = thread_index() < n_items ? cursors[thread_index()] : 0;
-    for (int slot = thread_index(); size && parents[slot >> 1] != ROOT;) {
-        bool is_left = !(slot & 1);
-        slot = parent_of(parents, slot);
-        if (is_left) LeftSize(counts, slot, n_classes).add(size);
+// One block a part of a row of `draws` (n_trees, n_rows).
+extern "C" __global__ void survey_draws(const __grid_constant__ SurveyDraws args) {
+    const i64 n_parts = (args.n_rows + args.part_size - 1) / args.part_size;
+    const i64 tree = blockIdx.x / n_parts, first = blockIdx.x % n_parts * args.part_size;
+    u64 n_entries = 0;
+    int most_draws = 0;
+    for (i64 place = first + threadIdx.x; place < min(first + args.part_size, args.n_rows);
+         place += blockDim.x) {
+        const int n_draws = args.draws[tree * args.n_rows + place];
+        if (!n_draws) continue;
+        n_entries += entries_for(n_draws, args.row_bits) + has_vacancy(place, args.vacancy_step);
+        most_draws = max(most_draws, n_draws);
+    }
+    atomicAdd(args.n_entries + tree, n_entries);
+    atomicMax(args.most_draws + tree, most_draws);
+}
+
+// A counting sort in five launches. `cursors` first holds the size of each leaf, and of each
+// split's left side. Then each leaf's becomes the place of its next entry.
+
+// One thread a cell of `draws`.
+extern "C" __global__ void count_entries(const __grid_constant__ SortByLeaf args) {
+    const i64 cell = thread_index();
+    if (cell >= args.n_threads || !args.draws[cell]) return;
+    const int n_entries = entries_for(args.draws[cell], args.row_bits);
+    const bool is_padded = has_vacancy(cell % args.n_rows, args.vacancy_step);
+    atomicAdd(args.cursors + args.leaves[cell], n_entries + is_padded);
+}
+
+// One thread a slot.
+extern "C" __global__ void add_left_sizes(const __grid_constant__ SortByLeaf args) {
+    if (thread_index() >= args.n_threads || args.nodes[thread_index()].is_split()) return;
+    const int size = args.cursors[thread_index()];
+    for (int slot = thread_index(); size && args.parents[slot >> 1] != ROOT;) {
+        const bool is_left = !(slot & 1);
+        slot = parent_of(args.parents, slot);
+        if (is_left) atomicAdd(args.cursors + slot, size);
     }
 }
 
-extern "C" __global__ void place_leaves(SORT_PARAMETERS) {
-    if (thread_index() >= n_items || !cursors[thread_index()]) return;
+// One thread a slot.
+extern "C" __global__ void place_leaves(const __grid_constant__ SortByLeaf args) {
+    const i64 own = thread_index();
+    if (own >= args.n_threads) return;
+    if (args.nodes[own].is_split()) {
+        LeftSize(args.counts, own, args.n_classes).set(args.cursors[own]);
+        return;
+    }
+    if (!args.cursors[own]) return;
     int n_before = 0;
-    for (int slot = thread_index(); parents[slot >> 1] != ROOT;) {
-        bool is_right = slot & 1;
-        slot = parent_of(parents, slot);
-        if (is_right) n_before += LeftSize(counts, slot, n_classes).get();
+    for (int slot = own; args.parents[slot >> 1] != ROOT;) {
+        const bool is_right = slot & 1;
+        slot = parent_of(args.parents, slot);
+        if (is_right) n_before += args.cursors[slot];
     }
-    cursors[thread_index()] = n_before;
+    args.cursors[own] = n_before;
 }
 
-extern "C" __global__ void sort_by_leaf(SORT_PARAMETERS) {
-    i64 cell = thread_index(), most = 1ll << (32 - row_bits);
-    if (cell >= n_items) return;
-    for (i64 n_draws = draws[cell]; n_draws > 0; n_draws -= most) {
-        int place = atomicAdd(cursors + leaves[cell], 1);
-        entries[offsets[cell / n_rows] + place] = rows[cell % n_rows] | (min(n_draws, most) - 1)
-                                                                            << row_bits;
-    }
+__device__ inline u32& next_entry(const SortByLeaf& args, i64 cell) {
+    const int place = atomicAdd(args.cursors + args.leaves[cell], 1);
+    return args.entries[args.offsets[cell / args.n_rows] + place];
+}
+
+// One thread a cell of `draws`. The order of a leaf's rows is left to chance, and changes no tree.
+extern "C" __global__ void sort_by_leaf(const __grid_constant__ SortByLeaf args) {
+    const i64 cell = thread_index(), most = 1ll << (32 - args.row_bits);
+    if (cell >= args.n_threads) return;
+    const int row = args.rows[cell % args.n_rows];
+    for (i64 n_draws = args.draws[cell]; n_draws > 0; n_draws -= most)
+        next_entry(args, cell) = row | (min(n_draws, most) - 1) << args.row_bits;
+}
+
+// One thread a cell of `draws`. A new row takes the nearest vacancy, so their places do change
+// later trees. In a launch of their own, they end up after each leaf's rows, as on the CPU.
+extern "C" __global__ void place_vacancies(const __grid_constant__ SortByLeaf args) {
+    const i64 cell = thread_index();
+    if (cell >= args.n_threads || !args.draws[cell]) return;
+    if (has_vacancy(cell % args.n_rows, args.vacancy_step)) next_entry(args, cell) = VACANT;
+}
+
+// One thread an entry. Remaining rows fill a range from its start, and padding from its end.
+extern "C" __global__ void read_ranges(const __grid_constant__ ReadRanges args) {
+    const i64 place = thread_index();
+    if (place >= args.n_threads) return;
+    const Samples& samples = args.samples;
+    const i64 range = owner_of(samples.offsets, args.n_ranges, place);
+    const u32 entry = args.entries[args.starts[range] + place - samples.offsets[range]];
+    if (args.old_entries) args.old_entries[place] = entry;
+    const i64 row = row_of(entry, args.row_bits);
+    const bool is_kept = remains(row, args.labels, args.n_stored);
+    const i64 sample = is_kept
+                           ? samples.offsets[range] + atomicAdd(samples.sizes + range, 1)
+                           : samples.offsets[range + 1] - 1 - atomicAdd(args.n_padded + range, 1);
+    samples.rows[sample] = is_kept ? row : 0;
+    samples.labels[sample] = is_kept ? args.labels[row] : -1;
+    if (args.targets) args.sample_targets[sample] = is_kept ? args.targets[row] : 0;
+    if (!is_kept) return;
+    samples.weights[sample] = weight_of((entry >> args.row_bits) + 1ll, args.draw_weights[row]);
+    args.kept_entries[sample] = entry;
 }
 
 // One thread an entry.
-extern "C" __global__ void read_ranges(i64 n_entries, const u32* entries, i64 row_bits,
-                                       const int* labels, const float* draw_weights,
-                                       const i64* starts, int* rows, int* sample_labels,
-                                       float* weights, const i64* offsets, int* sizes,
-                                       u32* kept_entries, u32* old_entries, i64 n_ranges,
-                                       i64 n_stored) {
+extern "C" __global__ void write_ranges(const __grid_constant__ WriteRanges args) {
     const i64 place = thread_index();
-    if (place >= n_entries) return;
-    const i64 range = owner_of(offsets, n_ranges, place);
-    const u32 entry = old_entries[place] = entries[starts[range] + place - offsets[range]];
-    const i64 row = row_of(entry, row_bits);
-    if (!remains(row, labels, n_stored)) return;
-    const i64 sample = offsets[range] + atomicAdd(sizes + range, 1);
-    rows[sample] = row, sample_labels[sample] = labels[row], kept_entries[sample] = entry;
-    weights[sample] = weight_of((entry >> row_bits) + 1ll, draw_weights[row]);
-}
-
-// One thread an entry.
-extern "C" __global__ void write_ranges(i64 n_entries, u32* entries, const i64* starts,
-                                        const i64* offsets, const int* sizes,
-                                        const u32* new_entries, i64 n_ranges) {
-    const i64 place = thread_index();
-    if (place >= n_entries) return;
-    const i64 range = owner_of(offsets, n_ranges, place), within = place - offsets[range];
-    const i64 room = offsets[range + 1] - offsets[range];
-    const i64 sample = (within * sizes[range] + room - 1) / room;  // the first from here on
-    const bool is_used = sample < sizes[range] && sample * room / sizes[range] == within;
-    entries[starts[range] + within] = is_used ? new_entries[offsets[range] + sample] : VACANT;
+    if (place >= args.n_threads) return;
+    const i64 range = owner_of(args.offsets, args.n_ranges, place), first = args.offsets[range];
+    const i64 within = place - first, room = args.offsets[range + 1] - first;
+    const i64 size = args.sizes[range];
+    const i64 sample = (within * size + room - 1) / room;  // the first from here on
+    u32 entry = VACANT;
+    if (sample < size && sample * room / size == within)
+        entry = args.new_entries[args.order ? args.order[first + sample] : first + sample];
+    args.entries[args.starts[range] + within] = entry;
 }
 
 // One block a tree. Its threads search and move entries together, and the first edits the splits.
-extern "C" __global__ void insert_entries(i64 n_threads, const Node* nodes, Count* counts,
-                                          i64 shift, const int* roots, const i64* offsets,
-                                          u32* entries, i64 row_bits, const Key* X_encoded,
-                                          const int* numbers, const int* draws, int* is_full,
-                                          i64 n_rows, i64 n_features, i64 n_classes) {
-    const i64 tree = blockIdx.x, n = offsets[tree + 1] - offsets[tree],
-              most = 1ll << (32 - row_bits);
-    u32* own = entries + offsets[tree];
-    auto left_size = [&](int slot) { return LeftSize(counts, slot, n_classes); };
-    for (i64 row = 0; row < n_rows; ++row)
-        for (i64 n_draws = draws[tree * n_rows + row]; n_draws > 0; n_draws -= most) {
-            const Key* keys = X_encoded + row * n_features;
-            Subtree leaf{roots[tree], 0, 0, n};
-            while (nodes[leaf.slot].is_split())
-                leaf = leaf.step(nodes, shift, counts, n_classes, keys);
+extern "C" __global__ void insert_entries(const __grid_constant__ InsertEntries args) {
+    const i64 tree = blockIdx.x, n = args.offsets[tree + 1] - args.offsets[tree],
+              most = 1ll << (32 - args.row_bits);
+    u32* own = args.entries + args.offsets[tree];
+    auto left_size = [&](int slot) { return LeftSize(args.counts, slot, args.n_classes); };
+    for (i64 row = 0; row < args.n_rows; ++row)
+        for (i64 n_draws = args.draws[tree * args.n_rows + row]; n_draws > 0; n_draws -= most) {
+            const Key* keys = args.X_encoded + row * args.n_features;
+            Subtree leaf{args.roots[tree], 0, 0, n};
+            while (args.nodes[leaf.slot].is_split())
+                leaf = leaf.step(args.nodes, args.shift, args.counts, args.n_classes, keys);
             // Outwards, on both sides in turn. The nearest vacancy leaves the most steps untaken.
             auto place_at = [&](i64 step) {
                 return leaf.lo + (step & 1 ? -(step + 1) / 2 : step / 2);
             };
             i64 untaken = 0;
-            if (threadIdx.x == 0) shared[0] = 0;
+            u32* most_untaken = (u32*)shared;
+            if (threadIdx.x == 0) *most_untaken = 0;
             for (i64 first = 0; !untaken && first <= 2 * n; first += blockDim.x) {
                 const i64 step = first + threadIdx.x, other = place_at(step);
                 __syncthreads();
                 if (0 <= other && other < n && own[other] == VACANT)
-                    atomicMax(shared, (u64)(2 * n + 1 - step));
+                    atomicMax(most_untaken, (u32)(2 * n + 1 - step));
                 __syncthreads();
-                untaken = shared[0];
+                untaken = *most_untaken;
             }
             if (!untaken) {
-                *is_full = 1;
+                *args.is_full = 1;
                 return;
             }
             const i64 vacant = place_at(2 * n + 1 - untaken), place = leaf.lo - (vacant < leaf.lo);
@@ -129,15 +169,17 @@ extern "C" __global__ void insert_entries(i64 n_threads, const Node* nodes, Coun
                 if (moved < n_moved) own[vacant + moved * way] = entry;
             }
             if (threadIdx.x == 0) {
-                own[place] = numbers[row] | (min(n_draws, most) - 1) << row_bits;
-                for (i64 slot = roots[tree], within = vacant; nodes[slot].is_split();) {
+                own[place] = args.numbers[row] | (min(n_draws, most) - 1) << args.row_bits;
+                for (i64 slot = args.roots[tree], within = vacant; args.nodes[slot].is_split();) {
                     const int size = left_size(slot).get(), right = within >= size;
                     left_size(slot).set(size - !right);
-                    slot += nodes[slot].left_offset(shift) + right, within -= size * right;
+                    slot += args.nodes[slot].left_offset(args.shift) + right,
+                        within -= size * right;
                 }
-                for (int slot = roots[tree]; nodes[slot].is_split();) {
-                    const int child = slot + nodes[slot].step(shift, keys);
-                    left_size(slot).add(!(child & 1)), slot = child;
+                for (int slot = args.roots[tree]; args.nodes[slot].is_split();) {
+                    const int child = slot + args.nodes[slot].step(args.shift, keys);
+                    left_size(slot).set(left_size(slot).get() + !(child & 1));
+                    slot = child;
                 }
             }
             __syncthreads();

@@ -18,13 +18,13 @@ struct alignas(2 * sizeof(Word)) Node {
     __device__ static Node leaf(int winner, bool mixed) {
         return Node{(Word)(SignedWord)(LEAF | winner | (mixed ? MIXED : 0)), 0};
     }
-    __device__ static Node split(int shift, int offset, int feature, bool missing_right, Key key) {
-        return Node{(Word)key,
+    __device__ static Node split(int shift, int offset, int feature, bool missing_right, Word key) {
+        return Node{key,
                     (Word)(SignedWord)offset << shift | missing_right << (shift - 1) | feature};
     }
     __device__ bool is_split() const { return link; }
     __device__ int left_offset(int shift) const { return (int)((SignedWord)link >> shift); }
-    __device__ bool has_split(int shift, int feature, bool missing_right, Key key) const {
+    __device__ bool has_split(int shift, int feature, bool missing_right, Word key) const {
         return link && first == key &&
                link == split(shift, left_offset(shift), feature, missing_right, key).link;
     }
@@ -74,18 +74,17 @@ __device__ inline void publish_leaf(volatile Node* place, Node leaf) {
     __threadfence();
 }
 
-// A split's number of entries that go left.
+// A split's number of entries that go left. A float is only moved here, and never worked with, so
+// its bits stay whole although they are those of a subnormal.
 struct LeftSize {
     Count* cell;
     __device__ LeftSize(const Count* counts, i64 split, i64 n_classes)
-        : cell((Count*)counts + split * n_classes) {}
+        : cell(const_cast<Count*>(counts) + split * n_classes) {}
 #if COUNT_BYTES == 8
     __device__ int get() const { return -(int)*cell; }
     __device__ void set(int size) const { *cell = -(double)size; }
-    __device__ void add(int size) const { atomicAdd(cell, -(double)size); }
 #else
-    __device__ int get() const { return *(u32*)cell & 0x7FFFFFFF; }
-    __device__ void set(int size) const { *(u32*)cell = 0x80000000 | size; }
-    __device__ void add(int size) const { atomicAdd((u32*)cell, (u32)size); }
+    __device__ int get() const { return __float_as_uint(*cell) - 0x80000000; }
+    __device__ void set(int size) const { *cell = __uint_as_float(0x80000000 + size); }
 #endif
 };

@@ -4,16 +4,13 @@
 #define HIGHEST 0xFF800000u
 #define NO_SCORE (-1e300)
 
-#define RULE_PARAMETERS                                                          \
-    i64 max_features, i64 min_split, i64 min_leaf, double min_gain, i64 entropy, \
-        i64 random_splits, i64 most_sorted
-
 struct Split {
     double score;
     int feature, n_left;
     u32 key;
     int missing_right;
 };
+static_assert(sizeof(Split) == 3 * 8);
 
 __device__ inline int shuffled(u64 seed, i64 place, i64 n_features) {
     int bits = 1;
@@ -43,10 +40,11 @@ __device__ inline double purity(double left, double right, double n_left, double
 }
 
 __device__ inline bool may_split(const double* totals, int n_classes, i64 n_rows, i64 depth_left,
-                                 i64 min_split, i64 min_leaf) {
+                                 const SplitRule& rule) {
     int n_present = 0;
     for (int label = 0; label < n_classes; ++label) n_present += totals[label] > 0;
-    return n_present > 1 && n_rows >= min_split && n_rows / 2 >= min_leaf && depth_left > 0;
+    return n_present > 1 && n_rows >= rule.min_split && n_rows / 2 >= rule.min_leaf &&
+           depth_left > 0;
 }
 
 // The range of a node's targets, which cpu/targets.py describes.
@@ -62,6 +60,11 @@ struct Range {
     __device__ double mean_of(const double* totals) const {
         return low + (high - low) * (totals[0] / (totals[0] + totals[1]));
     }
+    // Return one of the counts of a leaf that has these class totals.
+    __device__ Count leaf_count(const double* totals, int label) const {
+        if (!REGRESSION) return totals[label];
+        return label ? mean_of(totals) : totals[0] + totals[1];
+    }
 };
 
 struct Sample {
@@ -70,7 +73,7 @@ struct Sample {
     float weight;
     double target;
 
-    // Add its weight to class sums, or with a `sign` of -1 take it out.
+    // Add its weight to class sums in global memory, or with a `sign` of -1 take it out.
     __device__ void add_to(double* sums, Range range, double sign = 1) const {
         const double first = REGRESSION ? range.first_part(target, weight) : 0;
         if (REGRESSION) atomicAdd(sums, sign * first);
@@ -78,21 +81,34 @@ struct Sample {
     }
 };
 
-// A range in the making, which starts as zeros and which many threads widen.
+// The functions below read a node, or a tile of it, through `sample_at`, which takes a place below
+// `n`. Each thread sums its own samples in registers, and the block then joins those sums.
+
+// A range in the making, which starts as zeros.
 struct Extent {
     u64 not_low, high;  // keys
     double total;
 
     template <class SampleAt>
-    __device__ void include(SampleAt sample_at, int n) {
+    __device__ static Extent of(const Block& block, SampleAt sample_at, int n) {
+        auto join = [](Extent a, Extent b) {
+            return Extent{max(a.not_low, b.not_low), max(a.high, b.high), a.total + b.total};
+        };
         Extent own{};
         for (int place = threadIdx.x; place < n; place += blockDim.x) {
             const Sample sample = sample_at(place);
             if (sample.row < 0) continue;
             const u64 key = double_key(sample.target);
-            own = Extent{max(own.not_low, ~key), max(own.high, key), own.total + sample.weight};
+            own = join(own, Extent{~key, key, sample.weight});
         }
-        atomicMax(&not_low, own.not_low), atomicMax(&high, own.high), atomicAdd(&total, own.total);
+        return block.reduce(own, join);
+    }
+    // Widen a large node's extent, in global memory, by that of a tile.
+    __device__ void include(Extent tile) {
+        if (threadIdx.x) return;
+        atomicMax(&not_low, tile.not_low);
+        atomicMax(&high, tile.high);
+        atomicAdd(&total, tile.total);
     }
     __device__ Range range() const {
         auto value = [](u64 key) {
@@ -101,23 +117,51 @@ struct Extent {
         return Range{value(~not_low), value(high), Range::step_of(total)};
     }
 };
+static_assert(sizeof(Extent) == 3 * 8);
 
-// Leave the class totals of a node that one block has in `block.totals`, and its size in the first
-// of its tallies. `sample_at` takes a place below `n`.
 template <class SampleAt>
-__device__ inline Range open_node(const Block& block, SampleAt sample_at, int n, int n_classes) {
-    Range range{};
-    if (REGRESSION) {
-        block.clear(block.values, 3);
-        ((Extent*)block.values)->include(sample_at, n);
-        __syncthreads();
-        range = ((Extent*)block.values)->range();
-    }
-    block.clear(block.totals, n_classes);
+__device__ inline Range range_of(const Block& block, SampleAt sample_at, int n) {
+    return REGRESSION ? Extent::of(block, sample_at, n).range() : Range{};
+}
+
+struct Sums {
+    double weight, first;       // of all classes, and of the first
+    int n_rows, n_low, n_high;  // the last two count the targets at either end of the range
+};
+
+// Leave the class totals in `block.totals()`, and return the other sums.
+template <class SampleAt>
+__device__ inline Sums add_up(const Block& block, SampleAt sample_at, int n, Range range) {
+    auto join = [](Sums a, Sums b) {
+        return Sums{a.weight + b.weight, a.first + b.first, a.n_rows + b.n_rows, a.n_low + b.n_low,
+                    a.n_high + b.n_high};
+    };
+    Sums sums{};
     for (int place = threadIdx.x; place < n; place += blockDim.x) {
         const Sample sample = sample_at(place);
-        if (sample.row >= 0) sample.add_to(block.totals, range), atomicAdd(block.tallies, 1);
+        if (sample.row < 0) continue;
+        const double first = REGRESSION     ? range.first_part(sample.target, sample.weight)
+                             : sample.label ? 0
+                                            : sample.weight;
+        sums = join(sums, Sums{sample.weight, first, 1, REGRESSION && sample.target == range.low,
+                               REGRESSION && sample.target == range.high});
+    }
+    sums = block.reduce(sums, join);
+    if (REGRESSION || block.n_classes <= 2) {
+        if (threadIdx.x < block.n_classes)
+            block.totals()[threadIdx.x] = threadIdx.x ? sums.weight - sums.first : sums.first;
+    } else {
+        const WeightUnit unit(sums.weight);
+        Tally* tallies = (Tally*)block.before();
+        block.clear(tallies, block.n_classes);
+        for (int place = threadIdx.x; place < n; place += blockDim.x) {
+            const Sample sample = sample_at(place);
+            if (sample.row >= 0) tallies[sample.label].add(unit.count(sample.weight));
+        }
+        __syncthreads();
+        for (int label = threadIdx.x; label < block.n_classes; label += blockDim.x)
+            block.totals()[label] = tallies[label].value() * unit.size;
     }
     __syncthreads();
-    return range;
+    return sums;
 }

@@ -2,6 +2,15 @@
 
 #include "nodes.cuh"
 #include "entries.cuh"
+#include "block.cuh"
+
+enum Drawn { NOT_DRAWN, DRAWN, UNSURE };
+
+struct Choice {
+    Subtree subtree;
+    i64 drawn;
+};
+static_assert(sizeof(Choice) == 5 * 8);
 
 __device__ inline double gain_of(const double* inside, const double* outside, int n_classes,
                                  int own, double removed) {
@@ -22,68 +31,129 @@ __device__ inline double gain_of(const double* inside, const double* outside, in
     return gain * (n_inside * n_outside / (n_inside + n_outside));
 }
 
-// One thread a row in a tree. `sums` (n_cells, 2, n_classes) is scratch.
-extern "C" __global__ void choose_subtrees(
-    i64 n_cells, const Node* nodes, const Count* counts, const int* parents, i64 shift,
-    const int* roots, const i64* offsets, const u32* entries, i64 row_bits,
-    const int* stored_labels, const Key* X_encoded, const int* labels, const int* numbers,
-    const double* weights, const double* targets, double least_size, double chance_per_gain,
-    i64 most_leaves, i64 min_leaf, i64 seed, Subtree* chosen, i64 n_stored, i64 n_rows,
-    i64 n_features, i64 n_classes, double* sums) {
-    const i64 cell = thread_index(), tree = cell / n_rows, row = cell % n_rows;
-    if (cell >= n_cells) return;
-    auto step = [&](Subtree node) {
-        return node.step(nodes, shift, counts, n_classes, X_encoded + row * n_features);
-    };
-    // Add up the first leaves under a node, and return how many there were.
-    auto add_leaves = [&](int top, double* totals) {
-        for (int slot = top, n_leaves = 1;; ++slot, ++n_leaves) {
-            while (nodes[slot].is_split()) slot += nodes[slot].left_offset(shift);
-            const Count* leaf = counts + slot * n_classes;
-            for (int label = 0; label < n_classes; ++label)
-                totals[label] +=
-                    REGRESSION && label ? leaf[0] * (leaf[1] - targets[row]) : leaf[label];
-            while (slot != top && slot & 1) slot = parent_of(parents, slot);
-            if (slot == top || n_leaves == most_leaves) return n_leaves;
+// Add up the first leaves under a node, and return how many there were.
+//
+// The block keeps a list of nodes from left to right, and in each round puts every split's children
+// in its place. Each node has a leaf under it, so the list can be cut to the number wanted.
+__device__ inline int add_leaves(const ChooseSubtrees& args, const Block& block, int top,
+                                 double target, double* totals) {
+    const int most = args.reach.most_leaves, share = (most + blockDim.x - 1) / blockDim.x;
+    int *slots = (int*)block.room(), *next = slots + most, n = 1;
+    __syncthreads();
+    if (threadIdx.x == 0) slots[0] = top;
+    __syncthreads();
+    for (;;) {
+        const int first = min((int)threadIdx.x * share, n), stop = min(first + share, n);
+        int n_own = 0;
+        for (int i = first; i < stop; ++i) n_own += 1 + args.nodes[slots[i]].is_split();
+        int place = block.sum_before(n_own);
+        for (int i = first; i < stop; ++i) {
+            const Node node = args.nodes[slots[i]];
+            for (int side = 0; side <= node.is_split(); ++side, ++place)
+                if (place < most) next[place] = slots[i] + node.left_offset(args.shift) + side;
         }
-    };
-
-    Subtree node{roots[tree], 0, offsets[tree], offsets[tree + 1]}, leaf = node;
-    while (nodes[leaf.slot].is_split()) leaf = step(leaf);
-    while (numbers && leaf.lo < leaf.hi && row_of(entries[leaf.lo], row_bits) != numbers[row])
-        ++leaf.lo;
-    if (numbers && leaf.lo == leaf.hi) {
-        chosen[cell].slot = -1;
-        return;
+        const int n_next = block.share(place, blockDim.x - 1);
+        if (n_next == n) break;
+        int* old = slots;
+        slots = next;
+        next = old;
+        n = min(n_next, most);
     }
+    // The sums round, so each is taken by one thread, in the CPU's order.
+    for (int label = threadIdx.x; label < args.n_classes; label += blockDim.x) {
+        double total = 0;
+        for (int i = 0; i < n; ++i) {
+            const Count* leaf = args.counts + slots[i] * args.n_classes;
+            total += REGRESSION && label ? leaf[0] * (leaf[1] - target) : leaf[label];
+        }
+        totals[label] = total;
+    }
+    __syncthreads();
+    return n;
+}
 
-    const u64 own_seed = scramble(seed, cell);
-    double *inside = sums + 2 * cell * n_classes, *outside = inside + n_classes;
-    for (int label = 0; label < n_classes; ++label) inside[label] = 0;
-    add_leaves(leaf.slot, inside);
-    const double removed = fmin(weights[row], inside[labels[row]]);
+// Climb from the leaf, and return the least depth at which a split is rejected.
+__device__ inline int highest_rejected(const ChooseSubtrees& args, const Block& block, Subtree leaf,
+                                       i64 row, u64 seed) {
+    double *inside = block.totals(), *outside = block.before();
+    const double target = REGRESSION ? args.targets[row] : 0;
+    const int own = args.labels[row];
+    add_leaves(args, block, leaf.slot, target, inside);
+    const double removed = fmin(args.weights[row], inside[own]);
     int rejected = leaf.depth;
     bool dominates = false;
     for (int slot = leaf.slot, depth = leaf.depth, n_leaves = 1;
-         depth && removed > 0 && (n_leaves < most_leaves || dominates);) {
-        for (int label = 0; label < n_classes; ++label) outside[label] = 0;
-        n_leaves += add_leaves(slot ^ 1, outside);
-        slot = parent_of(parents, slot), --depth;
-        double gain = gain_of(inside, outside, n_classes, labels[row], 0);
-        double lost = gain - gain_of(inside, outside, n_classes, labels[row], removed);
+         depth && removed > 0 && (n_leaves < args.reach.most_leaves || dominates);) {
+        n_leaves += add_leaves(args, block, slot ^ 1, target, outside);
+        slot = parent_of(args.parents, slot), --depth;
+        const double gain = gain_of(inside, outside, args.n_classes, own, 0);
+        const double lost = gain - gain_of(inside, outside, args.n_classes, own, removed);
         dominates = REGRESSION && 4 * lost > gain;
-        if (uniform(own_seed, depth + 1) * gain < chance_per_gain * lost) rejected = depth;
-        for (int label = 0; label < n_classes; ++label) inside[label] += outside[label];
+        if (uniform(seed, depth + 1) * gain < args.reach.chance_per_gain * lost) rejected = depth;
+        __syncthreads();
+        for (int label = threadIdx.x; label < args.n_classes; label += blockDim.x)
+            inside[label] += outside[label];
     }
+    return rejected;
+}
 
-    const double size = least_size / sqrt(1 - uniform(own_seed, 0));
-    while (node.depth < rejected && node.hi - node.lo > size) {
-        const Subtree child = step(node);
-        i64 n_remaining = 0;
-        for (i64 i = child.lo; i < child.hi && n_remaining < min_leaf; ++i)
-            n_remaining += remains(row_of(entries[i], row_bits), stored_labels, n_stored);
-        if (n_remaining < min_leaf) break;
-        node = child;
+__device__ inline bool has_entry(const ChooseSubtrees& args, const Block& block, i64 lo, i64 hi,
+                                 i64 row) {
+    int n_found = 0;
+    for (i64 place = lo + threadIdx.x; place < hi; place += blockDim.x)
+        n_found += row_of(args.entries[place], args.row_bits) == args.numbers[row];
+    return block.sum(n_found);
+}
+
+__device__ inline bool has_enough_rows(const ChooseSubtrees& args, const Block& block,
+                                       Subtree node) {
+    i64 n_remaining = 0;
+    for (i64 first = node.lo; first < node.hi && n_remaining < args.reach.min_leaf;
+         first += blockDim.x) {
+        const i64 place = first + threadIdx.x;
+        n_remaining +=
+            block.sum(place < node.hi && remains(row_of(args.entries[place], args.row_bits),
+                                                 args.stored_labels, args.n_stored));
     }
-    chosen[cell] = node;
+    return n_remaining >= args.reach.min_leaf;
+}
+
+// One block a row in a tree. Its threads all follow the same path.
+extern "C" __global__ void choose_subtrees(const __grid_constant__ ChooseSubtrees args) {
+    const Block block{(int)args.n_classes};
+    for (i64 cell = blockIdx.x; cell < args.n_trees * args.n_rows; cell += gridDim.x) {
+        const i64 tree = cell / args.n_rows, row = cell % args.n_rows;
+        auto step = [&](Subtree node) {
+            return node.step(args.nodes, args.shift, args.counts, args.n_classes,
+                             args.X_encoded + row * args.n_features);
+        };
+        Subtree node{args.roots[tree], 0, args.offsets[tree], args.offsets[tree + 1]}, leaf = node;
+        while (args.nodes[leaf.slot].is_split()) leaf = step(leaf);
+        const Drawn drawn = !args.numbers                                   ? DRAWN
+                            : leaf.hi - leaf.lo > args.block_limit          ? UNSURE
+                            : has_entry(args, block, leaf.lo, leaf.hi, row) ? DRAWN
+                                                                            : NOT_DRAWN;
+        if (drawn != NOT_DRAWN) {
+            const u64 seed = scramble(args.seed, cell);
+            const int rejected = highest_rejected(args, block, leaf, row, seed);
+            const double size = args.reach.size / sqrt(1 - uniform(seed, 0));
+            while (node.depth < rejected && node.hi - node.lo > size &&
+                   has_enough_rows(args, block, step(node)))
+                node = step(node);
+        }
+        if (threadIdx.x == 0) args.chosen[cell] = Choice{node, drawn};
+    }
+}
+
+// One block a tile of a chosen subtree, whose leaf was too large for one block to search.
+extern "C" __global__ void find_entries(const __grid_constant__ ChooseSubtrees args) {
+    const Block block{(int)args.n_classes};
+    for (i64 tile = blockIdx.x; tile < args.first_tiles[args.n_unsure]; tile += gridDim.x) {
+        const i64 item = owner_of(args.first_tiles, args.n_unsure, tile), cell = args.unsure[item];
+        const Subtree node = args.chosen[cell].subtree;
+        const i64 lo = node.lo + (tile - args.first_tiles[item]) * args.tile_size;
+        const bool is_there =
+            has_entry(args, block, lo, min(lo + args.tile_size, node.hi), cell % args.n_rows);
+        if (is_there && threadIdx.x == 0) atomicOr(args.is_found + item, 1);
+    }
 }

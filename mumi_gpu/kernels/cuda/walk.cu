@@ -61,65 +61,60 @@ __device__ inline void descend(const Node* __restrict__ nodes, int shift, const 
 
 // One thread a cell of leaves (n_trees, n_rows): requests are small, and this gives them most
 // threads.
-extern "C" __global__ void find_leaves(i64 n_cells, const Node* __restrict__ nodes, i64 shift,
-                                       const int* roots, const Key* X_encoded, int* leaves,
-                                       i64 n_rows, i64 n_features) {
+extern "C" __global__ void find_leaves(const __grid_constant__ FindLeaves args) {
     i64 cell = thread_index();
-    if (cell >= n_cells) return;
-    const Key* row = X_encoded + cell % n_rows * n_features;
-    int index = roots[cell / n_rows];
-    for (Node node = nodes[index]; node.is_split(); node = nodes[index])
-        index += node.step(shift, row);
-    leaves[cell] = index;
+    if (cell >= args.n_threads) return;
+    const Key* row = args.X_encoded + cell % args.n_rows * args.n_features;
+    int index = args.roots[cell / args.n_rows];
+    for (Node node = args.nodes[index]; node.is_split(); node = args.nodes[index])
+        index += node.step(args.shift, row);
+    args.leaves[cell] = index;
 }
 
 // Registers can be indexed only by constants, so loops over them are unrolled to their full length.
 #if REGISTER_CLASSES
-#define EACH_CLASS(label) \
-    _Pragma("unroll") for (int label = 0; label < REGISTER_CLASSES; ++label) if (label < n_classes)
+#define EACH_CLASS(label)                                           \
+    _Pragma("unroll") for (int label = 0; label < REGISTER_CLASSES; \
+                           ++label) if (label < args.n_classes)
 #else
-#define EACH_CLASS(label) for (int label = 0; label < n_classes; ++label)
+#define EACH_CLASS(label) for (int label = 0; label < args.n_classes; ++label)
 #endif
 
 // One thread a row, for trees [first_tree, last_tree): few enough to stay in L2 while all rows
 // pass. The rows still undecided go to next_rows for the next launch, which so keeps its warps
 // full. Their number stays on the device, in n_open[1], and the host never waits for it.
 extern "C" __global__ void __launch_bounds__(256, 3)
-    tally_votes(i64 n_rows, const Node* __restrict__ nodes, i64 shift, const int* roots,
-                const Key* X_encoded, const Count* __restrict__ counts,
-                const double* __restrict__ weights, const double* __restrict__ cast_before,
-                i64 soft, i64 early_exit, double* shares, int* winners, i64 n_trees, i64 n_features,
-                i64 n_classes, i64 first_tree, i64 last_tree, const int* open_rows, int* next_rows,
-                int* n_open) {
-    i64 first = (i64)blockIdx.x * blockDim.x, n = open_rows ? n_open[0] : n_rows;
+    tally_votes(const __grid_constant__ TallyVotes args) {
+    i64 first = (i64)blockIdx.x * blockDim.x, n = args.open_rows ? args.n_open[0] : args.n_threads;
     if (first >= n) return;
-    Row row = load_rows(X_encoded, n_features, open_rows ? open_rows + first : nullptr, first,
+    Row row = load_rows(args.X_encoded, args.n_features,
+                        args.open_rows ? args.open_rows + first : nullptr, first,
                         min(n - first, (i64)blockDim.x));
     if (thread_index() >= n) return;
-    i64 index = open_rows ? open_rows[thread_index()] : thread_index();
-    double* stored = shares + index * n_classes;
+    i64 index = args.open_rows ? args.open_rows[thread_index()] : thread_index();
+    double* stored = args.shares + index * args.n_classes;
 #if REGISTER_CLASSES
     double sums[REGISTER_CLASSES];
     EACH_CLASS (label) sums[label] = stored[label];
 #else
     double* sums = stored;
 #endif
-    const double total = cast_before[n_trees];
+    const double total = args.cast_before[args.n_trees];
 
     bool decided = false;
-    for (int tree = first_tree; tree < last_tree && !decided; tree += WALKS) {
+    for (int tree = args.first_tree; tree < args.last_tree && !decided; tree += WALKS) {
         int leaves[WALKS];
         Node ends[WALKS];
-        descend(nodes, shift, roots, tree, last_tree, row, leaves, ends);
+        descend(args.nodes, args.shift, args.roots, tree, args.last_tree, row, leaves, ends);
 #pragma unroll
         for (int walk = 0; walk < WALKS; ++walk) {
-            if (tree + walk >= last_tree) continue;
-            double weight = weights[tree + walk];
+            if (tree + walk >= args.last_tree) continue;
+            double weight = args.weights[tree + walk];
             int vote = ends[walk].vote();
             if (REGRESSION) {
-                sums[0] += weight * counts[2ll * leaves[walk] + 1];
-            } else if (soft && ends[walk].is_mixed()) {
-                const Count* leaf = counts + leaves[walk] * n_classes;
+                sums[0] += weight * args.counts[2ll * leaves[walk] + 1];
+            } else if (args.soft && ends[walk].is_mixed()) {
+                const Count* leaf = args.counts + leaves[walk] * args.n_classes;
                 double size = 0;
                 EACH_CLASS (label) size += leaf[label];
                 EACH_CLASS (label) sums[label] += weight * (leaf[label] / size);
@@ -131,8 +126,8 @@ extern "C" __global__ void __launch_bounds__(256, 3)
 #endif
             }
         }
-        double cast = cast_before[min(tree + WALKS, (int)last_tree)];
-        if (early_exit && 2 * cast > total) {
+        double cast = args.cast_before[min(tree + WALKS, (int)args.last_tree)];
+        if (args.early_exit && 2 * cast > total) {
             double best = 0, second = 0;
             EACH_CLASS (label) {
                 second = fmax(second, fmin(best, sums[label]));
@@ -142,16 +137,16 @@ extern "C" __global__ void __launch_bounds__(256, 3)
         }
     }
 
-    if (decided || last_tree == n_trees) {
+    if (decided || args.last_tree == args.n_trees) {
         double best = -1;
         int winner = 0;
         EACH_CLASS (label) {
             double share = stored[label] = sums[label] / total;
             if (share > best) best = share, winner = label;
         }
-        winners[index] = winner;
+        args.winners[index] = winner;
     } else {
         EACH_CLASS (label) stored[label] = sums[label];
-        if (next_rows) next_rows[atomicAdd(n_open + 1, 1)] = index;
+        if (args.next_rows) args.next_rows[atomicAdd(args.n_open + 1, 1)] = index;
     }
 }

@@ -23,12 +23,23 @@ _CGROUP = Path("/sys/fs/cgroup")
 class Cpu(Device):
     name = "cpu"
     xp = np
+    has_lazy_pages = True
+
+    @property
+    def host(self) -> Device:
+        return self
 
     def to_device(self, array: Array) -> Array:
         return self.to_host(array)
 
+    def upload(self, *arrays: Array) -> Sequence[Array]:
+        return [np.ascontiguousarray(array) for array in arrays]
+
     def fetch(self, *arrays: Array) -> Sequence[Array]:
         return arrays
+
+    def counters(self, n_items: int, dtype: Any) -> Array:
+        return np.zeros(n_items, dtype)
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
         return _NO_CONTEXT
@@ -58,18 +69,20 @@ class Cpu(Device):
     ) -> None:
         self.run_on_host(task, items)
 
-    def run(self, kernel: Kernel, work: Work, *args: Any) -> None:
+    def run(self, kernel: Kernel, work: Work, **args: Any) -> Array:
         n_items, width, nanoseconds = work
+        values = kernel.in_order(args)
         n_parts = n_items * width * nanoseconds // (2 * _HANDOVER)
         if n_parts < 2:
-            kernel.cpu(0, n_items, *args)
+            kernel.cpu(0, n_items, *values)
         else:
             n_threads = count_threads(self.n_jobs)
             # Long jobs are cut finer, so that threads end together when items differ in cost.
             n_parts = min(n_items, n_parts, n_threads * (8 if n_parts > 500 else 1))
             self.run_each(
-                lambda part: kernel.cpu(part.start, part.stop, *args), _cut(n_items, n_parts)
+                lambda part: kernel.cpu(part.start, part.stop, *values), _cut(n_items, n_parts)
             )
+        return args[kernel.result] if kernel.result else None
 
 
 def _cut(n_items: int, n_parts: int) -> list[slice]:

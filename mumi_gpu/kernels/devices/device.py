@@ -15,6 +15,7 @@ from mumi_gpu.kernels.devices.threads import Item, count_threads, run_each
 class Device(ABC):
     name: str
     xp: Any  # NumPy or CuPy
+    has_lazy_pages: bool  # whether an array takes memory only where it has been written
 
     def __init__(self, n_jobs: int | None = -1) -> None:
         self.n_jobs = n_jobs
@@ -24,8 +25,17 @@ class Device(ABC):
         vars(copy).update(vars(self))
         return copy
 
+    @property
+    @abstractmethod
+    def host(self) -> "Device":
+        """The CPU, for work that is too small to be worth a launch and a wait."""
+
     @abstractmethod
     def to_device(self, array: Array) -> Array: ...
+
+    @abstractmethod
+    def upload(self, *arrays: Array) -> Sequence[Array]:
+        """Return several arrays on this device, contiguous, after one copy."""
 
     @staticmethod
     def to_host(array: Array) -> Array:
@@ -34,6 +44,10 @@ class Device(ABC):
     @abstractmethod
     def fetch(self, *arrays: Array) -> Sequence[Array]:
         """Return several of this device's arrays on the host, after one wait."""
+
+    @abstractmethod
+    def counters(self, n_items: int, dtype: Any) -> Array:
+        """Return zeros for a kernel to count in. They cost no launch to make, nor to `fetch`."""
 
     @abstractmethod
     def active(self) -> contextlib.AbstractContextManager[Any]:
@@ -65,4 +79,5 @@ class Device(ABC):
         run_each(task, items, count_threads(self.n_jobs))
 
     @abstractmethod
-    def run(self, kernel: Kernel, work: Work, *args: Any) -> None: ...
+    def run(self, kernel: Kernel, work: Work, **args: Any) -> Array:
+        """Run a primitive, and return its `result` on the host if it names one."""

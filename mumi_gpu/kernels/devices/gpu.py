@@ -1,27 +1,21 @@
-"""Compile and launch the CUDA kernels through CuPy."""
+"""Keep arrays on a CUDA card, through CuPy."""
 
 import contextlib
 import functools
 import importlib
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from importlib import resources
-from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-
 from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels.devices import transfers
+from mumi_gpu.kernels.devices.cpu import Cpu
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel, Work
+from mumi_gpu.kernels.devices.launching import GpuCall
 from mumi_gpu.kernels.devices.threads import Item, run_each
 
-# Fused multiply-adds round differently from the CPU, which could change a choice of split.
-OPTIONS = ("--std=c++17", "--fmad=false")
-BLOCK = 256
-_DEFAULT_SHARED_BYTES = 48 << 10
 # The share of the card's memory that may stay in our pool, unused, between calls.
 _IDLE_SHARE = 1 / 16
 
@@ -43,14 +37,6 @@ def gpu_problem() -> str | None:
     return None if n_devices else "CUDA finds no device"
 
 
-def kernel_source(file: str, **macros: int) -> str:
-    """Return all the text to compile. CuPy's disk cache would not notice a change in an include."""
-    folder = resources.files("mumi_gpu.kernels") / "cuda"
-    defines = "".join(f"#define {name} {value}\n" for name, value in macros.items())
-    text = '#include "common.cuh"\n' + (folder / f"{file}.cu").read_text()
-    return defines + re.sub(r'#include "(.+)"', lambda found: (folder / found[1]).read_text(), text)
-
-
 class _Card:
     """What all models on one card share."""
 
@@ -64,6 +50,7 @@ class _Card:
         # A pool has an arena for each stream, so there are two for good and not one for each
         # thread.
         self.streams = [cupy.cuda.Stream() for _ in range(2)]
+        self.counters = transfers.CounterBoard(cupy)
         self.kernels: dict[tuple[Any, ...], Any] = {}
 
 
@@ -74,23 +61,28 @@ class Gpu(Device):
     """The CUDA device that is current when this object is made."""
 
     name = "gpu"
+    has_lazy_pages = False
 
     def __init__(self, n_jobs: int | None = -1) -> None:
         super().__init__(n_jobs)
         self.xp = importlib.import_module("cupy")
         self.card = card_of(self.xp, self.xp.cuda.Device().id)
 
+    @property
+    def host(self) -> Device:
+        return Cpu(self.n_jobs)
+
     def to_device(self, array: Array) -> Array:
         return self.xp.asarray(array)
 
+    def upload(self, *arrays: Array) -> Sequence[Array]:
+        return transfers.upload(self.xp, arrays)
+
     def fetch(self, *arrays: Array) -> Sequence[Array]:
-        parts = [self.xp.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays]
-        ends = np.cumsum([len(part) for part in parts])
-        copies = np.split(self.xp.concatenate(parts).get(), ends[:-1])
-        return [
-            copy.copy().view(array.dtype).reshape(array.shape)
-            for copy, array in zip(copies, arrays, strict=True)
-        ]
+        return self.card.counters.read(arrays) or transfers.download(self.xp, arrays)
+
+    def counters(self, n_items: int, dtype: Any) -> Array:
+        return self.card.counters.cut(n_items, dtype)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -156,65 +148,10 @@ class Gpu(Device):
         self._synchronize()
         run_each(run_stream, (0, 1), 2)
 
-    def run(self, kernel: Kernel, work: Work, *args: Any) -> None:
-        if work[0] * work[1]:  # CuPy would run one block
-            kernel.launch(GpuCall(self, kernel, work[0] * work[1], args))
+    def run(self, kernel: Kernel, work: Work, **args: Any) -> Array:
+        if n_threads := work[0] * work[1]:  # with none, CuPy would run one block
+            return kernel.launch(GpuCall(self, kernel, n_threads, args))
+        return self.to_host(args[kernel.result]) if kernel.result else None
 
     def _synchronize(self) -> None:
         self.xp.cuda.get_current_stream().synchronize()
-
-
-class GpuCall:
-    """One call of a kernel, which its description turns into launches."""
-
-    def __init__(self, gpu: Gpu, kernel: Kernel, n_threads: int, args: tuple[Any, ...]) -> None:
-        self.gpu, self.n_threads, self._kernel = gpu, n_threads, kernel
-        self.args = SimpleNamespace(**dict(zip(kernel.parameters, args, strict=True)))
-        given = (
-            kernel.absent.get(name) if arg is None else arg for name, arg in vars(self.args).items()
-        )
-        self._values = _typed((*given, *kernel.sizes(self.args)))
-        self._widths = {
-            macro: getattr(self.args, name).itemsize for macro, name in kernel.widths.items()
-        }
-
-    def launch(
-        self,
-        *extra: Any,
-        stage: str | None = None,
-        n_threads: int | None = None,
-        block: int = BLOCK,
-        shared_bytes: int = 0,
-        **options: int,
-    ) -> None:
-        """Launch the kernel, or a `stage` of it with its own name, with `extra` arguments last."""
-        n_threads = self.n_threads if n_threads is None else n_threads
-        compiled = self._compiled(stage or self._kernel.name, self._widths | options)
-        if shared_bytes > _DEFAULT_SHARED_BYTES:
-            compiled.max_dynamic_shared_size_bytes = max(
-                shared_bytes, compiled.max_dynamic_shared_size_bytes
-            )
-        values = (np.int64(n_threads), *self._values, *_typed(extra))
-        compiled((max(1, -(-n_threads // block)),), (block,), values, shared_mem=shared_bytes)
-
-    def _compiled(self, name: str, macros: dict[str, int]) -> Any:
-        key, kernels = (name, *macros.items()), self.gpu.card.kernels
-        if key not in kernels:
-            source = kernel_source(self._kernel.file, **macros)
-            kernels[key] = self.gpu.xp.RawKernel(source, name, options=OPTIONS)
-        return kernels[key]
-
-
-def _typed(arguments: Sequence[Any]) -> list[Any]:
-    """CuPy does not check arguments against the kernel, so every scalar gets one of two types."""
-    values: list[Any] = []
-    for argument in arguments:
-        if isinstance(argument, tuple):
-            values += _typed(argument)
-        elif isinstance(argument, int | np.integer | np.bool_):
-            values.append(np.int64(argument))
-        elif isinstance(argument, float):
-            values.append(np.float64(argument))
-        else:
-            values.append(argument if argument is not None and argument.size else None)
-    return values

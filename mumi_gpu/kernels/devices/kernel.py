@@ -1,53 +1,60 @@
 """What a device must know to run a kernel."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
 from inspect import signature
 from typing import Any, TypeAlias
+
+from mumi_gpu.kernels.devices.structs import Struct
 
 Work: TypeAlias = tuple[int, ...]
 """Items that the CPU's threads share, GPU threads per item, and rough CPU nanoseconds for each."""
 
+KERNELS: list["Kernel"] = []
+"""Every kernel whose family has been imported."""
 
-@dataclass(frozen=True, eq=False)
+
 class Kernel:
     """One primitive, described once for both devices.
 
-    The CUDA kernel has the name of the Numba function, in the file of the same name. It takes the
-    number of threads with work, the Numba function's arguments after `start` and `stop`, and then
-    `sizes`. Every integer is an ``i64`` and every real a ``double``.
+    The CUDA kernel has the name of the Numba function, in the file of the same name. It takes one
+    struct, which is generated from `fields`: for ``find_leaves``, a ``FindLeaves``. That also has
+    ``n_threads``, the number of threads with work.
 
-    Attributes
+    Parameters
     ----------
     cpu : Numba function
-    sizes : callable
-        From the arguments, by name, to what CUDA cannot read off its bare pointers.
-    widths : dict
-        Macros that are set to the item size, 4 or 8, of the argument that they name.
-    options : dict
+        It takes a range ``start, stop`` of items, and then the arguments of the call.
+    launch : callable, optional
+        Takes a `GpuCall`, and launches anything other than one thread an item. If the kernel has a
+        `result`, it returns that.
+    options : dict, optional
         Macros that `launch` sets, each with all of its values.
-    launch : callable
-        Takes a `GpuCall`, and launches anything other than one thread an item.
-    absent : dict
-        What CUDA gets for a tuple that is None.
+    result : str, optional
+        The argument that the call returns, on the host.
+    **fields
+        The declaration, as `structs` describes, of each argument and of all that `launch` adds.
     """
 
-    cpu: Any
-    sizes: Callable[[Any], Sequence[int]] = lambda _: ()
-    widths: Mapping[str, str] = field(default_factory=dict)
-    options: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    launch: Callable[[Any], None] = lambda call: call.launch()
-    absent: Mapping[str, Any] = field(default_factory=dict)
+    def __init__(
+        self,
+        cpu: Any,
+        launch: Callable[[Any], Any] = lambda call: call.launch(),
+        options: Mapping[str, Sequence[int]] | None = None,
+        result: str | None = None,
+        **fields: str | Struct,
+    ) -> None:
+        self.cpu = cpu
+        self.launch = launch
+        self.options = options or {}
+        self.result = result
+        self.name: str = cpu.__name__
+        self.file: str = cpu.__module__.rpartition(".")[2]
+        self.parameters = list(signature(cpu).parameters)[2:]
+        self.struct = Struct(self.name.title().replace("_", ""), n_threads="i64", **fields)
+        KERNELS.append(self)
 
-    @cached_property
-    def name(self) -> str:
-        return str(self.cpu.__name__)
-
-    @cached_property
-    def file(self) -> str:
-        return str(self.cpu.__module__.rpartition(".")[2])
-
-    @cached_property
-    def parameters(self) -> list[str]:
-        return list(signature(self.cpu).parameters)[2:]
+    def in_order(self, arguments: Mapping[str, Any]) -> list[Any]:
+        """Return named arguments in the order of the Numba function, which must take just these."""
+        if len(arguments) != len(self.parameters):
+            raise TypeError(f"{self.name} takes {self.parameters}, got {list(arguments)}.")
+        return [arguments[name] for name in self.parameters]
