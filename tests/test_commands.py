@@ -1,17 +1,23 @@
 """The demo, the benchmarks that CI can run, and every example in the docs."""
 
+import os
 import re
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from bench import calibrate, datasets, gpu, paper
+from bench import calibrate, datasets, gpu_checks, paper, steps
+from bench.machine_code import all_variants
 from bench.measures import metric_for
 from mumi_gpu import __main__ as demo
 from mumi_gpu._methods.local import out_of_bag
 from mumi_gpu._sample_data import make_collisions
+from mumi_gpu.kernels.devices.launching import kernel_source
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -89,26 +95,65 @@ def test_tables_are_encoded_as_in_dare(tmp_path):
     ]
 
 
-def test_the_gpu_benchmark_runs_every_kernel_and_the_main_job(emulated, tmp_path):
-    X, y = make_collisions(1500, 0)
+def test_the_gpu_checks_reach_every_kernel(emulated):
+    for check in gpu_checks.KERNEL_CHECKS.values():
+        assert list(check())
+    sources = (kernel_source(file, **macros) for file, macros in all_variants())
+    kernels = {name for source in sources for name in emulated.emulator.kernel_names(source)}
+    assert set(emulated.launches) == kernels
+
+
+def test_the_gpu_benchmark_runs_the_main_job(emulated, tmp_path):
+    X, y = make_collisions(1000, 0)
     np.savetxt(tmp_path / "HIGGS.csv.gz", np.c_[y, X], "%.9g", ",")
-    options = "--rows 300 --trees 8 --repeats 3 --no-peers"
-    gpu.main(f"--data {tmp_path} --out {tmp_path / 'gpu.md'} {options}".split())
-    sources = "".join(path.read_text() for path in ROOT.glob("mumi_gpu/kernels/cuda/*.cu"))
-    assert set(emulated.launches) - {"plain_vote"} == set(emulated.emulator.kernel_names(sources))
-    report = (tmp_path / "gpu.md").read_text()
-    for expected in (
-        "1,200 Higgs rows",
-        "audit fail",
-        "after 240 rows: 8 subtrees regrown",
-        "cuML is not installed",
-        "nvForest | skipped",
-        "a plain kernel",
-        "local, 2",
-        "global, 2",
-        "regrow, 2",
-    ):
-        assert expected in report
+    options = f"--data {tmp_path} --out {tmp_path / 'gpu.md'} --rows 300 --trees 8 --repeats 3"
+    # The kernel checks have their own test. The command forks, so it gets a fresh process.
+    program = (
+        "import runpy; from bench import gpu_checks; gpu_checks.KERNEL_CHECKS.clear(); "
+        "runpy.run_module('tests.harness', run_name='__main__')"
+    )
+    command = [sys.executable, "-c", program, "bench.gpu", *options.split(), "--minutes", "30"]
+    subprocess.run(command, cwd=ROOT, check=True)
+    sections = dict(part.split("\n", 1) for part in (tmp_path / "gpu.md").read_text().split("## "))
+    for method in ("'auto'", "'exact'"):
+        job = sections[f"The main job on 800 Higgs rows, method={method}"]
+        assert re.search(r"audit 160 rows that it still has .* fail,", job)
+        assert re.search(r"unlearn 156 rows.* 8 subtrees regrown", job)
+        assert "| learn 1 row |" in job
+        size = f"300 x 28, 8 trees of depth 20, method={method}"
+        assert "| remove 2 rows |" in sections[f"GPU, {size}"]
+        assert "| remove 2 rows |" in sections[f"CPU, {size}"]
+        assert "a plain kernel" in sections[f"Prediction, {size}"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_a_benchmark_goes_on_after_a_step_that_fails_dies_or_hangs(tmp_path):
+    path = tmp_path / "report.md"
+
+    def step(title, then, share=0.5):
+        def lines():
+            yield f"{title} began"
+            then()
+            yield f"{title} ended"
+
+        return steps.Step(title, lines, share)
+
+    def wait_for_own_line():
+        while "reads began" not in path.read_text():
+            time.sleep(0.01)
+
+    report = steps.Report(path, seconds=100)
+    report.run(step("fails", lambda: 1 / 0))
+    report.run(step("dies", lambda: os._exit(7)))
+    report.run(step("hangs", lambda: time.sleep(1000), share=0.02))
+    assert report.run(step("reads", wait_for_own_line))
+    assert report.unfinished == ["fails", "dies", "hangs"]
+    text = path.read_text()
+    assert re.findall(r"(\w+) ended", text) == ["reads"]
+    for expected in ("hangs began", "ZeroDivisionError", "exit code 7", "not finished after 2 s"):
+        assert expected in text
+    assert not steps.Report(path, seconds=0).run(step("late", print))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
