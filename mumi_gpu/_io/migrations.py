@@ -3,14 +3,28 @@
 import numpy as np
 
 from mumi_gpu._fingerprint import hashed
-from mumi_gpu._io.container import Arrays, Header, check_version, require
+from mumi_gpu._io.container import FORMAT_VERSION, Arrays, Header, check_version, require
+from mumi_gpu.kernels import Array
+
+_ARRAY_NAMES_OF_1 = {
+    "bounds": "offsets",
+    "units": "draw_weights",
+    # It did not count removed rows apart, so all that it forgot are taken to be masked.
+    "forgotten": "masked",
+    "context": "local.class_means",
+}
+_HEADER_NAMES_OF_1 = {
+    "n_local": "local.n_rows",
+    "n_imaged": "global.n_rows",
+    "image_check": "global.checksum",
+}
 
 
 def migrate(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     check_version(header)
-    require(header["version"] >= 1, "it has no format version")
-    for step in _STEPS[header["version"] - 1 :]:
-        header, arrays = step(header, arrays)
+    while (version := header["version"]) < FORMAT_VERSION:
+        require(version in _STEPS, f"it has format version {version}, which no release wrote")
+        header, arrays = _STEPS[version](header, arrays)
     return header, arrays
 
 
@@ -19,53 +33,47 @@ def _renamed(fields: Header, names: dict[str, str]) -> Header:
 
 
 def _from_1(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
-    # It did not count removed rows apart, so all that it forgot are taken to be masked.
-    arrays = _renamed(
-        arrays,
-        {
-            "bounds": "offsets",
-            "units": "draw_weights",
-            "forgotten": "masked",
-            "context": "local.class_means",
-        },
-    )
-    header = _renamed(
-        header,
-        {"n_local": "local.n_rows", "n_imaged": "global.n_rows", "image_check": "global.checksum"},
-    )
-    sampling, trainer, has_rows = header["sampling"], header["trainer"], header["knows_rows"]
-    lacks_weights = (
-        trainer == "sklearn" and sampling["basis"] == "unknown" and sampling["has_counts"]
-    )
+    header = _renamed(header, _HEADER_NAMES_OF_1)
+    arrays = _renamed(arrays, _ARRAY_NAMES_OF_1)
+    sampling = header["sampling"]
+    by_sklearn = header["trainer"] == "sklearn"
+    lacks_weights = by_sklearn and sampling["basis"] == "unknown" and sampling["has_counts"]
+    is_weighted = "row_weights" in arrays or lacks_weights
+    new_fields = {
+        "version": 4,
+        "n_removed": 0,
+        "binned": not by_sklearn,
+        "n_rows": _n_training_rows(header, arrays) if by_sklearn else 0,
+        "sampling": sampling | {"lacks_weights": lacks_weights},
+        "max_leaves": 0,
+        "rule": header["rule"] | {"most_sorted": 0},
+        "fingerprint": hashed(*(arrays[name] for name in sorted(arrays))),
+    }
+    new_arrays = {
+        "weight_scales": np.full(arrays["rates"].shape, float(not is_weighted)),
+        "local.relabelled": _estimate_relabelled(header, arrays),
+    }
+    return header | new_fields, arrays | new_arrays
+
+
+def _n_training_rows(header: Header, arrays: Arrays) -> int:
+    """Return the number of rows, if the model has never seen them and its counts tell it, or 0."""
     n_rows = float(arrays["class_rows"].sum())
-    is_exact = (
-        sampling["basis"] == "known"
+    is_certain = (
+        header["sampling"]["basis"] == "known"
         and np.ptp(arrays["rates"]) == 0
         and abs(n_rows - round(n_rows)) < 1e-6
     )
-    return header | {
-        "version": 2,
-        "n_removed": 0,
-        "binned": trainer != "sklearn",
-        "n_rows": round(n_rows) if is_exact and trainer == "sklearn" and not has_rows else 0,
-        "sampling": sampling | {"lacks_weights": lacks_weights},
-    }, arrays
+    return round(n_rows) if is_certain and not header["knows_rows"] else 0
 
 
-def _from_2(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
-    is_weighted = "row_weights" in arrays or header["sampling"]["lacks_weights"]
-    scales = np.full(arrays["rates"].shape, float(not is_weighted))
-    changes = {"version": 3, "max_leaves": 0, "rule": header["rule"] | {"most_sorted": 0}}
-    changes["fingerprint"] = hashed(*(arrays[name] for name in sorted(arrays)))
-    return header | changes, arrays | {"weight_scales": scales}
-
-
-def _from_3(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
-    # It had only the number of rows that "local" had masked. Each took about a sixth of the votes.
+def _estimate_relabelled(header: Header, arrays: Arrays) -> Array:
+    """Format 1 only counted the rows that "local" masked. Each took about 1/6 of the votes."""
     share = header["local.n_rows"] / max(arrays["masked"].sum(), 1)
     taken = share * arrays["masked"] * arrays["rates"] * header["n_original"] / 6
-    relabelled = np.c_[taken, (taken.sum() - taken) / max(len(taken) - 1, 1), 0 * taken, 0 * taken]
-    return header | {"version": 4}, arrays | {"local.relabelled": relabelled}
+    given = (taken.sum() - taken) / max(len(taken) - 1, 1)
+    return np.c_[taken, given, np.zeros((len(taken), 2))]
 
 
-_STEPS = [_from_1, _from_2, _from_3]
+# Each released format has a step that leads to the next released one.
+_STEPS = {1: _from_1}

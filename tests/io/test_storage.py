@@ -193,6 +193,10 @@ def test_other_files_are_refused(saved):
     container.write(saved, header | {"version": 99}, arrays)
     with pytest.raises(ValueError, match="version 99, newer"):
         load(saved)
+    for version in (0, 2, 3):
+        container.write(saved, header | {"version": version}, arrays)
+        with pytest.raises(ValueError, match=f"version {version}, which no release wrote"):
+            load(saved)
     save_file({"weights": np.ones(2)}, saved)
     with pytest.raises(ValueError, match="not written by mumi-gpu"):
         load(saved)
