@@ -6,18 +6,42 @@ import numpy as np
 from sklearn.utils import check_random_state
 
 from mumi_gpu._audit import records
-from mumi_gpu._audit.measures import judge, measure
-from mumi_gpu._audit.records import Finding
+from mumi_gpu._audit.finding import Finding
+from mumi_gpu._audit.measures import AUC, judge, measure
+from mumi_gpu._audit.objections import find_objection
 from mumi_gpu._audit.references import N_CONTROLS, References, Seen, train_references
+from mumi_gpu._audit.refit import by_refit
 from mumi_gpu._audit.report import AuditReport
 from mumi_gpu._audit.rows import Rows, hashes_of, read_rows
+from mumi_gpu._audit.statistics import Measure
 from mumi_gpu._audit.views import Basis
 from mumi_gpu._data.row_index import Overlap
 from mumi_gpu._data.vectors import as_weights
 from mumi_gpu._estimator.calibrated import forests_in
+from mumi_gpu._estimator.calls import MUMIForest
 
 # Held-out rows may equal training rows this much more often than those equal each other.
 _HELD_OUT_ALLOWANCE = 0.05
+_MASKED = Finding(
+    "inconclusive",
+    "the model masked these rows, so its trees keep splits that they shaped, though too few to "
+    "measure here. Audit more rows at once, or retrain",
+)
+_ODD_ROWS = Finding(
+    "inconclusive",
+    "a measure fails, though an exact forest depends only on its remaining rows. Rounding can "
+    "cause that, so audit the rows with the values of training",
+)
+_MAY_BE_ALTERED = Finding(
+    "inconclusive",
+    "these rows stand out, and the model has no record of forgetting so many, so it may have them "
+    "with other values. Audit them with the values of training, or pass retained=(X, y)",
+)
+_STEPS_MAY_KNOW = Finding(
+    "inconclusive",
+    "these rows stand out, and a step before the forest may be what knows them. Pass "
+    "retained=(X, y), so that the steps are trained again too",
+)
 
 
 def audit(
@@ -36,7 +60,8 @@ def audit(
     """Test whether the forgotten rows can still be told from rows that the model never saw.
 
     It trains `n_references` clones of the model without the rows and two with them, and passes only
-    if those two show the rows and the model does not. An exact model is refitted instead.
+    if those two show the rows and the model does not. An exact model is refitted instead. No
+    model passes while it, or `retained`, may have the rows or near copies of them.
 
     Parameters
     ----------
@@ -45,8 +70,8 @@ def audit(
     forgotten, held_out : (X, y)
         The rows that the model should have forgotten, and rows that it never saw.
     retained : (X, y), optional
-        The remaining training rows. A model that holds its rows does not need them. Any other can
-        fail without them, but not pass.
+        The remaining training rows. A model that holds its rows needs them only if some equal
+        forgotten ones, and there are no ids. Any other can fail without them, but not pass.
     ids, held_out_ids : array-like, optional
         Whose each forgotten or held-out row is. Give them if one person can have several rows.
     sample_weight : array-like, optional
@@ -102,20 +127,7 @@ class Auditor:
         basis = Basis.of(model, forgotten, held_out, self._count_training_rows(model))
         seen = Seen.by(model, forgotten, held_out, basis)
         self._check_overlaps(model)
-        listed = records.still_listed(model, forgotten)
-        refit = records.by_refit(model, self.retained, forgotten) if listed is None else None
-        can_train = listed is None or self.retained is not None  # held rows would include these
-        if can_train and refit is None and self._references is None:
-            self._references = self._train(model, basis)
-        measures = measure(seen, self._references, (forgotten.groups, held_out.groups))
-        finding = judge(measures, int(forgotten.groups.max()) + 1)
-        if finding.verdict == "pass" and records.has_masked(model, forgotten):
-            finding = Finding(
-                "inconclusive",
-                "the model masked these rows, so its trees keep splits that they shaped, though "
-                "too few to measure here. Audit more rows at once, or retrain",
-            )
-        finding = listed or refit or finding
+        finding, measures = self._judge(model, seen, basis)
         views = seen.forgotten, seen.held_out
         return AuditReport(
             finding.verdict,
@@ -133,6 +145,62 @@ class Auditor:
                 None,
             ),
         )
+
+    def _judge(self, model: Any, seen: Seen, basis: Basis) -> tuple[Finding, dict[str, Measure]]:
+        forgotten, retained = self.forgotten, self.retained
+        groups = forgotten.groups, self.held_out.groups
+        objection = find_objection(model, forgotten, retained)
+        refit = by_refit(model, forgotten, retained) if objection is None else None
+        stand_out = measure(seen, None, groups)[AUC].fails
+        if self._references is None and self._needs_references(model, objection, refit, stand_out):
+            self._references = self._train(model, basis)
+        measures = measure(seen, self._references, groups)
+        measured = judge(measures, int(forgotten.groups.max()) + 1)
+        finding = objection or refit or measured
+        if measured.fails and not finding.fails:
+            if self._rules_out_memory(model, refit, measures[AUC]):
+                return objection or _ODD_ROWS, measures
+            return measured, measures
+        if finding.verdict == "pass":
+            finding = self._doubt_about(model, stand_out) or finding
+        return finding, measures
+
+    def _doubt_about(self, model: Any, stand_out: bool) -> Finding | None:
+        """Return what speaks against a pass, though the model is like its references."""
+        if records.has_masked(model, self.forgotten):
+            return _MASKED
+        if stand_out and self.retained is None:
+            # The references have the model's own rows and steps, with all that those know.
+            if records.has_steps(model, self.forgotten):
+                return _STEPS_MAY_KNOW
+            if records.forgot_too_few(model, self.forgotten):
+                return _MAY_BE_ALTERED
+        return None
+
+    def _needs_references(
+        self, model: Any, objection: Finding | None, refit: Finding | None, stand_out: bool
+    ) -> bool:
+        if objection is not None and objection.fails:
+            return self.retained is not None  # the model's own rows include the forgotten ones
+        if refit is None:
+            return True
+        # A refit leaves out all but the forest. Rows can also stand out for being easy or hard,
+        # which only references tell from being remembered.
+        return stand_out or (self.retained is not None and not isinstance(model, MUMIForest))
+
+    def _rules_out_memory(self, model: Any, refit: Finding | None, auc: Measure) -> bool:
+        """Say whether a failing measure must have another cause than the model's knowing the rows.
+
+        An exact forest's thresholds are training values. Rounding can move a whole column across
+        one, which lowers the confidence in all the rows, by an amount that depends on the seed.
+        """
+        if not records.is_exact(model):
+            return False
+        if self._references is None:
+            return auc.value < auc.ideal
+        is_refitted = refit is not None and refit.verdict == "pass"
+        # References on the model's own rows differ from it by their seeds alone.
+        return self.retained is None or (is_refitted and isinstance(model, MUMIForest))
 
     def _count_training_rows(self, model: Any) -> int:
         if self.retained is not None:

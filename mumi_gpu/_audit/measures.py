@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from mumi_gpu._audit import statistics
-from mumi_gpu._audit.records import Finding
+from mumi_gpu._audit.finding import Finding
 from mumi_gpu._audit.references import References, Seen
 from mumi_gpu._audit.statistics import Measure, Sample
 from mumi_gpu.kernels import Array

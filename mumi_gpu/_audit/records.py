@@ -1,7 +1,6 @@
-"""What our own estimators know about their rows, which can settle an audit without statistics."""
+"""Read what our own estimators know about their rows."""
 
-import copy
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,19 +9,28 @@ from scipy import sparse
 from mumi_gpu._audit.rows import Rows
 from mumi_gpu._audit.views import forests_with_input
 from mumi_gpu._data.row_index import Overlap, RowIndex
+from mumi_gpu._estimator.calibrated import forests_in
 from mumi_gpu._estimator.calls import MUMIForest
 from mumi_gpu._estimator.picking import by_value
 from mumi_gpu._methods.base import Request
-
-
-class Finding(NamedTuple):
-    verdict: str
-    reason: str
+from mumi_gpu.kernels import Array
 
 
 def ours_in(model: Any, rows: Rows) -> list[tuple[MUMIForest, Rows]]:
     found = forests_with_input(model, rows.X)
     return [(forest, rows._replace(X=X)) for forest, X in found if isinstance(forest, MUMIForest)]
+
+
+def is_exact(model: Any) -> bool:
+    return all(
+        isinstance(forest, MUMIForest) and forest._model.tree_params.is_exact
+        for forest in forests_in(model)
+    )
+
+
+def has_steps(model: Any, rows: Rows) -> bool:
+    """Say whether the model changes rows on their way to a forest."""
+    return any(X is not rows.X for _, X in forests_with_input(model, rows.X))
 
 
 def look_up(forest: MUMIForest, rows: Rows) -> Request:
@@ -38,6 +46,18 @@ def overlap_with(forest: MUMIForest, rows: Rows) -> Overlap | None:
     return Overlap.of(look_up(forest, rows).digests, index.digests[index.digests > 0])
 
 
+def compare_listed(forest: MUMIForest, rows: Rows) -> tuple[Array, int]:
+    """Return the digests that the forest lists beyond these rows, and how many rows it lacks."""
+    digests = forest._model.row_index.digests.copy()
+    numbers = look_up(forest, rows).numbers
+    digests[numbers[numbers >= 0]] = 0
+    return digests[digests > 0], int((numbers < 0).sum())
+
+
+def lists_rows(forest: MUMIForest) -> bool:
+    return isinstance(forest._model.row_index, RowIndex)
+
+
 def held_rows(forest: MUMIForest) -> Rows:
     """Return the remaining rows as a table that the forest would take."""
     model, names = forest._model, getattr(forest, "feature_names_in_", None)
@@ -48,46 +68,13 @@ def held_rows(forest: MUMIForest) -> Rows:
     return Rows(X, model.classes[labels] if targets is None else targets)
 
 
-def still_listed(model: Any, forgotten: Rows) -> Finding | None:
-    """Find the rows among those that a forest has as remaining."""
-    for forest, rows in ours_in(model, forgotten):
-        index, overlap = forest._model.row_index, overlap_with(forest, rows)
-        if isinstance(index, RowIndex) and index.ids is not None and rows.ids is not None:
-            if n_rows := len(index.find_ids(rows.ids)[0]):
-                return Finding("fail", f"the model still has {n_rows:,} rows with these ids")
-            if overlap is not None and overlap.duplicated:
-                continue  # any equal rows are other people's
-        if overlap is not None and overlap.beyond_duplicates():
-            return Finding(
-                "fail", f"{overlap.n_shared:,} of these rows are still among the model's"
-            )
-        if overlap is not None and overlap.n_shared == overlap.n_rows:
-            return Finding(
-                "inconclusive",
-                "the model has rows equal to these, which may be other people's. Give the model "
-                "and the audit ids=, to tell them apart",
-            )
-    return None
+def forgot_too_few(model: Any, forgotten: Rows) -> bool:
+    """Say whether a model of ours has no record of forgetting so many rows.
 
-
-def by_refit(model: Any, retained: Rows | None, forgotten: Rows) -> Finding | None:
-    """Settle the audit of an exact forest that does not list the rows."""
-    found = forests_with_input(model, (retained or forgotten).X)
-    if not all(
-        isinstance(each, MUMIForest) and each._model.tree_params.is_exact for each, _ in found
-    ):
-        return None
-    for forest, X in found:
-        if not forest.holds_rows_:
-            if retained is None or len(found) > 1:
-                return Finding(
-                    "inconclusive",
-                    "a refit would settle it: attach the remaining rows, or pass retained=",
-                )
-            forest = copy.deepcopy(forest).attach(X, retained.y)
-        if not forest.verify():
-            return Finding("fail", "a refit on the remaining rows gives other trees")
-    return Finding("pass", "a refit without these rows gives the same trees")
+    A calibrated classifier's forests share the rows out, so their counts are added up.
+    """
+    counts = [each.n_forgotten_ for each in forests_in(model) if isinstance(each, MUMIForest)]
+    return bool(counts) and sum(counts) < len(forgotten.y)
 
 
 def has_masked(model: Any, forgotten: Rows) -> bool:

@@ -52,14 +52,14 @@ def stacked(first: Rows, second: Rows) -> Rows:
         X = np.concatenate(tables)
     elif isinstance(first.X, pd.DataFrame):
         X = pd.concat(
-            [first.X, _as_pandas(second.X).set_axis(first.X.columns, axis=1)], ignore_index=True
+            [first.X, as_pandas(second.X).set_axis(first.X.columns, axis=1)], ignore_index=True
         )
     else:
         X = nw.concat([nw.from_native(table, eager_only=True) for table in tables]).to_native()
     return Rows(X, np.concatenate([first.y, second.y]))
 
 
-def _as_pandas(table: Any) -> pd.DataFrame:
+def as_pandas(table: Any) -> pd.DataFrame:
     if isinstance(table, pd.DataFrame | np.ndarray):
         return pd.DataFrame(table)
     return pd.DataFrame(
@@ -75,7 +75,7 @@ def hashes_of(rows: Rows) -> Array:
     X = rows.X
     if sparse.issparse(X):
         X = X.astype(np.float32) @ np.random.default_rng(0).normal(size=(X.shape[1], 4))
-    table = _as_pandas(X)
+    table = as_pandas(X)
     table = table.set_axis(range(table.shape[1]), axis=1).assign(y=rows.y).infer_objects()
     numbers = table.select_dtypes(["number", "bool"]).columns
     return pd.util.hash_pandas_object(
