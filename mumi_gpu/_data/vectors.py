@@ -4,6 +4,7 @@ import decimal
 import numbers
 import re
 import uuid
+from collections.abc import KeysView, Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,15 @@ def on_host(vector: Any) -> Any:
     return vector.get() if is_cupy(vector) else vector
 
 
+def _as_array(vector: Any, name: str, dtype: Any = None) -> Array:
+    """NumPy would drop a mask, and use the values that lie under it."""
+    vector = on_host(vector)
+    if isinstance(vector, np.ma.MaskedArray) and np.ma.is_masked(vector):
+        position = np.ma.getmaskarray(vector).argmax()
+        raise ValueError(f"{name} has a masked entry at position {position}.")
+    return np.asarray(vector, dtype)
+
+
 def as_pair(rows: Any, name: str) -> tuple[Any, Any]:
     if not isinstance(rows, tuple | list) or len(rows) != 2:
         raise ValueError(f"{name} must be a pair (X, y), got a {type(rows).__name__}.")
@@ -37,7 +47,7 @@ def as_labels(y: Any, n_rows: int, name: str = "y") -> Array:
     if y is None:
         raise ValueError(f"This call requires {name} to be passed, but the target {name} is None.")
     if not (type(y) is np.ndarray and y.ndim == 1):
-        y = np.asarray(on_host(y))
+        y = _as_array(y, name)
         if y.ndim == 2 and y.shape[1] > 1:
             raise ValueError(
                 f"{name} should be a 1d array, got shape {y.shape}: several outputs are not "
@@ -136,7 +146,7 @@ def narrowed(classes: Array) -> Array:
 def as_weights(sample_weight: Any, n_rows: int, all_zero: bool = False) -> Array | None:
     if sample_weight is None:
         return None
-    weights = np.asarray(on_host(sample_weight), np.float64)
+    weights = _as_array(sample_weight, "sample_weight", np.float64)
     if weights.shape != (n_rows,):
         raise ValueError(f"sample_weight must have shape ({n_rows},), got {weights.shape}.")
     if not (np.isfinite(weights).all() and weights.min() >= 0 and (all_zero or weights.any())):
@@ -162,10 +172,14 @@ def relative_weights(weights: Array | None, labels: Array) -> Array | None:
 
 def as_ids(ids: Any, n_rows: int | None = None) -> Array:
     """Return ids as a vector on the host. With `n_rows`, there must be one for each row."""
+    _check_container(ids, are_paired=n_rows is not None)
     ids = on_host(ids)
+    if _is_buffer(ids):  # it is one id, and not a list of small numbers
+        ids = [ids]
     if pd.api.types.is_list_like(ids) and not hasattr(ids, "__array__"):
-        ids = np.array(list(ids), object)  # NumPy would round large integers among floats
-    ids = np.atleast_1d(np.asarray(ids))
+        values = [bytes(value) if _is_buffer(value) else value for value in ids]
+        ids = np.array(values, object)  # NumPy would round large integers among floats
+    ids = np.atleast_1d(_as_array(ids, "ids"))
     ids = ids[:, 0] if ids.shape[1:] == (1,) else ids
     if ids.ndim != 1 or n_rows not in (None, len(ids)):
         wanted = (
@@ -173,6 +187,23 @@ def as_ids(ids: Any, n_rows: int | None = None) -> Array:
         )
         raise ValueError(f"ids must {wanted}, got shape {ids.shape}.")
     return ids
+
+
+def _check_container(ids: Any, are_paired: bool) -> None:
+    if isinstance(ids, Mapping):
+        raise ValueError(
+            f"ids is a {type(ids).__name__}, whose keys or values could be the ids. Pass a list."
+        )
+    has_no_order = isinstance(ids, Set) and not isinstance(ids, KeysView) and len(ids) > 1
+    if are_paired and has_no_order:
+        raise ValueError(
+            f"ids is a {type(ids).__name__}, which has no order to pair it with the rows by. Pass "
+            "a list, with the id of each row in turn."
+        )
+
+
+def _is_buffer(value: Any) -> bool:
+    return isinstance(value, bytearray) or (isinstance(value, memoryview) and value.itemsize == 1)
 
 
 def digest_ids(ids: Array) -> Array:
@@ -195,8 +226,8 @@ def _exact_below(real: Any) -> float:
 
 
 def _plain_id(value: Any, position: int) -> int | str:
-    if isinstance(value, bytes):
-        value = value.decode(errors="backslashreplace")
+    if isinstance(value, bytes) or _is_buffer(value):
+        value = bytes(value).decode(errors="backslashreplace")
     if isinstance(value, str):
         if not _INTEGER.fullmatch(value):
             return str(value)
