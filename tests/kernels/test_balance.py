@@ -16,10 +16,7 @@ CASES = {
     "whole trees": (MUMIForestClassifier, {"max_depth": 4, "cell_size": 10**6}),
     "large leaves": (MUMIForestClassifier, {"max_depth": 1}),
     # Even the smaller table must give enough nodes to fill a block.
-    "many nodes": (
-        MUMIForestClassifier,
-        {"min_samples_leaf": 3, "splitter": "random", "cell_size": 10**6},
-    ),
+    "many nodes": (MUMIForestClassifier, {"splitter": "random", "cell_size": 10**6}),
 }
 
 
@@ -32,8 +29,8 @@ def _busiest_blocks(cupy, n_rows, kind, params):
     """Return the most memory accesses by one block, for each kernel of a fit and some requests."""
     X, y = blobs(n_rows, 1, 2)
     cupy.emulator.busiest.clear()
-    model = fit(X, y, "gpu", kind=kind, **{"n_estimators": 2} | params)
-    for n_others in (0, 15):
+    model = fit(X, y, "gpu", kind=kind, n_estimators=2, **params)
+    for n_others in (0, 0, 0, 15) if model.seed_ is not None else (0, 15):
         rows = [_row_at_the_root(model, X), *range(n_others)]
         model.unlearn(X[rows], y[rows])
         X, y = without(X, y, rows)

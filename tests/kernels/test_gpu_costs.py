@@ -90,6 +90,8 @@ def _one_row_models(X, y):
 def test_one_row_takes_15_launches_3_waits_and_2_uploads(full_size, kind):
     """Only a request that must move a tree or a threshold, or enlarge a pool, may take more."""
     X, y = make_collisions(2500, 0)
+    if kind == "cuML's":  # as in a large table, a threshold seldom rests on one row alone
+        X = X.round(1)
     model = _one_row_models(X, y)[kind]()
     model.unlearn(ids=[0])
     for first, form in ((1, "id"), (11, "row on the host"), (21, "row on the card")):
@@ -144,8 +146,9 @@ def test_an_exact_fit_holds_its_leaf_index_once(emulated, monkeypatch):
     for device in (Cpu, Gpu):  # two trees at a time, as at scale
         monkeypatch.setattr(device, "working_bytes", lambda _: 1000)
     monkeypatch.setattr(regrowth, "_LEAST_PER_BATCH", 1)
-    monkeypatch.setattr(record_pool, "_ANY_FOREST_BYTES", 0)
-    monkeypatch.setattr(record_pool, "_BYTES_PER_ENTRY", 1)
+    # All else is kept small, so that a second copy of the index would show.
+    monkeypatch.setattr(record_pool, "_ANY_FOREST_BYTES", 20_000)
+    monkeypatch.setattr(record_pool, "_BYTES_PER_ENTRY", 0)
     monkeypatch.setattr(transfers, "_BOARD_BYTES", 1 << 14)
     model, resting, peak = _device_bytes(
         emulated, lambda: fit(X, y, "gpu", method="exact", n_estimators=200, max_depth=1)
