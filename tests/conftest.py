@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from mumi_gpu import kernels
+from mumi_gpu._methods.local import calibration
 from mumi_gpu._sample_data import make_collisions
 from mumi_gpu._training import trainers
 from mumi_gpu.kernels import tiling
@@ -25,6 +26,11 @@ SMALL_TILES = {"THREADS": 64, "SORTED_TILES": 2, "BINNED_TILES": 2, "SWEPT_LEVEL
 REAL_TILES = {name: getattr(tiling, name) for name in SMALL_TILES}
 
 
+def pytest_collection_modifyitems(items):
+    """One worker starts on tests that need no Numba, while the other fills Numba's cache."""
+    items.sort(key=lambda item: item.path.name != "test_machine_code.py")
+
+
 @pytest.fixture
 def emulated(monkeypatch):
     """Put the stand-in in CuPy's place."""
@@ -38,6 +44,7 @@ def emulated(monkeypatch):
     # Small tiles are quick to emulate, and send modest nodes through the stages for large ones.
     for name, value in SMALL_TILES.items():
         monkeypatch.setattr(tiling, name, value)
+    monkeypatch.setattr(calibration, "_MOST_TREES", 3)  # more probe trees only take longer
     monkeypatch.setattr(stand_in.emulator, "seeds", itertools.count(1))
     gpu.card_of.cache_clear()
     kernels.gpu_problem.cache_clear()

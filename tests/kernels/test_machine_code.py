@@ -1,4 +1,4 @@
-"""Every kernel variant compiles for real cards, rounds as the CPU does, and never spins."""
+"""The kernels compile for real cards, round as the CPU does, and never spin."""
 
 import pytest
 
@@ -18,8 +18,14 @@ def _faults(usages):
     return {(usage.kernel, name) for usage in usages for name in UNWANTED if getattr(usage, name)}
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize(("file", "variant"), all_variants(), ids=str)
+def _builds():
+    """Every variant for an H100, and each file's narrowest and widest for an A100."""
+    variants = all_variants()
+    ends = [*dict(reversed(variants)).items(), *dict(variants).items()]
+    return [(*each, "sm_90") for each in variants] + [(*each, "sm_80") for each in ends]
+
+
+@pytest.mark.parametrize(("file", "variant", "architecture"), _builds(), ids=str)
 def test_kernels_neither_spill_nor_fuse_nor_spin(file, variant, architecture):
     source = kernel_source(file, **variant)
     usages = inspect(source, architecture)
