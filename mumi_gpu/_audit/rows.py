@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mumi_gpu._data.vectors import as_ids, as_labels, as_pair, digest_ids, on_host
+from mumi_gpu._data.ids import as_ids, digest_ids
+from mumi_gpu._data.vectors import as_labels, as_pair, on_host
 from mumi_gpu._estimator.picking import as_batch
 from mumi_gpu.kernels import Array
 

@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.frozen import FrozenEstimator
 
-from mumi_gpu._data.vectors import as_ids, digest_ids
+from mumi_gpu._data.ids import as_ids, digest_ids
 from mumi_gpu._estimator import picking, requests
 from mumi_gpu._estimator.settings import check
 from mumi_gpu._fingerprint import hashed

@@ -12,8 +12,9 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import check_is_fitted
 
+from mumi_gpu._data.ids import as_ids
 from mumi_gpu._data.tables import is_dask
-from mumi_gpu._data.vectors import as_ids, as_labels, as_weights
+from mumi_gpu._data.vectors import as_labels, as_weights
 from mumi_gpu._estimator.calibrated import MUMICalibratedClassifierCV, forests_in
 from mumi_gpu._estimator.calls import MUMIForest
 from mumi_gpu._estimator.classifier import MUMIForestClassifier

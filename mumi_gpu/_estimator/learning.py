@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from mumi_gpu._data.vectors import as_ids, as_labels, as_weights, digest_ids, on_host
+from mumi_gpu._data.ids import as_ids, digest_ids
+from mumi_gpu._data.vectors import as_labels, as_weights, on_host
 from mumi_gpu._estimator import classes, commit, picking
 from mumi_gpu._estimator.base import FittedForest
 from mumi_gpu._estimator.requests import Plan, Planner, method_for

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mumi_gpu._data.ids import as_ids, digest_ids
 from mumi_gpu._data.row_index import RowIndex, digests_of
 from mumi_gpu._data.tables import (
     Encoded,
@@ -16,7 +17,7 @@ from mumi_gpu._data.tables import (
     library_of,
     refuse_overflow,
 )
-from mumi_gpu._data.vectors import Outcomes, as_ids, as_labels, digest_ids, encode_outcomes
+from mumi_gpu._data.vectors import Outcomes, as_labels, encode_outcomes
 from mumi_gpu._estimator.base import FittedForest
 from mumi_gpu._methods.base import CannotForgetError, Request
 from mumi_gpu._model import Model

@@ -4,19 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mumi_gpu._data.ids import as_ids, digest_ids
 from mumi_gpu._data.row_index import Overlap, RowIndex, is_among
 from mumi_gpu._data.sources import RowSource, open_table
 from mumi_gpu._data.store import RowStore, digest_source
 from mumi_gpu._data.tables import as_table, is_dask
-from mumi_gpu._data.vectors import (
-    Outcomes,
-    as_ids,
-    as_labels,
-    as_weights,
-    class_means,
-    digest_ids,
-    relative_weights,
-)
+from mumi_gpu._data.vectors import Outcomes, as_labels, as_weights, class_means, relative_weights
 from mumi_gpu._methods.base import CannotForgetError, Request
 from mumi_gpu._model import Model
 from mumi_gpu._training.target_check import find_target_mismatch

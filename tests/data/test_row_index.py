@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mumi_gpu._data.ids import as_ids, digest_ids
 from mumi_gpu._data.row_index import RowIndex
-from mumi_gpu._data.vectors import as_ids, digest_ids
 from mumi_gpu._forest.journal import Journal
 from tests.helpers import assert_same_state, fit, snapshot
 

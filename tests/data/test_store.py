@@ -13,7 +13,7 @@ from sklearn.ensemble import RandomForestClassifier
 
 from mumi_gpu import MUMIForestClassifier
 from mumi_gpu._data import sources
-from mumi_gpu._data.vectors import as_ids, digest_ids
+from mumi_gpu._data.ids import as_ids, digest_ids
 from mumi_gpu.kernels import Cpu
 from mumi_gpu.kernels.rows import encode_rows
 from tests.harness import cudf
