@@ -36,9 +36,8 @@ class FittedForest(BaseEstimator):
     trainer_: str
     _model: Model
     _lock: ReadWriteLock
-    _checksums: dict[
-        str, str
-    ]  # of the files that it was loaded from or saved to, as they were then
+    # Of the files that it was loaded from or saved to, as they were then.
+    _checksums: dict[str, str]
 
     def __getstate__(self) -> dict[str, Any]:
         fields = dict(super().__getstate__())

@@ -16,7 +16,7 @@ from mumi_gpu._estimator.base import FittedForest
 from mumi_gpu._estimator.exact_fitting import train_exact_model
 from mumi_gpu._estimator.learning import learning
 from mumi_gpu._estimator.settings import check, check_settings
-from mumi_gpu._io import export, storage
+from mumi_gpu._io import export, replacing, storage
 from mumi_gpu._io.readers import read_forest
 from mumi_gpu._methods import primed
 from mumi_gpu._methods.exact import equals_a_refit, with_trainer
@@ -230,10 +230,9 @@ class MUMIForest(FittedForest):
             model = primed(self._model, self.method)
             saved = storage.Saved(self.get_params(), model, self.trainer_, names)
             target = Path(path).resolve()
-            checksum = storage.save_model(
-                target, saved, with_rows, self._checksums.get(str(target))
-            )
-            self._checksums = self._checksums | {str(target): checksum}
+            expected = replacing.last_seen(self._checksums, target)
+            checksum = storage.save_model(target, saved, with_rows, expected)
+            self._checksums = replacing.with_seen(self._checksums, Path(path), target, checksum)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: str = "auto") -> Self:
@@ -244,11 +243,12 @@ class MUMIForest(FittedForest):
             check_settings(cls(**params), params)
             return select_device(device, params["n_jobs"])
 
+        target = Path(path).resolve()  # once, since another process may move a link
         (params, model, trainer, names), checksum = storage.load_model(
-            Path(path), cls._regression, choose_device
+            target, cls._regression, choose_device
         )
         loaded = cls(**params).set_params(device=device)._set_fitted(model, trainer, names)
-        loaded._checksums = {str(Path(path).resolve()): checksum}
+        loaded._checksums = replacing.with_seen({}, Path(path), target, checksum)
         return loaded
 
     def __sklearn_tags__(self) -> Any:

@@ -27,6 +27,24 @@ def taking_turns(path: Path) -> Iterator[None]:
         os.close(folder)
 
 
+def last_seen(checksums: dict[str, str], target: Path) -> str | None:
+    """Return the latest checksum that was seen under any name which now leads to `target`."""
+    for name, checksum in reversed(checksums.items()):
+        if os.path.realpath(name) == str(target):
+            return checksum
+    return None
+
+
+def with_seen(checksums: dict[str, str], path: Path, target: Path, checksum: str) -> dict[str, str]:
+    """Note a checksum, last, under the file's own name and under the `path` that led to it.
+
+    If `path` goes through a link, whoever saves next may move the link to a new file.
+    """
+    names = [str(path.absolute()), str(target)]
+    others = {name: seen for name, seen in checksums.items() if name not in names}
+    return others | dict.fromkeys(names, checksum)
+
+
 def drafts_of(path: Path) -> list[Path]:
     return list(path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.tmp"))
 
