@@ -11,6 +11,7 @@ from mumi_gpu._audit.copies import Copies
 from mumi_gpu._audit.finding import Finding
 from mumi_gpu._audit.nearness import comparable_features
 from mumi_gpu._audit.rows import Rows
+from mumi_gpu._data.ids import digests_as_held
 from mumi_gpu._data.row_index import RowIndex, is_among
 from mumi_gpu._estimator.calls import MUMIForest
 
@@ -56,7 +57,8 @@ def _among_listed(forest: MUMIForest, forgotten: Rows, retained: Rows | None) ->
     overlap = records.overlap_with(forest, forgotten)
     assert isinstance(index, RowIndex) and overlap is not None
     if _have_ids(forest, forgotten):
-        if n_rows := len(index.find_ids(forgotten.ids)[0]):
+        ids = digests_as_held(forgotten.ids, index.holds_ids)
+        if n_rows := len(index.find_ids(ids)[0]):
             return Finding("fail", f"the model still has {n_rows:,} rows with these ids")
     elif overlap.beyond_duplicates():
         return _still_among(overlap.n_shared)

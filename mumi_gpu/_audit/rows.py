@@ -18,16 +18,14 @@ class Rows(NamedTuple):
 
     X: Any
     y: Array
-    ids: Array | None = None  # digests
+    ids: Array | None = None
 
     @property
     def groups(self) -> Array:
         """Number the rows so that those of one id, which are not independent, share a number."""
-        return (
-            np.arange(len(self.y))
-            if self.ids is None
-            else np.unique(self.ids, return_inverse=True)[1]
-        )
+        if self.ids is None:
+            return np.arange(len(self.y))
+        return np.unique(digest_ids(self.ids), return_inverse=True)[1]
 
 
 def read_rows(model: Any, pair: Any, name: str, ids: Any = None) -> Rows:
@@ -41,7 +39,7 @@ def read_rows(model: Any, pair: Any, name: str, ids: Any = None) -> Rows:
     return Rows(
         on_host(X),
         as_labels(y, n_rows, name),
-        None if ids is None else digest_ids(as_ids(ids, n_rows)),
+        None if ids is None else as_ids(ids, n_rows),
     )
 
 

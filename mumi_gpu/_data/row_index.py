@@ -62,6 +62,10 @@ class RowIndex:
         rows = self._by_id.find_all(ids)
         return rows, ~is_among(ids, self.ids[rows])
 
+    def holds_ids(self, ids: Array) -> Array:
+        """Say which of these ids some remaining row has."""
+        return ~self.find_ids(ids)[1]
+
     def differ_from_copies(self, rows: Array, column: Array | None) -> Array:
         """Say which rows have a copy that is not among them, and copies that differ in `column`."""
         if column is None:

@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.frozen import FrozenEstimator
 
-from mumi_gpu._data.ids import as_ids, digest_ids
+from mumi_gpu._data.ids import as_ids
 from mumi_gpu._estimator import picking, requests
 from mumi_gpu._estimator.settings import check
 from mumi_gpu._fingerprint import hashed
@@ -36,17 +36,16 @@ class MUMICalibratedClassifierCV(CalibratedClassifierCV):
         request_id = requests.as_request_id(request_id)
         # Once each, and in the order in which a fork locks them.
         forests = sorted(set(forests_in(self)), key=lambda forest: id(forest._lock))
-        digests = digest_ids(ids)
-        unknown = np.all(
-            [picking.find_ids(forest._fitted(), digests)[1] for forest in forests], axis=0
-        )
-        n_skipped = picking.count_unknown_ids(digests, unknown, errors)
+        models = [forest._fitted() for forest in forests]
+        unknown = np.all([picking.find_ids(model, ids)[1] for model in models], axis=0)
+        skipped = picking.skip_unknown_ids(models, ids, unknown, errors)
 
         def forget_from(first: int, receipts: list[Receipt]) -> Receipt:
             if first == len(forests):
                 return Receipt.total(
                     receipts,
-                    n_skipped=n_skipped,
+                    n_skipped=skipped.n_skipped,
+                    skipped=skipped.positions,
                     seconds=time.perf_counter() - started,
                     request_id=request_id,
                     fingerprint_before=_joined(each.fingerprint_before for each in receipts),

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mumi_gpu._data.ids import as_ids, digest_ids
+from mumi_gpu._data.ids import as_ids, digests_as_held
 from mumi_gpu._data.vectors import as_labels, as_weights, on_host
 from mumi_gpu._estimator import classes, commit, picking
 from mumi_gpu._estimator.base import FittedForest
@@ -80,7 +80,10 @@ def _id_digests(model: Model, ids: Any, n_rows: int) -> Array | None:
             if ids is None
             else "The model's rows have no ids. Give it them first, with attach(X, y, ids=...)."
         )
-    return None if ids is None else digest_ids(as_ids(ids, n_rows))
+    if ids is None:
+        return None
+    # A person whom the model already has must not get a second digest.
+    return digests_as_held(as_ids(ids, n_rows), model.rows.index.holds_ids)
 
 
 def _own_weights(sampling: Sampling, labels: Array, weights: Array | None) -> Array | None:

@@ -1,12 +1,13 @@
 """Turn what a caller asks to forget into a request, with the rows that the model can forget."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from mumi_gpu._data.ids import as_ids, digest_ids
+from mumi_gpu._data.ids import as_ids, digest_ids, digests_as_held, likely_mistake
 from mumi_gpu._data.row_index import RowIndex, digests_of
 from mumi_gpu._data.tables import (
     Encoded,
@@ -26,6 +27,19 @@ from mumi_gpu.kernels.rows import hash_rows
 
 # The host encodes so many values in less time than a launch and a wait would take.
 _MOST_HOST_VALUES = 1 << 14
+_MOST_EXPLAINED = 5
+
+
+class Skipped(NamedTuple):
+    """What ``errors="ignore"`` left out of a request."""
+
+    positions: tuple[int, ...] = ()
+    n_skipped: int = 0  # an id that is repeated counts once
+
+    @classmethod
+    def rows_of(cls, request: Request) -> "Skipped":
+        positions = np.flatnonzero(request.numbers < 0).tolist()
+        return cls(tuple(positions), len(positions))
 
 
 def as_batch(X: Any, y: Any, columns: Array | None, n_features: int) -> tuple[Any, Any]:
@@ -86,34 +100,53 @@ def _fetch_with_labels(device: Device, y: Any, *arrays: Array) -> Sequence[Any]:
     return *device.fetch(*arrays), y
 
 
-def by_id(model: Model, ids: Any, errors: str) -> tuple[Request, int]:
-    """Return a request for every row with these ids, and the number of ids that have none."""
-    digests = digest_ids(as_ids(ids))
-    numbers, unknown = find_ids(model, digests)
-    n_unknown, store = count_unknown_ids(digests, unknown, errors), model.rows
-    return _request(model, *store.take(numbers), store.index.digests[numbers], numbers), n_unknown
+def by_id(model: Model, ids: Any, errors: str) -> tuple[Request, Skipped]:
+    """Return a request for every row with these ids, and the ids that have none."""
+    ids = as_ids(ids)
+    numbers, unknown = find_ids(model, ids)
+    skipped = skip_unknown_ids([model], ids, unknown, errors)
+    store = model.rows
+    return _request(model, *store.take(numbers), store.index.digests[numbers], numbers), skipped
 
 
-def find_ids(model: Model, digests: Array) -> tuple[Array, Array]:
+def find_ids(model: Model, ids: Array) -> tuple[Array, Array]:
+    """Return the remaining rows with these ids, and which of the ids have none."""
     if model.store is None:
         raise CannotForgetError(
             "The model does not hold its rows, so it has no ids. Give it the remaining rows with "
             "attach(X, y, ids=...), or for a whole pipeline with adopt."
         )
-    if model.store.index.ids is None:
+    index = model.store.index
+    if index.ids is None:
         raise CannotForgetError(
             "The model has no ids. Pass ids= to fit, from_forest, adopt or attach."
         )
-    return model.store.index.find_ids(digests)
+    return index.find_ids(digests_as_held(ids, index.holds_ids))
 
 
-def count_unknown_ids(digests: Array, unknown: Array, errors: str) -> int:
-    if errors == "raise" and unknown.any():
+def skip_unknown_ids(models: list[Model], ids: Array, unknown: Array, errors: str) -> Skipped:
+    if not unknown.any():
+        return Skipped()
+    positions = np.flatnonzero(unknown)
+    if errors == "raise":
         raise ValueError(
-            f"The id at {describe(np.flatnonzero(unknown))} is unknown: it was already forgotten "
-            "or never trained on. Nothing was changed; errors='ignore' skips such ids."
+            f"The id at {describe(positions)} is unknown: {_why_unknown(models, ids, positions)}. "
+            "Nothing was changed; errors='ignore' skips such ids."
         )
-    return len(set(digests[unknown].tolist()))
+    return Skipped(tuple(positions.tolist()), len(np.unique(digest_ids(ids[positions]))))
+
+
+def _why_unknown(models: list[Model], ids: Array, positions: Array) -> str:
+    for position, model in product(positions[:_MOST_EXPLAINED], models):
+        if difference := likely_mistake(ids[position], model.rows.index.holds_ids):
+            return (
+                f"the model has an id that differs from the one at position {position} only in "
+                f"{difference}. If that is the same person, write the id as it was in training"
+            )
+    return (
+        "it was already forgotten or never trained on, or it is written in another way than in "
+        "training"
+    )
 
 
 def _request(

@@ -29,6 +29,7 @@ class Plan(NamedTuple):
     method: str
     edit: Edit | None
     counts: Changes
+    skipped: picking.Skipped = picking.Skipped()
 
 
 Planner = Callable[[Model, Journal], Plan]
@@ -70,13 +71,14 @@ def run(
                 with device.active():
                     planned = plan(estimator._model, journal)
                     changes = {} if planned.edit is None else lock.write(lambda: apply(planned))
-                fields: dict[str, Any] = (
-                    {"n_forgotten": 0, "n_skipped": 0} | planned.counts | changes
-                )
+                fields: dict[str, Any] = {"n_forgotten": 0} | planned.counts | changes
+                has_rows = any(planned.counts.values())
                 receipt = Receipt(
                     planned.method,
                     seconds=time.perf_counter() - started,
-                    guarantee=METHODS[planned.method].guarantee,
+                    n_skipped=planned.skipped.n_skipped,
+                    skipped=planned.skipped.positions,
+                    guarantee=METHODS[planned.method].guarantee if has_rows else None,
                     request_id=request_id,
                     fingerprint_before=before,
                     fingerprint_after=estimator._model.fingerprint,
@@ -142,22 +144,22 @@ def forgetting(
         if ids is None:
             asked = picking.by_value(model, *picking.as_table_and_labels(estimator, X, y), errors)
             request = picking.admit(model, asked, errors)
-            n_skipped = len(asked.digests) - len(request.digests)
+            skipped = picking.Skipped.rows_of(asked)
         else:
-            request, n_skipped = picking.by_id(model, ids, errors)
-        counts = {"n_forgotten": len(request.digests), "n_skipped": n_skipped}
+            request, skipped = picking.by_id(model, ids, errors)
+        counts = {"n_forgotten": len(request.digests)}
         if not len(request.digests):
-            return Plan(name, None, counts)
+            return Plan(name, None, counts, skipped)
         if name in REMOVING_METHODS:
             edit = _plan_removal(
                 estimator, REMOVING_METHODS[name], model, request, retained, journal
             )
-            return Plan(name, edit, counts)
+            return Plan(name, edit, counts, skipped)
         model = METHODS[name].prepare(model, request)
         if model.store is not None:
             _take_out(model, request, journal)
         edit = METHODS[name].plan(model, request, estimator, journal)
-        return Plan(name, partial(commit.masked, model, edit, request), counts)
+        return Plan(name, partial(commit.masked, model, edit, request), counts, skipped)
 
     return plan
 

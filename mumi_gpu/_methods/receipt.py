@@ -15,6 +15,8 @@ _CHANGES = (
     "image_trees_added",
     "image_trees_removed",
 )
+# A forest that had none of the rows does not weaken what the others did.
+_BY_WEAKNESS = (None, "exact", "removed", "masked")
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,8 @@ class Receipt:
     subtrees_regrown, image_trees_added, image_trees_removed : int
     n_learned : int
         The rows added.
-    guarantee : {"exact", "removed", "masked"}
-        What the method does to the rows that it forgets.
+    guarantee : {"exact", "removed", "masked", None}
+        What the method does to the rows that it forgets. None if no row was forgotten or learned.
     time : str
         When the request ended, in UTC and ISO 8601.
     request_id : str, int or None
@@ -44,6 +46,8 @@ class Receipt:
         That of mumi-gpu.
     fingerprint_before, fingerprint_after : str
         The model's ``fingerprint_``. Each receipt starts where the one before it ended.
+    skipped : tuple of int
+        The positions in the request of the rows or ids left out. No guarantee covers them.
     """
 
     method: str
@@ -56,19 +60,18 @@ class Receipt:
     image_trees_added: int = 0
     image_trees_removed: int = 0
     n_learned: int = 0
-    guarantee: str = ""
+    guarantee: str | None = None
     time: str = field(default_factory=lambda: datetime.now(UTC).isoformat())
     request_id: str | int | None = None
     version: str = __version__
     fingerprint_before: str = ""
     fingerprint_after: str = ""
+    skipped: tuple[int, ...] = ()
 
     @classmethod
     def total(cls, receipts: Sequence[Self], **fields: Any) -> Self:
         """Add up the receipts of several forests, and claim what the weakest does."""
-        weakest = max(
-            receipts, key=lambda each: ["exact", "removed", "masked"].index(each.guarantee)
-        )
+        weakest = max(receipts, key=lambda each: _BY_WEAKNESS.index(each.guarantee))
         sums: dict[str, Any] = {
             name: sum(getattr(each, name) for each in receipts)
             for name in ("n_forgotten", *_CHANGES)
@@ -76,7 +79,7 @@ class Receipt:
         return cls(weakest.method, guarantee=weakest.guarantee, **sums, **fields)
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self) | {"skipped": list(self.skipped)}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict())

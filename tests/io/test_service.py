@@ -252,3 +252,58 @@ def test_nothing_is_left_to_compile_after_the_command():
     done = _python(AFTER_COMPILING, cwd=Path(mumi_gpu.__file__).parents[1])
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines()[1:] == []
+
+
+@posix
+@pytest.mark.parametrize("linked", ["file", "folder"])
+@pytest.mark.parametrize("by_link", [True, False])
+def test_a_link_that_has_moved_brings_nobody_back(small, tmp_path, linked, by_link):
+    old, new = (tmp_path / name / "model" for name in ("old", "new"))
+    link = tmp_path / "current"
+    path = link if linked == "file" else link / "model"
+
+    def publish(model, file):
+        file.parent.mkdir()
+        model.save(file, with_rows=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(file if linked == "file" else file.parent)
+
+    publish(fit(*small, ids=range(300), n_estimators=2), old)
+    first = load(path)
+    second = load(path)
+    first.unlearn(ids=[0])
+    publish(first, new)
+    second.unlearn(ids=[1])
+    with pytest.raises(SaveConflictError):
+        second.save(path if by_link else new, with_rows=True)
+    first.unlearn(ids=[2])
+    first.save(path, with_rows=True)
+    assert load(path).unlearn(ids=range(3), errors="ignore").skipped == (0, 2)
+
+
+@pytest.mark.parametrize("method", ["auto", "exact", "local"])
+def test_a_receipt_promises_nothing_about_what_it_skipped(small, method):
+    X, y = small
+    model = fit(X, y, ids=range(300), method=method, n_estimators=2)
+    receipt = model.unlearn(ids=[900, 1, 900, 901], errors="ignore")
+    assert (receipt.skipped, receipt.n_skipped) == ((0, 2, 3), 2)
+    assert receipt.guarantee is not None
+    assert model.unlearn(X[[2, 1, 2]], y[[2, 1, 2]], errors="ignore").skipped == (1, 2)
+    assert model.unlearn(ids=[3]).skipped == ()
+    for receipt, skipped in (
+        (model.unlearn(ids=[1], errors="ignore"), [0]),
+        (model.unlearn(X[1:3], y[1:3], errors="ignore"), [0, 1]),
+        (model.unlearn(ids=[]), []),
+        (model.learn(X[:0], y[:0]), []),
+    ):
+        record = json.loads(receipt.to_json())
+        assert (record["guarantee"], record["skipped"]) == (None, skipped)
+        assert record == receipt.to_dict()
+
+
+def test_a_calibrated_classifier_skips_only_what_no_forest_has(small):
+    trained = CalibratedClassifierCV(RandomForestClassifier(2), cv=3).fit(*small)
+    model = mumi_gpu.adopt(trained, *small, ids=range(300))
+    for guarantee, skipped in (("removed", (1,)), (None, (0, 1))):
+        receipt = model.unlearn(ids=[0, 900], errors="ignore")
+        assert (receipt.guarantee, receipt.skipped) == (guarantee, skipped)
