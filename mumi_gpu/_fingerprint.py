@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from mumi_gpu._data.vectors import narrowed
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._model import Model
 
@@ -37,13 +38,13 @@ def of_exact(model: Model) -> str:
             params.max_leaves,
         ),
         (
-            model.classes.tolist(),
+            narrowed(model.classes).tolist(),
             model.forest.regression,
             sampling.bootstrap,
             model.row_index.total,
         ),
         sampling.rates,
-        sampling.draw_weights,
+        sampling.draw_weights + 0.0,  # one zero, not two
     )
 
 

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from mumi_gpu._data.row_index import MaskedRows, RowIndex
+from mumi_gpu._data.row_set import RowSet
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._training.params import TreeParams
@@ -21,6 +22,17 @@ class Model(NamedTuple):
     masked: Array  # (n_classes,) the forgotten rows that the trees may still show
     states: dict[str, Any]  # each method's own, by its name
     fingerprint: str = ""
+    # For a model that was loaded without its rows, until it is given them.
+    row_set: RowSet | None = None
+    # The rows whose held weights may not be in proportion to the user's.
+    n_guessed_weights: int = 0
+    # Of the trainer that grew an exact forest, unless that is today's.
+    trainer_version: int | None = None
+
+    @property
+    def is_unlisted(self) -> bool:
+        """Whether the model can check all its rows at once, but knows none of them singly."""
+        return self.row_set is not None and isinstance(self.row_index, MaskedRows)
 
     @property
     def rows(self) -> RowStore:

@@ -55,7 +55,11 @@ def file_of(model, with_rows=False):
 
 
 def snapshot(model):
-    return state.flatten(model._model)
+    """Return the saved state without the hash of the ids, so a model with none can equal it."""
+    header, arrays = state.flatten(model._model)
+    if header["row_set"] is not None:
+        del header["row_set"]["ids_hash"]
+    return header, arrays
 
 
 def assert_same_state(first, second):

@@ -75,7 +75,7 @@ def audit(
     ids, held_out_ids : array-like, optional
         Whose each forgotten or held-out row is. Give them if one person can have several rows.
     sample_weight : array-like, optional
-        The weights of `retained` in training. Our own estimators know theirs.
+        The weights of `retained` in training. Our estimators know them if they hold their rows.
     n_references : int, default=3
     random_state : int or None, default=0
         Seeds the references.
@@ -127,6 +127,7 @@ class Auditor:
         basis = Basis.of(model, forgotten, held_out, self._count_training_rows(model))
         seen = Seen.by(model, forgotten, held_out, basis)
         self._check_overlaps(model)
+        self._check_weights(model)
         finding, measures = self._judge(model, seen, basis)
         views = seen.forgotten, seen.held_out
         return AuditReport(
@@ -149,8 +150,8 @@ class Auditor:
     def _judge(self, model: Any, seen: Seen, basis: Basis) -> tuple[Finding, dict[str, Measure]]:
         forgotten, retained = self.forgotten, self.retained
         groups = forgotten.groups, self.held_out.groups
-        objection = find_objection(model, forgotten, retained)
-        refit = by_refit(model, forgotten, retained) if objection is None else None
+        objection = find_objection(model, forgotten, retained, self.weights)
+        refit = by_refit(model, forgotten, retained, self.weights) if objection is None else None
         stand_out = measure(seen, None, groups)[AUC].fails
         if self._references is None and self._needs_references(model, objection, refit, stand_out):
             self._references = self._train(model, basis)
@@ -225,6 +226,14 @@ class Auditor:
         return train_references(
             model, retained, self.weights, forgotten, held_out, basis, seeds, self.progress
         )
+
+    def _check_weights(self, model: Any) -> None:
+        lacks_weights = any(map(records.lacks_weights, forests_in(model)))
+        if lacks_weights and self.retained is not None and self.weights is None:
+            raise ValueError(
+                "The model was trained with sample weights, which a file or pickle without rows "
+                "does not keep. Pass sample_weight=, for the rows of retained."
+            )
 
     def _check_overlaps(self, model: Any) -> None:
         training = hashes_of(self.forgotten)

@@ -13,7 +13,11 @@ from mumi_gpu._audit.nearness import comparable_features
 from mumi_gpu._audit.rows import Rows
 from mumi_gpu._data.ids import digests_as_held
 from mumi_gpu._data.row_index import RowIndex, is_among
+from mumi_gpu._estimator.calibrated import forests_in
 from mumi_gpu._estimator.calls import MUMIForest
+from mumi_gpu._estimator.composites import adopt
+from mumi_gpu._estimator.matching import OtherRowsError
+from mumi_gpu.kernels import Array
 
 _USE_IDS = "Give the model and the audit ids=, to tell them apart"
 _NO_RECORD = Finding(
@@ -26,9 +30,17 @@ _ALTERED = Finding(
     "the model has no record of forgetting so many rows, and has near copies of them that differ "
     "in the label or in whole columns. Audit them with the labels and values of training",
 )
+_OTHER_SET = Finding(
+    "inconclusive",
+    "the model was loaded without rows, and retained does not match its hash of them, so it may "
+    "still have these. Pass all the remaining rows and no others, with the values of training, or "
+    "audit the model while it holds its rows",
+)
 
 
-def find_objection(model: Any, forgotten: Rows, retained: Rows | None) -> Finding | None:
+def find_objection(
+    model: Any, forgotten: Rows, retained: Rows | None, weights: Array | None
+) -> Finding | None:
     """Return the gravest reason why the model cannot pass, if its rows or `retained` give one."""
     ours = [pair for pair in records.ours_in(model, forgotten) if records.lists_rows(pair[0])]
     forgot_too_few = records.forgot_too_few(model, forgotten)
@@ -41,6 +53,7 @@ def find_objection(model: Any, forgotten: Rows, retained: Rows | None) -> Findin
         found.append(_among_copies(forest, rows, remaining, forgot_too_few))
     if retained is not None:
         found.append(_among_retained(forgotten, retained, have_ids and not forgot_too_few))
+        found.append(_in_sets(model, forgotten, retained, weights))
     elif ours and forgot_too_few and not have_ids and records.has_steps(model, forgotten):
         # A step can change a row beyond recognition, as TargetEncoder does.
         found.append(_NO_RECORD)
@@ -75,6 +88,25 @@ def _among_listed(forest: MUMIForest, forgotten: Rows, retained: Rows | None) ->
             "among these. Pass all the remaining rows",
         )
     return None
+
+
+def _in_sets(model: Any, forgotten: Rows, retained: Rows, weights: Array | None) -> Finding | None:
+    """A model that was loaded without rows is known to lack these only if `retained` is its set."""
+    loaded = records.unlisted_in(model, retained)
+    if not loaded:
+        return None
+    if len(forests_in(model)) > 1:
+        try:
+            adopt(model, retained.X, retained.y, sample_weight=weights)
+        except OtherRowsError:
+            return _OTHER_SET
+        return None
+    forest, remaining = loaded[0]
+    index = records.index_of_set(forest, remaining, records.ours_in(model, forgotten)[0][1])
+    if index is None:
+        return _OTHER_SET
+    n_kept = index.n_remaining - len(remaining.y)
+    return _still_among(n_kept) if n_kept else None
 
 
 def _among_copies(

@@ -9,6 +9,7 @@ from scipy import sparse
 from mumi_gpu._audit.rows import Rows
 from mumi_gpu._audit.views import forests_with_input
 from mumi_gpu._data.row_index import Overlap, RowIndex
+from mumi_gpu._estimator import matching
 from mumi_gpu._estimator.calibrated import forests_in
 from mumi_gpu._estimator.calls import MUMIForest
 from mumi_gpu._estimator.picking import by_value
@@ -56,6 +57,29 @@ def compare_listed(forest: MUMIForest, rows: Rows) -> tuple[Array, int]:
 
 def lists_rows(forest: MUMIForest) -> bool:
     return isinstance(forest._model.row_index, RowIndex)
+
+
+def unlisted_in(model: Any, rows: Rows) -> list[tuple[MUMIForest, Rows]]:
+    """Return the forests that were loaded without rows, and have only a hash of them all."""
+    return [(forest, own) for forest, own in ours_in(model, rows) if forest._model.is_unlisted]
+
+
+def index_of_set(forest: MUMIForest, retained: Rows, others: Rows) -> RowIndex | None:
+    """Return the index of a loaded forest's rows, if they are `retained` and some `others`."""
+    digests = look_up(forest, retained).digests
+    asked = look_up(forest, others)
+    try:
+        index = matching.with_listed_rows(forest._model, digests, asked, "retained").row_index
+    except matching.OtherRowsError:
+        return None
+    assert isinstance(index, RowIndex)
+    # `retained` may have rows that the forest has masked since.
+    return index if (index.find(digests) >= 0).all() else None
+
+
+def lacks_weights(forest: Any) -> bool:
+    row_set = forest._model.row_set if isinstance(forest, MUMIForest) else None
+    return row_set is not None and row_set.has_weights
 
 
 def held_rows(forest: MUMIForest) -> Rows:

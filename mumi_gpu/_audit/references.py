@@ -57,9 +57,19 @@ def train_references(
         reference.set_params(
             **{name: seed for name in reference.get_params() if name.endswith("random_state")}
         )
+        _drop_absent_classes(reference, rows.y)
         weighted = {} if weights is None else {_weight_argument(reference): weights[: len(rows.y)]}
         seen.append(Seen.by(reference.fit(rows.X, rows.y, **weighted), forgotten, held_out, basis))
     return References(seen[:-N_CONTROLS], seen[-N_CONTROLS:])
+
+
+def _drop_absent_classes(reference: Any, labels: Array) -> None:
+    """A trainer may refuse a class weight for a class that went with the forgotten rows."""
+    present = set(pd.unique(labels).tolist())
+    for name, weights in reference.get_params().items():
+        if name.rpartition("__")[2] == "class_weight" and isinstance(weights, dict):
+            kept = {label: weight for label, weight in weights.items() if label in present}
+            reference.set_params(**{name: kept or None})
 
 
 def _typical(weights: Array, retained: Rows, forgotten: Rows) -> Array:

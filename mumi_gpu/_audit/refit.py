@@ -10,14 +10,23 @@ from mumi_gpu._audit.finding import Finding
 from mumi_gpu._audit.nearness import Neighbourhood
 from mumi_gpu._audit.rows import Rows
 from mumi_gpu._estimator.calls import MUMIForest
+from mumi_gpu.kernels import Array
 
 
-def by_refit(model: Any, forgotten: Rows, retained: Rows | None) -> Finding | None:
+def by_refit(
+    model: Any, forgotten: Rows, retained: Rows | None, weights: Array | None
+) -> Finding | None:
     """Return None if the model is not exact. It must be known not to have the forgotten rows."""
     if not records.is_exact(model):
         return None
     found = records.ours_in(model, retained or forgotten)
     for forest, rows in found:
+        if forest._model.trainer_version is not None:
+            return Finding(
+                "inconclusive",
+                "another version of the exact trainer grew the forest, so a refit cannot check it. "
+                "Audit it with the release that saved it, or after its next request",
+            )
         # Each forest of a calibrated classifier has only a part of the rows.
         is_given_rows = retained is not None and len(found) == 1
         if is_given_rows and not _are_its_rows(forest, rows, records.has_steps(model, forgotten)):
@@ -32,7 +41,7 @@ def by_refit(model: Any, forgotten: Rows, retained: Rows | None) -> Finding | No
                     "inconclusive",
                     "a refit would settle it: attach the remaining rows, or pass retained=",
                 )
-            forest = copy.deepcopy(forest).attach(rows.X, rows.y)
+            forest = copy.deepcopy(forest).attach(rows.X, rows.y, sample_weight=weights)
         if not forest.verify():
             return Finding("fail", "a refit on the remaining rows gives other trees")
     if isinstance(model, MUMIForest):
@@ -46,6 +55,8 @@ def by_refit(model: Any, forgotten: Rows, retained: Rows | None) -> Finding | No
 
 def _are_its_rows(forest: MUMIForest, rows: Rows, through_steps: bool) -> bool:
     """A forest that holds its rows is refitted on those, so these may be rounded."""
+    if forest._model.is_unlisted:
+        return True  # or its hash would have given an objection
     others, n_lacking = records.compare_listed(forest, rows)
     if len(others) != n_lacking:
         return False

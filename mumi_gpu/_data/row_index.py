@@ -154,7 +154,7 @@ class RowIndex:
 
 
 class MaskedRows:
-    """For a model that never saw its training rows: those it has masked, so that none is twice."""
+    """For a model with no list of its rows: those it has masked, so that none is masked twice."""
 
     weights = ids = None
 

@@ -58,7 +58,7 @@ def as_labels(y: Any, n_rows: int, name: str = "y") -> Array:
 def could_be_classes(labels: Array, classes: Array) -> bool:
     """Say whether labels are of the classes' kind, so that they may name one that has gone."""
     kinds = [pd.api.types.infer_dtype(part, skipna=False) for part in (labels, classes)]
-    if set(kinds) <= {"integer", "floating", "boolean"}:
+    if set(kinds) <= {"integer", "floating", "mixed-integer-float", "boolean"}:
         return bool((labels.astype(np.float64) % 1 == 0).all())
     return kinds[0] == kinds[1]
 
@@ -133,7 +133,13 @@ def encode_outcomes(
 
 
 def narrowed(classes: Array) -> Array:
-    """The width of a text array would tell the length of a label that has gone."""
+    """Return the classes in a form that tells nothing of the rows that they came from.
+
+    The width of a text array would tell the length of a label that has gone, and the sign of a zero
+    which row came first.
+    """
+    if classes.dtype.kind == "f":
+        return classes + classes.dtype.type(0)
     return np.array(classes.tolist()) if classes.dtype.kind in "US" else classes
 
 
@@ -147,7 +153,7 @@ def as_weights(sample_weight: Any, n_rows: int, all_zero: bool = False) -> Array
         raise ValueError(
             "sample_weight must be finite and non-negative, and not all weights can be zero."
         )
-    return weights
+    return weights + 0.0  # one zero, not two
 
 
 def class_means(values: Array, labels: Array, n_classes: int = 0) -> Array:

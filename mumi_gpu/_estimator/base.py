@@ -38,15 +38,26 @@ class FittedForest(BaseEstimator):
     _lock: ReadWriteLock
     # Of the files that it was loaded from or saved to, as they were then.
     _checksums: dict[str, str]
+    # The classes that went with their last rows, which no file or pickle may name.
+    _gone_labels: frozenset[Any] = frozenset()
 
     def __getstate__(self) -> dict[str, Any]:
         fields = dict(super().__getstate__())
         if "_model" in fields:
             del fields["_lock"]
             fields["_model"] = _ModelOf(self)
+        if self._gone_labels:
+            fields["_gone_labels"] = _Private(self._gone_labels, frozenset())
+            if isinstance(self.class_weight, dict):
+                public = self._params_to_save()["class_weight"]
+                fields["class_weight"] = _Private(self.class_weight, public)
         return fields
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
+        fields = {  # copy.copy hands these over as they are
+            name: value.in_memory if isinstance(value, _Private) else value
+            for name, value in fields.items()
+        }
         super().__setstate__(fields)
         model: Any = fields.get("_model")
         if isinstance(model, _ModelOf):  # from copy.copy; two locks must not guard one model
@@ -56,10 +67,23 @@ class FittedForest(BaseEstimator):
             classes = model[2] if len(model) > 2 else self.classes_  # as in format 1
             on_cpu = self.device == "cpu" or gpu_problem() is not None
             device = select_device("cpu" if on_cpu else "gpu", self.n_jobs)
-            model = state.restore(header | {"trainer": self.trainer_}, arrays, classes, device)
+            params = {name: fields[name] for name in self._get_param_names() if name in fields}
+            header = header | {"trainer": self.trainer_, "params": params}
+            model = state.restore(header, arrays, classes, device)
         if model is not None:
             self._set_fitted(model, self.trainer_, fields.get("feature_names_in_"))
             self._checksums = fields.get("_checksums", {})
+            self._gone_labels = fields.get("_gone_labels", frozenset())
+
+    def _params_to_save(self) -> dict[str, Any]:
+        """An exact model keeps all its settings, as a fresh fit would."""
+        params = self.get_params()
+        weights = params.get("class_weight")
+        if isinstance(weights, dict) and not self._model.tree_params.is_exact:
+            params["class_weight"] = {
+                label: weight for label, weight in weights.items() if label not in self._gone_labels
+            }
+        return params
 
     def _set_fitted(self, model: Model, trainer: str, feature_names: Array | None) -> Self:
         self.__dict__.pop("feature_names_in_", None)
@@ -72,15 +96,13 @@ class FittedForest(BaseEstimator):
             model = primed(model, self.method)
         self._model, self._lock = model, ReadWriteLock()
         self._checksums = {}
+        self._gone_labels = frozenset()
         return self
 
     def _replace_model(self, model: Model, journal: Journal) -> None:
         if model.classes is not self._model.classes:
-            # An exact model keeps its settings, as a fresh fit would.
-            if isinstance(self.class_weight, dict) and not model.tree_params.is_exact:
-                gone = set(self.classes_.tolist()) - set(model.classes.tolist())
-                kept = {label: w for label, w in self.class_weight.items() if label not in gone}
-                journal.assign(self, "class_weight", kept)
+            known = self._gone_labels.union(self.classes_.tolist())
+            journal.assign(self, "_gone_labels", known.difference(model.classes.tolist()))
             journal.assign(self, "classes_", model.classes)
             journal.assign(self, "n_classes_", len(model.classes))
         journal.assign(self, "_model", model)
@@ -143,3 +165,17 @@ class _ModelOf:
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:
         with self.estimator._lock.planning, self.estimator._model.forest.device.active():
             return copy.deepcopy(self.estimator._model, memo)
+
+
+class _Private:
+    """An attribute that has one value in copies of the estimator, and another in pickles."""
+
+    def __init__(self, in_memory: Any, pickled: dict[Any, Any] | frozenset[Any]) -> None:
+        self.in_memory = in_memory
+        self.pickled = pickled
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self.pickled), (self.pickled,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.in_memory, memo)

@@ -70,9 +70,10 @@ class MUMIForest(FittedForest):
         Parameters
         ----------
         X, y, ids
-            All training rows that are not forgotten, in any order, as for :meth:`fit`.
+            All training rows that are not forgotten, in any order, as for :meth:`fit`. Each row
+            must have the id that it had. To change the ids, first attach the rows without any.
         sample_weight : array-like of shape (n_rows,), optional
-            Needed only if the forest had weights and the model has never seen its rows.
+            Needed if the rows had weights, which a file or pickle without rows does not keep.
         """
         self._apply_settings()
         device, table = self._model.forest.device, self._table(supplied.example_of(X))
@@ -112,6 +113,7 @@ class MUMIForest(FittedForest):
             Instead of `X` and `y`: forget every row that has one of these ids.
         retained : (X, y), optional
             For a model that does not hold its rows: all that are not forgotten, now or earlier.
+            If they had sample weights, use :meth:`attach` instead.
         errors : {"raise", "ignore"}, default="raise"
             Whether to refuse or to skip a row or id that is already forgotten or was never trained
             on.
@@ -153,7 +155,10 @@ class MUMIForest(FittedForest):
         )
 
     def verify(self) -> bool:
-        """Fit again on the rows that an exact model holds, and say whether the trees match."""
+        """Fit again on the rows that an exact model holds, and say whether the trees match.
+
+        A forest from an older version of the trainer cannot be verified until its next request.
+        """
         self._apply_settings()
         with self._lock.planning:
             model = self._model
@@ -228,7 +233,7 @@ class MUMIForest(FittedForest):
         # Saves take turns with requests, so an older state can never replace a newer one.
         with self._lock.planning:
             model = primed(self._model, self.method)
-            saved = storage.Saved(self.get_params(), model, self.trainer_, names)
+            saved = storage.Saved(self._params_to_save(), model, self.trainer_, names)
             target = Path(path).resolve()
             expected = replacing.last_seen(self._checksums, target)
             checksum = storage.save_model(target, saved, with_rows, expected)

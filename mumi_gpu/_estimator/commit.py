@@ -12,6 +12,7 @@ def edited(old: Model, edit: Edit, journal: Journal) -> tuple[Model, Changes]:
     model.forest.drop_numbers()
     if model.classes is not old.classes:
         changes["image_trees_removed"] = len(old.forest.weights) - old.forest.n_original
+        model = model._replace(n_guessed_weights=old.n_guessed_weights)
     return model, changes
 
 

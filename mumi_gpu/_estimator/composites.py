@@ -15,10 +15,12 @@ from sklearn.utils.validation import check_is_fitted
 from mumi_gpu._data.ids import as_ids
 from mumi_gpu._data.tables import is_dask
 from mumi_gpu._data.vectors import as_labels, as_weights
+from mumi_gpu._estimator import folds
 from mumi_gpu._estimator.calibrated import MUMICalibratedClassifierCV, forests_in
 from mumi_gpu._estimator.calls import MUMIForest
 from mumi_gpu._estimator.classifier import MUMIForestClassifier
-from mumi_gpu._estimator.picking import by_value
+from mumi_gpu._estimator.matching import OtherRowsError
+from mumi_gpu._estimator.picking import by_value, find_ids
 from mumi_gpu._estimator.regressor import MUMIForestRegressor
 from mumi_gpu._io.readers import is_regression_forest
 
@@ -85,6 +87,17 @@ def estimator_for(forest: Any) -> type[MUMIForestClassifier] | type[MUMIForestRe
     return MUMIForestRegressor if is_regression_forest(forest) else MUMIForestClassifier
 
 
+def _is_unlisted(forest: Any) -> bool:
+    return isinstance(forest, MUMIForest) and forest._fitted().is_unlisted
+
+
+def _have_other_ids(forest: MUMIForest, rows: _Rows) -> Any:
+    """Say which rows have an id that the forest does not, if both have ids."""
+    if rows.ids is None or forest._model.row_index.ids is None:
+        return np.zeros(len(rows.y), bool)
+    return find_ids(forest._model, rows.ids)[1]
+
+
 class _Adoption:
     def __init__(self, groups: Any, settings: dict[str, Any]) -> None:
         self.groups, self.settings = groups, settings
@@ -128,7 +141,7 @@ class _Adoption:
         model = copy.deepcopy(forest).set_params(**self.settings)
         if uses is not None:
             # Equal rows are interchangeable, so each goes to the forests as often as the others.
-            order = np.argsort(uses, kind="stable")
+            order = np.lexsort([uses, _have_other_ids(model, rows)])
             table, labels = model._table(_safe_indexing(rows.X, order)), rows.y[order]
             own = order[
                 model._read(lambda state: by_value(state, table, labels, "ignore").numbers) >= 0
@@ -170,16 +183,18 @@ class _Adoption:
         prefit = isinstance(members[0], FrozenEstimator) or calibrated.cv == "prefit"
         if prefit or (len(members) == 1 and calibrated.ensemble is False):
             self.visit(members[0], rows, uses)
+        elif any(map(_is_unlisted, forests_in(calibrated))):
+            self._visit_loaded_members(calibrated, members, rows)
         elif isinstance(forests_in(calibrated)[0], MUMIForestClassifier):
             uses = np.zeros(len(rows.y), int) if uses is None else uses
             for member in members:  # rows may have gone, so the folds cannot be drawn again
                 self.visit(member, rows, uses)
         else:
-            folds = check_cv(calibrated.cv, rows.y, classifier=True).split(
+            splits = check_cv(calibrated.cv, rows.y, classifier=True).split(
                 rows.X, rows.y, self.groups
             )
             try:
-                for member, (training, _) in zip(members, folds, strict=True):
+                for member, (training, _) in zip(members, splits, strict=True):
                     self.visit(member, rows.take(training))
             except ValueError as error:
                 raise ValueError(
@@ -189,6 +204,23 @@ class _Adoption:
                 ) from error
         self._unfit(calibrated.estimator)
         self.calibrated.append(calibrated)
+
+    def _visit_loaded_members(self, calibrated: Any, members: list[Any], rows: _Rows) -> None:
+        """A pickle does not say which rows each forest has, so try the likely splits."""
+        cause = ""
+        for split in folds.likely_splits(calibrated, rows.X, rows.y, self.groups):
+            try:
+                for member, training in zip(members, split, strict=True):
+                    self.visit(member, rows.take(training))
+                return
+            except OtherRowsError as error:
+                cause = cause or f"{error} "
+        raise OtherRowsError(
+            f"{cause}Each forest of a calibrated classifier has a part of the rows, and a pickle "
+            "does not say which. Pass all the remaining rows, in the order of training. If its cv "
+            "shuffled or used groups, and rows have been forgotten, first set its cv to a list "
+            "with each forest's (training, test) positions among the remaining rows."
+        )
 
     def _unfit(self, *templates: Any) -> None:
         """An estimator that was passed in to be cloned may itself have been fitted on the rows."""

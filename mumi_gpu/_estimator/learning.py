@@ -47,8 +47,12 @@ def learning(estimator: FittedForest, X: Any, y: Any, ids: Any, sample_weight: A
                 old, known, request.host_labels, weights, estimator.class_weight
             )
             model = classes.with_classes(old, known, sampling)
+        scales = model.tree_params.sampling.weight_scales[request.host_labels]
         weights = _own_weights(model.tree_params.sampling, request.host_labels, weights)
         model, request = _add(model, request._replace(weights=weights), id_digests, journal)
+        if n_guessed := np.count_nonzero(scales == 0):
+            old = old._replace(n_guessed_weights=old.n_guessed_weights + int(n_guessed))
+            model = model._replace(n_guessed_weights=old.n_guessed_weights)
         # The trees share their splits' sizes with the index, which is about to change.
         journal.record(old.rows.derived.clear)
         if known is old.classes:

@@ -90,7 +90,9 @@ def by_value(
         as_labels(y, n_rows), model.classes, model.forest.regression, lenient=lenient
     )
     digests = digests_of(hashes, outcomes.codes)
-    return _request(model, rows, outcomes, digests, model.row_index.find(digests))
+    numbers = model.row_index.find(digests)
+    numbers[outcomes.labels < 0] = -1  # a model with no list of its rows would take them
+    return _request(model, rows, outcomes, digests, numbers)
 
 
 def _fetch_with_labels(device: Device, y: Any, *arrays: Array) -> Sequence[Any]:
@@ -196,11 +198,19 @@ def admit(model: Model, request: Request, errors: str, positions: Array | None =
     return request
 
 
+def count_guessed_weights(model: Model, request: Request) -> int:
+    """Count the rows for which the caller may have meant a copy with another weight."""
+    index = model.row_index
+    if not isinstance(index, RowIndex):
+        return 0
+    return int(index.differ_from_copies(request.numbers, index.weights).sum())
+
+
 def _why_not(model: Model) -> str:
     if not isinstance(model.row_index, RowIndex):
         return (
-            "was already forgotten or is requested twice (only a model that has seen its training "
-            "rows can tell true duplicates apart)"
+            "was already forgotten or is requested twice (only a model that has its training rows "
+            "can tell true duplicates apart)"
         )
     return (
         "was already forgotten, is requested twice, or was never trained on with these values and "

@@ -3,13 +3,13 @@
 import time
 import uuid
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from mumi_gpu import _fingerprint
-from mumi_gpu._data.vectors import as_pair, encode_outcomes, narrowed
+from mumi_gpu._data.vectors import Outcomes, as_pair, encode_outcomes, narrowed
 from mumi_gpu._estimator import commit, picking, supplied
 from mumi_gpu._estimator.base import FittedForest
 from mumi_gpu._estimator.classes import with_classes
@@ -33,6 +33,7 @@ class Plan(NamedTuple):
 
 
 Planner = Callable[[Model, Journal], Plan]
+Retained = tuple[supplied.Supplied, Outcomes]
 
 
 def run(
@@ -141,19 +142,26 @@ def forgetting(
                 "Give it them with attach(X, y), or pass retained=(X, y). If they are gone, "
                 "method='local' can mask the rows, which the trees will still show."
             )
+        read_retained = (
+            None if retained is None else cache(partial(_read_retained, estimator, model, retained))
+        )
         if ids is None:
             asked = picking.by_value(model, *picking.as_table_and_labels(estimator, X, y), errors)
+            if name in REMOVING_METHODS and model.is_unlisted and read_retained is not None:
+                model = supplied.with_listed_rows(model, *read_retained(), asked)
+                asked = asked._replace(numbers=model.row_index.find(asked.digests))
             request = picking.admit(model, asked, errors)
             skipped = picking.Skipped.rows_of(asked)
+            if n_guessed := picking.count_guessed_weights(model, request):
+                model = model._replace(n_guessed_weights=model.n_guessed_weights + n_guessed)
         else:
             request, skipped = picking.by_id(model, ids, errors)
         counts = {"n_forgotten": len(request.digests)}
         if not len(request.digests):
             return Plan(name, None, counts, skipped)
         if name in REMOVING_METHODS:
-            edit = _plan_removal(
-                estimator, REMOVING_METHODS[name], model, request, retained, journal
-            )
+            rows = None if read_retained is None else read_retained()
+            edit = _plan_removal(estimator, REMOVING_METHODS[name], model, request, rows, journal)
             return Plan(name, edit, counts, skipped)
         model = METHODS[name].prepare(model, request)
         if model.store is not None:
@@ -169,10 +177,10 @@ def _plan_removal(
     method: RemovingMethod,
     old: Model,
     request: Request,
-    retained: Any,
+    retained: Retained | None,
     journal: Journal,
 ) -> Edit:
-    checked = old if retained is None else _with_retained(estimator, old, retained, request)
+    checked = old if retained is None else supplied.with_remaining_rows(old, *retained, request)
     request = method.choose_copies(old, request, journal)
     model = method.prepare(checked if old.store is None else old, request)
     if old.store is not None:
@@ -218,12 +226,12 @@ def _take_out(model: Model, request: Request, journal: Journal) -> None:
     model.rows.take_out(request.numbers, request.class_rows, journal)
 
 
-def _with_retained(estimator: FittedForest, model: Model, retained: Any, request: Request) -> Model:
-    (X, y), forest = as_pair(retained, "retained"), model.forest
+def _read_retained(estimator: FittedForest, model: Model, retained: Any) -> Retained:
+    X, y = as_pair(retained, "retained")
+    forest = model.forest
     table = estimator._table(supplied.example_of(X, "retained"), "retained")
     rows = supplied.read_supplied(forest.device, X, table, y, forest.double, hold=False)
-    outcomes = encode_outcomes(rows.y, model.classes, forest.regression, "retained y")
-    return supplied.with_remaining_rows(model, rows, outcomes, request)
+    return rows, encode_outcomes(rows.y, model.classes, forest.regression, "retained y")
 
 
 def itself(receipt: Receipt) -> Receipt:

@@ -10,16 +10,12 @@ from mumi_gpu._data.sources import RowSource, open_table
 from mumi_gpu._data.store import RowStore, digest_source
 from mumi_gpu._data.tables import as_table, is_dask
 from mumi_gpu._data.vectors import Outcomes, as_labels, as_weights, class_means, relative_weights
+from mumi_gpu._estimator import matching
 from mumi_gpu._methods.base import CannotForgetError, Request
 from mumi_gpu._model import Model
 from mumi_gpu._training.target_check import find_target_mismatch
 from mumi_gpu._training.verification import find_mismatch, may_misroute
 from mumi_gpu.kernels import Array, Device
-
-_OTHER_WEIGHTS = (
-    "sample_weight is not what the forest was trained with, or not in the order of the rows. The "
-    "model knows its rows' weights, so you can leave it out."
-)
 
 
 class Supplied(NamedTuple):
@@ -30,12 +26,13 @@ class Supplied(NamedTuple):
     weights: Array | None
     ids: Array | None  # digests
     name: str
+    given_ids: Array | None = None
 
     def stored(self, outcomes: Outcomes, n_classes: int, exact: bool = False) -> RowStore:
         """An `exact` model keeps weights as they are, since a mean depends on all rows."""
         if exact and self.weights is not None:
             with np.errstate(over="ignore"):
-                weights = np.abs(self.weights).astype(np.float32)  # one zero, not two
+                weights = self.weights.astype(np.float32)
         else:
             weights = relative_weights(self.weights, outcomes.labels)
         index = RowIndex(digest_source(self.source, outcomes), weights, self.ids)
@@ -70,20 +67,36 @@ def read_supplied(
         source = DaskRows(device, X, double, name)
     n_rows = (table if source is None else source).shape[0]
     y, weights = as_labels(y, n_rows, y_name), as_weights(sample_weight, n_rows)
-    ids = None if ids is None else digest_ids(as_ids(ids, n_rows))
-    return Supplied(source or open_table(device, table, double, hold, name), y, weights, ids, name)
+    ids = None if ids is None else as_ids(ids, n_rows)
+    digests = None if ids is None else digest_ids(ids)
+    source = source or open_table(device, table, double, hold, name)
+    return Supplied(source, y, weights, digests, name, ids)
+
+
+def with_listed_rows(model: Model, supplied: Supplied, outcomes: Outcomes, asked: Request) -> Model:
+    """Let a loaded model tell which of the rows that are asked for it has, from the others."""
+    _refuse_empty(supplied)
+    digests = digest_source(supplied.source, outcomes)
+    return matching.with_listed_rows(model, digests, asked, supplied.name)
+
+
+def _refuse_empty(supplied: Supplied) -> None:
+    if not len(supplied.y):
+        raise ValueError(f"{supplied.name} is empty; a forest needs at least one row.")
 
 
 def with_remaining_rows(
     model: Model, supplied: Supplied, outcomes: Outcomes, request: Request | None
 ) -> Model:
     """Return the model with these rows, if they are all that remain after `request`."""
-    if not len(labels := outcomes.labels):
-        raise ValueError(f"{supplied.name} is empty; a forest needs at least one row.")
+    _refuse_empty(supplied)
+    labels = outcomes.labels
     params = model.tree_params
     store = supplied.stored(outcomes, len(model.classes), params.is_exact)
+    if model.is_unlisted:
+        model = matching.with_listed_rows(model, store.index.digests, request, supplied.name)
     if isinstance(model.row_index, RowIndex):
-        _match_digests(model.row_index, store, supplied, request, params.is_exact)
+        _match_known(model, store, supplied, request)
     else:
         model = _match_trees(model, store, supplied, request)
     if supplied.weights is not None and not params.is_exact:
@@ -93,73 +106,25 @@ def with_remaining_rows(
         )
         scales = np.divide(given, own, np.zeros(len(own)), where=own > 0)
         sampling = model.tree_params.sampling._replace(weight_scales=scales)
-        model = model._replace(tree_params=model.tree_params._replace(sampling=sampling))
-    return model._replace(store=store, row_index=store.index)
+        params = model.tree_params._replace(sampling=sampling)
+        model = model._replace(tree_params=params, n_guessed_weights=0)
+    return model._replace(store=store, row_index=store.index, row_set=None)
 
 
-def _match_digests(
-    known: RowIndex, store: RowStore, supplied: Supplied, request: Request | None, exact: bool
+def _match_known(
+    model: Model, store: RowStore, supplied: Supplied, request: Request | None
 ) -> None:
     """Also give the store the weights that the model has for its rows."""
-    digests, name = store.index.digests, supplied.name
+    digests = store.index.digests
     leaving = digests[:0] if request is None else request.digests
-    n_expected = known.n_remaining - len(leaving)
-    both = np.concatenate([leaving, digests])
-    if len(digests) != n_expected or both.sum() != known.digests.sum():
-        strays = np.flatnonzero(known.find(both)[len(leaving) :] < 0)
-        if len(strays):
-            raise ValueError(
-                f"{name} holds {len(strays):,} rows that are forgotten, now or earlier, or were "
-                "never trained on with these values and this label, first at positions "
-                f"{strays[:5].tolist()}. Regrowing would teach them to the model. If a step such "
-                "as PCA rounds them differently than it did, save the model with its rows instead."
-            )
-        raise ValueError(
-            f"{name} has {len(digests):,} of the {n_expected:,} remaining training rows. It needs "
-            "them all, or the regrown subtrees would forget the others too."
-        )
-    weights = None if known.weights is None else known.weights[known.find(both)[len(leaving) :]]
-    if supplied.weights is not None:
-        weights = (_check_same_weights if exact else _check_weights)(store, weights)
-    elif (
-        exact
-        and weights is not None
-        and supplied.ids is not None
-        and _copies_differ(digests, weights)
-    ):
-        raise ValueError(
-            "Some equal rows have different weights, and the model cannot tell which id has which. "
-            "Pass sample_weight too."
-        )
-    store.index.weights = weights
-
-
-def _copies_differ(digests: Array, weights: Array) -> bool:
-    order = digests.argsort()
-    return bool(((np.diff(digests[order]) == 0) & (np.diff(weights[order]) != 0)).any())
-
-
-def _check_same_weights(store: RowStore, known: Array | None) -> Array | None:
-    digests, ones = store.index.digests, np.ones(len(store.labels), np.float32)
-    both = (ones if part is None else part for part in (store.index.weights, known))
-    given, expected = (part[np.lexsort([part, digests])] for part in both)
-    if not np.array_equal(given, expected):
-        raise ValueError(_OTHER_WEIGHTS)
-    return store.index.weights
-
-
-def _check_weights(store: RowStore, known: Array | None) -> Array | None:
-    """Return the supplied weights on the scale of the known ones, with which they must agree."""
-    labels, ones = store.host_labels(), np.ones(len(store.labels), np.float32)
-    given, expected = (ones if part is None else part for part in (store.index.weights, known))
-    given = given * class_means(expected, labels)[labels]
-    # The model cannot tell which of some equal rows had which weight.
-    groups = np.unique(store.index.digests, return_inverse=True)[1]
-    if not np.allclose(
-        np.bincount(groups, given), np.bincount(groups, expected), rtol=1e-3, atol=0
-    ):
-        raise ValueError(_OTHER_WEIGHTS)
-    return None if known is None else given.astype(np.float32)
+    assert isinstance(model.row_index, RowIndex)
+    matching.check_rows(model.row_index, digests, leaving, supplied.name)
+    if supplied.given_ids is not None:
+        matching.check_ids(model, digests, supplied.given_ids)
+    if model.row_set is None:
+        store.index.weights = matching.weights_by_index(model, store, supplied.weights, leaving)
+    else:
+        store.index.weights = matching.weights_by_set(model, store, supplied.weights)
 
 
 def _match_trees(

@@ -13,7 +13,7 @@ from safetensors.numpy import save
 from mumi_gpu._io import replacing
 from mumi_gpu.kernels import Array
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 Header = dict[str, Any]
 Arrays = dict[str, Array]
 

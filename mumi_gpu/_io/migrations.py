@@ -21,6 +21,7 @@ _HEADER_NAMES_OF_1 = {
 
 
 def migrate(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
+    """For files and pickles alike, ``header["params"]`` has the estimator's settings."""
     check_version(header)
     while (version := header["version"]) < FORMAT_VERSION:
         require(version in _STEPS, f"it has format version {version}, which no release wrote")
@@ -75,5 +76,20 @@ def _estimate_relabelled(header: Header, arrays: Arrays) -> Array:
     return np.c_[taken, given, np.zeros((len(taken), 2))]
 
 
+def _from_4(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
+    """The digests and weights of a model without rows serve in memory, until it is saved again."""
+    if header["knows_rows"]:
+        names = {"digests": "rows.digests", "row_weights": "rows.weights"}
+    else:
+        names = {"digests": "masked_digests"}
+    new_fields = {
+        "version": 5,
+        "trainer_version": 1 if header["rule"]["most_sorted"] else 0,
+        "row_set": None,
+        "n_guessed_weights": 0,
+    }
+    return header | new_fields, _renamed(arrays, names)
+
+
 # Each released format has a step that leads to the next released one.
-_STEPS = {1: _from_1}
+_STEPS = {1: _from_1, 4: _from_4}

@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from mumi_gpu._data.row_index import MaskedRows, RowIndex
+from mumi_gpu._data.row_set import RowSet
+from mumi_gpu._data.weight_check import WeightCheck
 from mumi_gpu._forest.forest import Forest, check_limits
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._io.container import FORMAT_VERSION, Arrays, Header, as_count, check_array, require
 from mumi_gpu._io.migrations import migrate
 from mumi_gpu._methods import METHODS
 from mumi_gpu._model import Model
+from mumi_gpu._training import exact
 from mumi_gpu._training.params import NO_DEPTH_LIMIT, Sampling, TreeParams
 from mumi_gpu.kernels import Array, Device
 from mumi_gpu.kernels.grow import MOST_SORTED, SplitRule
@@ -21,21 +24,17 @@ from mumi_gpu.kernels.grow import MOST_SORTED, SplitRule
 _PER_CLASS = ("rates", "draw_weights", "weight_scales", "class_rows")
 
 
-def flatten(model: Model) -> tuple[Header, Arrays]:
+def flatten(model: Model, with_row_set: bool = True) -> tuple[Header, Arrays]:
+    """A file that has the rows themselves needs no set to check them by."""
     forest, params, index = model.forest, model.tree_params, model.row_index
     with forest.device.active():
         trees = Trees.join(forest.read_all())
     sampling = params.sampling._asdict()
     arrays = trees._replace(counts=trees.counts[trees.left == 0])._asdict()
-    arrays |= {name: sampling.pop(name) for name in _PER_CLASS}
+    arrays |= {name: sampling.pop(name) + 0.0 for name in _PER_CLASS}  # one zero, not two
     arrays |= {"tree_weights": forest.weights, "masked": model.masked}
-    if isinstance(index, MaskedRows):
-        arrays["digests"] = index.digests
-    else:
-        order = index.in_digest_order()
-        arrays["digests"] = index.digests[order]
-        if index.weights is not None and (index.weights[order] != 1).any():
-            arrays["row_weights"] = index.weights[order]
+    if isinstance(index, MaskedRows) and len(digests := index.digests):
+        arrays["masked_digests"] = digests
     header = params._asdict() | {
         "version": FORMAT_VERSION,
         "seed": model.seed,
@@ -43,7 +42,9 @@ def flatten(model: Model) -> tuple[Header, Arrays]:
         "n_removed": 0 if params.is_exact else model.n_removed,
         "n_features": forest.n_features,
         "n_original": forest.n_original,
-        "knows_rows": isinstance(index, RowIndex),
+        "trainer_version": _trainer_version(model),
+        "row_set": _describe_row_set(model) if with_row_set else None,
+        "n_guessed_weights": model.n_guessed_weights,
         "rule": params.rule._asdict(),
         "sampling": sampling,
     }
@@ -51,6 +52,23 @@ def flatten(model: Model) -> tuple[Header, Arrays]:
         for field, value in state._asdict().items():
             (arrays if isinstance(value, np.ndarray) else header)[f"{name}.{field}"] = value
     return header, {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+
+
+def _trainer_version(model: Model) -> int:
+    if not model.tree_params.is_exact:
+        return 0
+    return model.trainer_version or exact.TRAINER_VERSION
+
+
+def _describe_row_set(model: Model) -> Header | None:
+    params, row_set = model.tree_params, model.row_set
+    if isinstance(model.row_index, RowIndex):
+        labels = None if model.store is None else model.store.host_labels()
+        row_set = RowSet.of(model.row_index, labels, params.sampling.weight_scales, params.is_exact)
+    if row_set is None:
+        return None
+    check = row_set.weight_check
+    return row_set._asdict() | {"weight_check": None if check is None else check._asdict()}
 
 
 def restore(header: Header, arrays: Arrays, classes: Array, device: Device) -> Model:
@@ -65,7 +83,7 @@ def restore(header: Header, arrays: Arrays, classes: Array, device: Device) -> M
     )
     check_array(arrays, "tree_weights", np.float64, (n_trees,), least=1e-300)
     check_array(arrays, "masked", np.int64, (n_classes,), least=0)
-    params, index = _checked_params(header, arrays, n_classes), _checked_row_index(header, arrays)
+    params, index = _checked_params(header, arrays, n_classes), _checked_row_index(arrays)
     require(
         not (trees.regression and params.rule.entropy), "it is a regressor that splits by entropy"
     )
@@ -77,7 +95,20 @@ def restore(header: Header, arrays: Arrays, classes: Array, device: Device) -> M
     seed, n_removed = as_count(header["seed"]), as_count(header["n_removed"])
     model = Model(forest, params, classes, index, None, seed, n_removed, arrays["masked"], states)
     require(isinstance(header["fingerprint"], str), "its fingerprint is not text")
-    return model._replace(fingerprint=header["fingerprint"])
+    row_set = _checked_row_set(header["row_set"], n_classes)
+    require(row_set is None or isinstance(index, MaskedRows), "it has both rows and their hash")
+    return model._replace(
+        fingerprint=header["fingerprint"],
+        row_set=row_set,
+        n_guessed_weights=as_count(header["n_guessed_weights"]),
+        trainer_version=_checked_trainer_version(header, params),
+    )
+
+
+def _checked_trainer_version(header: Header, params: TreeParams) -> int | None:
+    version = as_count(header["trainer_version"])
+    require((version > 0) == params.is_exact, "its trainer's version does not match its trees")
+    return None if version in (0, exact.TRAINER_VERSION) else version
 
 
 def _checked_params(header: Header, arrays: Arrays, n_classes: int) -> TreeParams:
@@ -104,14 +135,36 @@ def _checked_params(header: Header, arrays: Arrays, n_classes: int) -> TreeParam
     )
 
 
-def _checked_row_index(header: Header, arrays: Arrays) -> RowIndex | MaskedRows:
-    digests, weights = arrays["digests"], arrays.get("row_weights")
-    check_array(arrays, "digests", np.uint64, (digests.size,), least=1)
-    if not header["knows_rows"]:
-        return MaskedRows(digests)
-    if weights is not None:
-        check_array(arrays, "row_weights", np.float32, digests.shape, least=0)
-    return RowIndex(digests.copy(), None if weights is None else weights.copy())
+def _checked_row_index(arrays: Arrays) -> RowIndex | MaskedRows:
+    if "rows.digests" not in arrays:
+        if "masked_digests" not in arrays:
+            return MaskedRows()
+        masked = arrays["masked_digests"]
+        check_array(arrays, "masked_digests", np.uint64, (masked.size,), least=1)
+        return MaskedRows(masked)
+    digests = arrays["rows.digests"]
+    check_array(arrays, "rows.digests", np.uint64, (digests.size,), least=1)
+    if "rows.weights" not in arrays:
+        return RowIndex(digests.copy())
+    check_array(arrays, "rows.weights", np.float32, digests.shape, least=0)
+    return RowIndex(digests.copy(), np.abs(arrays["rows.weights"]))  # format 4 can have -0.0
+
+
+def _checked_row_set(fields: Header | None, n_classes: int) -> RowSet | None:
+    if fields is None:
+        return None
+    row_set = RowSet(**fields)
+    hashes = row_set.rows_hash, row_set.ids_hash, row_set.weights_hash
+    require(as_count(row_set.n_rows) > 0, "its set of rows is empty")
+    require(all(isinstance(each, str | None) for each in hashes), "a hash of its rows is not text")
+    if fields["weight_check"] is None:
+        return row_set
+    check = WeightCheck(**fields["weight_check"])
+    require(as_count(check.seed) < 2**62, "the seed of its weights is out of range")
+    check_array({"sums": np.array(check.sums)}, "sums", np.float64, (len(check.sums),))
+    if check.levels is not None:
+        check_array({"levels": np.array(check.levels)}, "levels", np.float64, (n_classes,), least=0)
+    return row_set._replace(weight_check=check)
 
 
 def _checked_state(method: str, header: Header, arrays: Arrays, n_classes: int) -> Any:

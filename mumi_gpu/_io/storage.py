@@ -10,7 +10,7 @@ from scipy import sparse
 from mumi_gpu._data.row_index import RowIndex
 from mumi_gpu._data.sources import open_table
 from mumi_gpu._data.store import RowStore, digest_source
-from mumi_gpu._data.vectors import Outcomes, as_targets
+from mumi_gpu._data.vectors import Outcomes, as_targets, narrowed
 from mumi_gpu._io import container, state
 from mumi_gpu._io.container import Arrays, check_array, require
 from mumi_gpu._methods.exact import with_trainer
@@ -33,12 +33,13 @@ def save_model(path: Path, saved: Saved, with_rows: bool, expected: str | None) 
     params, model, classes = saved.params, saved.model, saved.model.classes
     if model.tree_params.is_exact:
         params = _canonical(params, model)
-        classes = np.array(classes.tolist()) if classes.dtype.kind in "iufO" else classes
+        if classes.dtype.kind in "iufO":
+            classes = narrowed(np.array(classes.tolist()))
     if isinstance(params.get("class_weight"), dict):  # JSON would turn its keys into text
         params = params | {"class_weight": list(params["class_weight"].items())}
     if isinstance(params["random_state"], np.random.RandomState):
         params = params | {"random_state": None}
-    header, arrays = state.flatten(model)
+    header, arrays = state.flatten(model, with_row_set=not with_rows)
     header |= {
         "params": params,
         "trainer": saved.trainer,
@@ -62,9 +63,8 @@ def load_model(
         )
         if isinstance(params.get("class_weight"), list):
             params["class_weight"] = dict(params["class_weight"])
-        model = state.restore(
-            header, arrays, _labels_from(header["classes"]), choose_device(params)
-        )
+        classes = _labels_from(header["classes"])
+        model = state.restore(header | {"params": params}, arrays, classes, choose_device(params))
         names = None if header["feature_names"] is None else _labels_from(header["feature_names"])
         require(
             names is None or names.shape == (model.forest.n_features,),
@@ -91,12 +91,18 @@ def _canonical(params: dict[str, Any], model: Model) -> dict[str, Any]:
     """An exact model's file does not tell how or where it was made."""
     params = params | {"n_jobs": -1, "device": "auto", "verbose": False, "method": "exact"}
     if isinstance(weights := params.get("class_weight"), dict):
-        params["class_weight"] = {label: float(weights[label]) for label in sorted(weights)}
+        params["class_weight"] = {
+            _one_zero(label): _one_zero(float(weights[label])) for label in sorted(weights)
+        }
     return params | {"random_state": model.seed}
 
 
+def _one_zero(value: Any) -> Any:
+    return value + 0.0 if isinstance(value, float | np.floating) else value
+
+
 def _row_arrays(model: Model) -> Arrays:
-    """Return the remaining rows in the order of the saved digests."""
+    """Return the remaining rows in the order of their digests, which tells nothing."""
     store = model.store
     if store is None:
         raise ValueError("with_rows=True needs a model that holds its rows; call attach first.")
@@ -105,7 +111,12 @@ def _row_arrays(model: Model) -> Arrays:
         store.check_unchanged()
         table, outcomes = store.source.export(order), store.host_outcomes(order)
     arrays = {name: part for name, part in outcomes._asdict().items() if part is not None}
-    arrays |= {} if store.index.ids is None else {"ids": store.index.ids[order]}
+    index = store.index
+    arrays["digests"] = index.digests[order]
+    if index.ids is not None:
+        arrays["ids"] = index.ids[order]
+    if index.weights is not None and (index.weights[order] != 1).any():
+        arrays["weights"] = index.weights[order]
     if sparse.issparse(table):
         arrays |= {part: getattr(table, part) for part in _SPARSE_PARTS}
     else:

@@ -30,6 +30,10 @@ class Exact(RemovingMethod):
             return request
         return request._replace(numbers=model.store.index.last_copies(request.numbers, journal))
 
+    def prepare(self, model: Model, request: Request) -> Model:
+        _refuse_newer_trainer(model)
+        return model
+
     def plan(self, model: Model, request: Request, settings: Any, journal: Journal) -> Edit:
         return self._update(model, request, -1, settings, journal)
 
@@ -97,7 +101,7 @@ def refitted(model: Model, progress: bool = False) -> Model:
     forest, store.derived[Exact.name] = exact.train(
         store, model.tree_params, model.forest.n_original, model.seed, progress
     )
-    return model._replace(forest=forest, store=store, row_index=store.index)
+    return model._replace(forest=forest, store=store, row_index=store.index, trainer_version=None)
 
 
 def _enter(model: Model, trainer: exact.Trainer, request: Request, sign: int) -> Change | None:
@@ -161,8 +165,23 @@ def _find_stale(model: Model, trainer: exact.Trainer, change: Change) -> Finding
     return found if len(change.labels) == 1 else found.some(outermost_places(Subtrees(*found[:4])))
 
 
+def _refuse_newer_trainer(model: Model) -> None:
+    if model.trainer_version is not None and model.trainer_version > exact.TRAINER_VERSION:
+        raise ValueError(
+            f"The forest was grown by version {model.trainer_version} of the exact trainer, newer "
+            f"than this mumi-gpu's {exact.TRAINER_VERSION}, which cannot fit it again; upgrade "
+            "mumi-gpu."
+        )
+
+
 def equals_a_refit(model: Model) -> bool:
     """Fit again from nothing but the values of the rows, and compare the trees."""
+    if model.trainer_version is not None:
+        raise ValueError(
+            f"The forest was grown by version {model.trainer_version} of the exact trainer, and a "
+            f"refit by this mumi-gpu's version {exact.TRAINER_VERSION} would give other trees. Its "
+            "next unlearn or learn fits it again, and it can then be verified."
+        )
     store = model.rows.relabelled(np.arange(len(model.classes)), len(model.classes))
     return refitted(model._replace(store=store)).forest.has_same_trees(model.forest)
 
@@ -171,6 +190,11 @@ def with_trainer(model: Model) -> Model:
     """Make a model that has just been given its rows ready for requests, if it is exact."""
     if not model.tree_params.is_exact:
         return model
+    _refuse_newer_trainer(model)
+    if model.trainer_version is not None:
+        # A refit could not check an older trainer's trees, so it waits for the first request.
+        store = model.rows.on_device()
+        return model._replace(store=store, row_index=store.index)
     fitted = refitted(model)
     if not fitted.forest.has_same_trees(model.forest):
         raise ValueError("A fit on these rows does not give the model's trees.")

@@ -78,7 +78,9 @@ class Images(Method):
                 f"compact needs all {state.n_rows:,} rows that method='global' has forgotten, "
                 "followed by any new ones. A row left out would be remembered again."
             )
-        if isinstance(model.row_index, MaskedRows) and (request.numbers[earlier] >= 0).any():
+        # A model that has seen its rows keeps no digest of those that it masked before a save.
+        lists_masked = isinstance(model.row_index, MaskedRows) and model.row_set is None
+        if lists_masked and (request.numbers[earlier] >= 0).any():
             raise ValueError("compact was given rows that this model has not forgotten.")
         return new
 

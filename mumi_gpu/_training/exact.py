@@ -19,6 +19,9 @@ from mumi_gpu.kernels import Array
 from mumi_gpu.kernels.cpu.common import scramble
 from mumi_gpu.kernels.replace import NewSubtrees
 
+# Raise this with any change to the trees that the same rows, settings and seed give. Files record
+# it, so that an older forest is not taken for a damaged one.
+TRAINER_VERSION = 1
 MAX_ROWS = 100_000_000  # so that an entry of the leaf index can tell any number of draws
 _WEIGHT_RANGE = (1e-25, 1e25)  # so that a leaf's count fits float32
 _EXPONENTS = 256

@@ -81,10 +81,10 @@ def test_the_trees_tell_masking_from_removal():
 def test_a_model_that_lists_the_rows_fails_whatever_it_predicts():
     model = fit(X, y, max_depth=1, ids=range(1500))
     model.unlearn(ids=range(199))
-    for each in (model, without_rows(model)):
-        assert (
-            audit(each, FORGOTTEN, HELD_OUT).reason == "1 of these rows are still among the model's"
-        )
+    for each, retained in ((model, None), (without_rows(model), RETAINED)):
+        report = audit(each, FORGOTTEN, HELD_OUT, retained=retained)
+        assert report.reason == "1 of these rows are still among the model's"
+    assert not audit(without_rows(model), FORGOTTEN, HELD_OUT).passed
     assert "1 rows with these ids" in audit(model, FORGOTTEN, HELD_OUT, ids=range(200)).reason
 
 

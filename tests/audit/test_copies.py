@@ -132,9 +132,10 @@ def test_duplicates_do_not_hide_rows_that_were_not_removed(method):
     retained = table[100:], labels[100:]
     model.unlearn(table[:60], labels[:60])
     assert not audit(model, *rows).passed
-    for each in (model, without_rows(model)):
-        report = audit(each, *rows, retained=retained)
-        assert report.reason == "40 of these rows are still among the model's"
+    report = audit(model, *rows, retained=retained)
+    assert report.reason == "40 of these rows are still among the model's"
+    # A hash cannot tell which of the rows are the 40 that it has too many.
+    assert not audit(without_rows(model), *rows, retained=retained).passed
     model.unlearn(table[60:100], labels[60:100])
     assert audit(model, *rows, retained=retained).passed
     report = audit(model, *rows)

@@ -96,9 +96,9 @@ def test_retained_rows_cannot_teach_forgotten_ones_again(device, small, knows_ro
 def test_a_forgotten_rows_digest_is_dropped(small):
     X, y = small
     model = fit(X, y)
-    before = set(snapshot(model)[1]["digests"])
+    before = set(model._model.row_index.digests)
     model.unlearn(X[:30], y[:30])
-    kept = set(snapshot(fit(X[30:], y[30:]))[1]["digests"])
+    kept = set(fit(X[30:], y[30:])._model.row_index.digests)
     assert len(before - kept) == 30
     assert set(model._model.row_index.digests) - {0} == kept
 

@@ -9,7 +9,7 @@ import pytest
 import treelite
 from skl2onnx import to_onnx
 
-from tests.helpers import adopt, blobs, fit, snapshot
+from tests.helpers import adopt, blobs, fit
 
 
 @pytest.fixture(params=[("hard", 1.0), ("soft", 1.0), ("hard", 0.5), ("soft", 1.5)], ids=str)
@@ -66,9 +66,10 @@ def test_nvforest(unlearned):
 def test_exports_carry_no_digests(unlearned):
     model, _ = unlearned
     content = pickle.dumps(model.to_sklearn()) + model.to_treelite().serialize_bytes()
-    digests = [digest.tobytes() for digest in snapshot(model)[1]["digests"][:50]]
+    index = model._model.row_index
+    digests = [digest.tobytes() for digest in index.digests[index.in_digest_order()[:50]]]
+    assert len(digests) == 50
     assert not any(digest in content for digest in digests)
-    assert all(digest in pickle.dumps(model) for digest in digests)
 
 
 def test_any_image_weight_and_feature_names_survive(small):

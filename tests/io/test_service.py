@@ -185,10 +185,10 @@ def test_small_hostile_files_load_or_are_refused_under_a_cap(small, tmp_path):
         ({"classes": {"dtype": "<U99999", "values": ["a" * 99999] + [""] * 9999}}, {}, "refused"),
         ({"classes": {"dtype": "V900000000", "values": [0, 1]}}, {}, "refused"),
         ({"classes": {"dtype": "(90000000,)f8", "values": [0, 1]}}, {}, "refused"),
-        ({}, {"digests": many}, "True"),
-        ({}, {"digests": many << np.uint64(40)}, "True"),
-        ({}, {"digests": many * 0 + 1}, "True"),
-        ({"knows_rows": False}, {"digests": many << np.uint64(32)}, "True"),
+        ({"row_set": None}, {"rows.digests": many}, "True"),
+        ({"row_set": None}, {"rows.digests": many << np.uint64(40)}, "True"),
+        ({"row_set": None}, {"rows.digests": many * 0 + 1}, "True"),
+        ({}, {"masked_digests": many << np.uint64(32)}, "True"),
     ]
     for number, (fields, replaced, _) in enumerate(cases):
         container.write(tmp_path / str(number), header | fields, arrays | replaced)

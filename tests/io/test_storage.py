@@ -71,13 +71,16 @@ def test_a_copy_is_whole_and_independent(small, tmp_path, how):
     before, other = snapshot(model), COPIERS[how](model, tmp_path / "model")
     assert other.get_params() == model.get_params() == clone(model).get_params()
     assert other.feature_names_in_.tolist() == list(X.columns)
-    with pytest.raises(ValueError, match="already forgotten"):
-        other.unlearn(X[:1], y[:1], retained=(X[5:], y[5:]))
-    other.unlearn(X[5:9], y[5:9], retained=(X[9:], y[9:]))
-    assert_same_state(snapshot(model), before)
     assert other.holds_rows_ == (how == "deepcopy")
-    model = model if other.holds_rows_ else without_rows(model)
-    model.unlearn(X[5:9], y[5:9], retained=(X[9:], y[9:]))
+    remaining = {"X": X[5:], "y": y[5:], "sample_weight": 1 + np.arange(5, 300) % 3}
+    if not other.holds_rows_:
+        other.attach(**remaining)
+    with pytest.raises(ValueError, match="already forgotten"):
+        other.unlearn(X[:1], y[:1])
+    other.unlearn(X[5:9], y[5:9])
+    assert_same_state(snapshot(model), before)
+    model = model if how == "deepcopy" else without_rows(model).attach(**remaining)
+    model.unlearn(X[5:9], y[5:9])
     assert_same_state(snapshot(other), snapshot(model))
     np.testing.assert_array_equal(other.predict(X), model.predict(X), strict=True)
 
@@ -271,7 +274,9 @@ class Lifecycle(RuleBasedStateMachine):
         method=st.sampled_from(["local", "regrow", "global"]),
     )
     def unlearn(self, rows, method):
-        asked, rest = sorted(rows), sorted(self.left - rows)
+        # Without its rows, a model can skip those that have gone only when it is given the rest.
+        asked = sorted(rows if method == "regrow" else rows & self.left)
+        rest = sorted(self.left - rows)
         for model in self.models:
             receipt = model.set_params(method=method).unlearn(
                 self.X[asked], self.y[asked], retained=(self.X[rest], self.y[rest]), errors="ignore"
@@ -286,7 +291,13 @@ class Lifecycle(RuleBasedStateMachine):
 
     @invariant()
     def both_agree_with_sklearns_reading(self):
-        assert_same_state(*map(snapshot, self.models))
+        states = [snapshot(model) for model in self.models]
+        for header, arrays in states:
+            # A model that has been given its rows lists them until it is saved, and only then
+            # starts to list the masked ones instead.
+            del header["row_set"], header["fingerprint"]
+            arrays.pop("masked_digests", None)
+        assert_same_state(*states)
         assert self.models[1].n_forgotten_ == 90 - len(self.left)
         for model in self.models:
             assert_tidy(model)

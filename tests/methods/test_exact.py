@@ -353,3 +353,20 @@ def test_equal_rows_with_different_weights_are_not_guessed(small):
         model.attach(X, y, sample_weight=np.r_[np.ones(300), 4])
     model.unlearn(X[[0, 0]], y[[0, 0]])
     assert file_of(model) == file_of(fit_exact(X[1:300], y[1:300]))
+
+
+def test_the_sign_of_a_zero_leaves_no_trace():
+    X, codes = blobs(60, 3, 3)
+    contents = set()
+    for zero in (0.0, -0.0):
+        zeros = np.where(np.arange(60) % 2, zero, -zero)
+        y = np.where(codes == 0, zeros, codes)
+        weights = np.where(np.arange(60) % 5 == 0, zeros, 2)
+        params = {"class_weight": {zero: 2, 1: zero}}
+        models = [
+            fit_exact(X[rows], y[rows], sample_weight=weights[rows], **params)
+            for rows in (slice(None), slice(None, None, -1), codes == 2)
+        ]
+        models[2].learn(X[codes < 2], y[codes < 2], sample_weight=weights[codes < 2])
+        contents |= {file_of(model) + file_of(model, with_rows=True) for model in models}
+    assert len(contents) == 1

@@ -1,0 +1,83 @@
+"""What a file without rows knows of them: enough to check them all at once, and none singly.
+
+Each hash is a SHA-256 of sorted digests. A sum would not do, since the difference between two sums
+names the row that went between them.
+"""
+
+import hashlib
+import math
+from itertools import combinations
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from mumi_gpu._data.row_index import RowIndex
+from mumi_gpu._data.weight_check import WeightCheck
+from mumi_gpu.kernels import Array
+
+# A search gives up if it would hash more digests than this, or try more sets.
+_MOST_HASHED = 50_000_000
+_MOST_TRIED = 10_000
+
+
+class RowSet(NamedTuple):
+    """The rows that remained when a model was saved."""
+
+    n_rows: int
+    rows_hash: str
+    ids_hash: str | None = None
+    # If the rows have weights, an exact model has the first of these, and any other the second.
+    weights_hash: str | None = None
+    weight_check: WeightCheck | None = None
+
+    @classmethod
+    def of(cls, index: RowIndex, labels: Array | None, scales: Array, exact: bool) -> Self:
+        """`labels` are the rows', if known, and `scales` is ``Sampling.weight_scales``."""
+        order = index.in_digest_order()
+        digests = index.digests[order]
+        ids_hash = None if index.ids is None else hash_pairs(digests, index.ids[order])
+        row_set = cls(len(digests), _sha256(digests), ids_hash)
+        if index.weights is None or (index.weights[order] == 1).all():
+            return row_set
+        weights = index.weights[order]
+        if exact:
+            return row_set._replace(weights_hash=hash_pairs(digests, weights))
+        own_labels = None if labels is None else labels[order]
+        return row_set._replace(weight_check=WeightCheck.of(digests, weights, own_labels, scales))
+
+    @property
+    def has_weights(self) -> bool:
+        return self.weights_hash is not None or self.weight_check is not None
+
+    def completed(self, digests: Array, candidates: Array) -> Array | None:
+        """Return the whole set, if it is `digests` and some of the `candidates`.
+
+        Their number follows from the sizes, but which they are must be found by trial. So None
+        can also mean that there were too many ways to choose them.
+        """
+        both = np.concatenate([candidates, digests])
+        n_strangers = len(both) - self.n_rows
+        n_chosen = min(n_strangers, len(candidates) - n_strangers)
+        most_tried = min(max(_MOST_HASHED // self.n_rows, 1), _MOST_TRIED)
+        if not 0 <= n_chosen <= most_tried or math.comb(len(candidates), n_chosen) > most_tried:
+            return None
+        order = both.argsort()
+        ordered = both[order]
+        for strangers in combinations(np.flatnonzero(order < len(candidates)), n_strangers):
+            whole = np.delete(ordered, list(strangers))
+            if _sha256(whole) == self.rows_hash:
+                return whole
+        return None
+
+
+def hash_pairs(digests: Array, column: Array) -> str:
+    """Hash which id or weight goes with which row, whatever the order of the rows."""
+    order = np.lexsort([column, digests])
+    return _sha256(digests[order], column[order])
+
+
+def _sha256(*arrays: Array) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(array.data)
+    return digest.hexdigest()

@@ -1,0 +1,215 @@
+"""Check supplied rows, weights and ids against those that a model has seen."""
+
+import numpy as np
+
+from mumi_gpu._data.ids import digests_as_held, digests_by_spelling
+from mumi_gpu._data.row_index import RowIndex, is_among
+from mumi_gpu._data.row_set import hash_pairs
+from mumi_gpu._data.store import RowStore
+from mumi_gpu._data.vectors import class_means
+from mumi_gpu._data.weight_check import WeightCheck
+from mumi_gpu._methods.base import CannotForgetError, Request
+from mumi_gpu._model import Model
+from mumi_gpu.kernels import Array
+
+_OTHER_WEIGHTS = (
+    "sample_weight is not what the forest was trained with, or not in the order of the rows."
+)
+_KNOWS_WEIGHTS = f"{_OTHER_WEIGHTS} The model knows its rows' weights, so you can leave it out."
+_CHANGE_IDS = "To give the rows other ids on purpose, attach them once without ids, and then with."
+_ROUNDED = (
+    "If a step such as PCA rounds them differently than it did, save the model with its rows "
+    "instead."
+)
+
+
+class OtherRowsError(ValueError):
+    """Supplied rows are not those that remain in the model."""
+
+
+def with_listed_rows(model: Model, digests: Array, asked: Request | None, name: str) -> Model:
+    """Give a loaded model an index of its rows, which must be these and those that are `asked`.
+
+    It could not refuse to mask a row that it never had, so the rows masked since it was loaded
+    need not all be in its set. Nor need all that are asked for.
+    """
+    assert model.row_set is not None
+    masked = model.row_index.digests
+    leaving = digests[:0] if asked is None else asked.digests[asked.numbers >= 0]
+    whole = model.row_set.completed(digests, np.append(masked, leaving))
+    if whole is None and asked is not None and len(leaving) < len(asked.digests):
+        # A row that is asked for twice may be a true duplicate.
+        whole = model.row_set.completed(digests, np.append(masked, asked.digests))
+    if whole is None:
+        raise OtherRowsError(_why_not_the_set(model, digests, np.append(masked, leaving), name))
+    numbers = RowIndex(whole).find(masked)
+    return model._replace(row_index=RowIndex(np.delete(whole, numbers[numbers >= 0])))
+
+
+def _why_not_the_set(model: Model, digests: Array, forgotten: Array, name: str) -> str:
+    assert model.row_set is not None
+    n_expected = model.row_set.n_rows - len(forgotten)
+    strays = np.flatnonzero(is_among(digests, forgotten))
+    if len(digests) < n_expected:
+        return _too_few(name, len(digests), n_expected)
+    if len(digests) > n_expected:
+        cause = (
+            f"{name} has {len(digests):,} rows, but {max(n_expected, 0):,} training rows remain. "
+            "The others are forgotten or were never trained on, and regrowing would teach them to "
+            "the model."
+        )
+    else:
+        cause = (
+            f"{name} has as many rows as remain, but other rows: some are forgotten, or were never "
+            f"trained on with these values and this label. {_ROUNDED}"
+        )
+    if len(strays):
+        cause += f" Those at positions {strays[:5].tolist()} equal forgotten rows."
+    if len(forgotten):
+        cause += (
+            " Or rows that were asked for since the model was loaded were not among its rows, "
+            "which it cannot tell without them. Then attach the rows to the model as it was "
+            "loaded, and repeat the requests."
+        )
+    return cause
+
+
+def _too_few(name: str, n_rows: int, n_expected: int) -> str:
+    return (
+        f"{name} has {n_rows:,} of the {n_expected:,} remaining training rows. It needs them all, "
+        "or the regrown subtrees would forget the others too."
+    )
+
+
+def check_rows(known: RowIndex, digests: Array, leaving: Array, name: str) -> None:
+    n_expected = known.n_remaining - len(leaving)
+    both = np.concatenate([leaving, digests])
+    if len(digests) == n_expected and both.sum() == known.digests.sum():
+        return
+    strays = np.flatnonzero(known.find(both)[len(leaving) :] < 0)
+    if len(strays):
+        raise OtherRowsError(
+            f"{name} holds {len(strays):,} rows that are forgotten, now or earlier, or were "
+            "never trained on with these values and this label, first at positions "
+            f"{strays[:5].tolist()}. Regrowing would teach them to the model. {_ROUNDED}"
+        )
+    raise OtherRowsError(_too_few(name, len(digests), n_expected))
+
+
+def check_ids(model: Model, digests: Array, ids: Array) -> None:
+    """Refuse ids that would make a request take another person's rows than before."""
+    known, row_set = model.row_index, model.row_set
+    if isinstance(known, RowIndex) and known.ids is not None:
+        rows = np.flatnonzero(known.digests)
+        expected = hash_pairs(known.digests[rows], known.ids[rows])
+        spellings = iter([digests_as_held(ids, known.holds_ids)])
+    elif row_set is not None and row_set.ids_hash is not None:
+        if len(digests) < row_set.n_rows:
+            raise ValueError(
+                "The model has masked rows since it was loaded, and without their ids it cannot "
+                "check that these are paired with the rows as before. If you are sure of them, "
+                "attach the rows once without ids, and then with."
+            )
+        expected = row_set.ids_hash
+        spellings = digests_by_spelling(ids)
+    else:
+        return
+    if not any(hash_pairs(digests, spelled) == expected for spelled in spellings):
+        raise ValueError(
+            "ids are not paired with the rows as they were before, so a request would forget "
+            "another person. Give each row the id that it had; row numbers shift when a row is "
+            f"deleted. {_CHANGE_IDS}"
+        )
+
+
+def weights_by_set(model: Model, store: RowStore, given: Array | None) -> Array | None:
+    """Return the weights that a loaded model is to hold, if `given` are those that it had."""
+    row_set, digests = model.row_set, store.index.digests
+    assert row_set is not None
+    if not row_set.has_weights:
+        tolerance = 0 if model.tree_params.is_exact else 1e-3
+        own = store.index.weights
+        if own is not None and not np.allclose(own, 1, rtol=tolerance, atol=0):
+            raise ValueError(_OTHER_WEIGHTS)
+        return None
+    if given is None:
+        raise CannotForgetError(
+            "The forest was trained with sample_weight, which a file or pickle without rows does "
+            "not keep. Give it the rows with their weights: attach(X, y, sample_weight=...)."
+        )
+    n_masked = row_set.n_rows - len(digests)
+    if row_set.weight_check is not None:
+        held = _restored(row_set.weight_check, model, store, given, n_masked)
+    else:
+        with np.errstate(over="ignore"):
+            held = given.astype(np.float32)
+        # Without the weights of masked rows, the hash cannot be made again.
+        if not n_masked and hash_pairs(digests, held) != row_set.weights_hash:
+            held = None
+    if held is None or not np.isfinite(held).all():
+        raise ValueError(_OTHER_WEIGHTS)
+    return held
+
+
+def _restored(
+    check: WeightCheck, model: Model, store: RowStore, given: Array, n_masked: int
+) -> Array | None:
+    scales = model.tree_params.sampling.weight_scales
+    n_unknown = n_masked + model.n_guessed_weights
+    return check.restored(store.index.digests, given, store.host_labels(), scales, n_unknown)
+
+
+def weights_by_index(
+    model: Model, store: RowStore, given: Array | None, leaving: Array
+) -> Array | None:
+    """Return the weights that a model has for these rows, with which any `given` must agree."""
+    index, digests = model.row_index, store.index.digests
+    exact = model.tree_params.is_exact
+    known = None
+    if index.weights is not None:
+        known = index.weights[index.find(np.concatenate([leaving, digests]))[len(leaving) :]]
+    if given is None:
+        has_ids = store.index.ids is not None
+        if exact and has_ids and known is not None and _copies_differ(digests, known):
+            raise ValueError(
+                "Some equal rows have different weights, and the model cannot tell which id has "
+                "which. Pass sample_weight too."
+            )
+        return known
+    if exact:
+        return _check_same_weights(store, known)
+    if known is None or not model.n_guessed_weights:
+        return _check_weights(store, known)
+    scales = model.tree_params.sampling.weight_scales
+    check = WeightCheck.of(digests, known, store.host_labels(), scales)
+    if (weights := _restored(check, model, store, given, 0)) is None:
+        raise ValueError(_KNOWS_WEIGHTS)
+    return weights
+
+
+def _copies_differ(digests: Array, weights: Array) -> bool:
+    order = digests.argsort()
+    return bool(((np.diff(digests[order]) == 0) & (np.diff(weights[order]) != 0)).any())
+
+
+def _check_same_weights(store: RowStore, known: Array | None) -> Array | None:
+    digests, ones = store.index.digests, np.ones(len(store.labels), np.float32)
+    both = (ones if part is None else part for part in (store.index.weights, known))
+    given, expected = (part[np.lexsort([part, digests])] for part in both)
+    if not np.array_equal(given, expected):
+        raise ValueError(_KNOWS_WEIGHTS)
+    return store.index.weights
+
+
+def _check_weights(store: RowStore, known: Array | None) -> Array | None:
+    """Return the supplied weights on the scale of the known ones, with which they must agree."""
+    labels, ones = store.host_labels(), np.ones(len(store.labels), np.float32)
+    given, expected = (ones if part is None else part for part in (store.index.weights, known))
+    given = given * class_means(expected, labels)[labels]
+    # The model cannot tell which of some equal rows had which weight.
+    groups = np.unique(store.index.digests, return_inverse=True)[1]
+    if not np.allclose(
+        np.bincount(groups, given), np.bincount(groups, expected), rtol=1e-3, atol=0
+    ):
+        raise ValueError(_KNOWS_WEIGHTS)
+    return None if known is None else given.astype(np.float32)
