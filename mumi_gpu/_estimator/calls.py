@@ -43,7 +43,7 @@ class MUMIForest(FittedForest):
             NumPy, pandas, Polars, CuPy, cuDF, SciPy sparse or Dask. NaN is a missing value.
         y : array-like of shape (n_rows,)
         sample_weight : array-like of shape (n_rows,), optional
-            The model keeps the weights, so :meth:`unlearn` does not need them again.
+            The model keeps the weights for as long as it holds the rows.
         ids : array-like of shape (n_rows,), optional
             Numbers or text by which rows can be forgotten. Several rows may share one.
         """
@@ -100,6 +100,7 @@ class MUMIForest(FittedForest):
         *,
         ids: Any = None,
         retained: tuple[Any, Any] | None = None,
+        sample_weight: Any = None,
         errors: Literal["raise", "ignore"] = "raise",
         request_id: Any = None,
     ) -> Receipt:
@@ -114,6 +115,9 @@ class MUMIForest(FittedForest):
         retained : (X, y), optional
             For a model that does not hold its rows: all that are not forgotten, now or earlier.
             If they had sample weights, use :meth:`attach` instead.
+        sample_weight : array-like of shape (n_rows,), optional
+            The weights that the rows in `X` had in training. Only a model that was loaded without
+            its rows needs them, to mask each row by as much as it weighed.
         errors : {"raise", "ignore"}, default="raise"
             Whether to refuse or to skip a row or id that is already forgotten or was never trained
             on.
@@ -127,7 +131,7 @@ class MUMIForest(FittedForest):
         """
         return requests.run(
             self,
-            requests.forgetting(self, X, y, ids, retained, errors),
+            requests.forgetting(self, X, y, ids, retained, errors, sample_weight),
             request_id,
             requests.itself,
         )

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mumi_gpu._data.ids import digests_as_held, digests_by_spelling
-from mumi_gpu._data.row_index import RowIndex, is_among
+from mumi_gpu._data.row_index import Overlap, RowIndex, is_among
 from mumi_gpu._data.row_set import hash_pairs
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.vectors import class_means
@@ -49,9 +49,14 @@ def with_listed_rows(model: Model, digests: Array, asked: Request | None, name: 
 def _why_not_the_set(model: Model, digests: Array, forgotten: Array, name: str) -> str:
     assert model.row_set is not None
     n_expected = model.row_set.n_rows - len(forgotten)
-    strays = np.flatnonzero(is_among(digests, forgotten))
     if len(digests) < n_expected:
         return _too_few(name, len(digests), n_expected)
+    strays = np.flatnonzero(is_among(digests, forgotten))
+    if len(strays) and Overlap.of(forgotten, digests).beyond_duplicates():
+        return (
+            f"{name} holds {len(strays):,} rows that are forgotten, now or earlier, first at "
+            f"positions {strays[:5].tolist()}. Regrowing would teach them to the model."
+        )
     if len(digests) > n_expected:
         cause = (
             f"{name} has {len(digests):,} rows, but {max(n_expected, 0):,} training rows remain. "
@@ -63,8 +68,6 @@ def _why_not_the_set(model: Model, digests: Array, forgotten: Array, name: str) 
             f"{name} has as many rows as remain, but other rows: some are forgotten, or were never "
             f"trained on with these values and this label. {_ROUNDED}"
         )
-    if len(strays):
-        cause += f" Those at positions {strays[:5].tolist()} equal forgotten rows."
     if len(forgotten):
         cause += (
             " Or rows that were asked for since the model was loaded were not among its rows, "

@@ -18,7 +18,7 @@ from mumi_gpu._data.tables import (
     library_of,
     refuse_overflow,
 )
-from mumi_gpu._data.vectors import Outcomes, as_labels, encode_outcomes
+from mumi_gpu._data.vectors import Outcomes, as_labels, as_weights, encode_outcomes, on_host
 from mumi_gpu._estimator.base import FittedForest
 from mumi_gpu._methods.base import CannotForgetError, Request
 from mumi_gpu._model import Model
@@ -196,6 +196,22 @@ def admit(model: Model, request: Request, errors: str, positions: Array | None =
                 f"{name}. Say whose it is with unlearn(ids=[...])."
             )
     return request
+
+
+def with_weights(model: Model, request: Request, asked: Request, sample_weight: Any) -> Request:
+    """Give a request the weights of the rows that were `asked` for, unless the model knows them."""
+    given = np.atleast_1d(on_host(sample_weight))
+    weights = as_weights(given, len(asked.digests), all_zero=True)
+    if isinstance(model.row_index, RowIndex) or weights is None:
+        return request
+    scales = model.tree_params.sampling.weight_scales[request.host_labels]
+    if not scales.all():
+        raise ValueError(
+            "The model does not know the scale of its rows' weights, so it cannot use "
+            "sample_weight. Leave it out, or first call attach(X, y, sample_weight=...)."
+        )
+    own = np.minimum(weights[asked.numbers >= 0] / scales, np.finfo(np.float32).max)
+    return request._replace(weights=own.astype(np.float32))
 
 
 def count_guessed_weights(model: Model, request: Request) -> int:

@@ -128,11 +128,19 @@ def method_for(model: Model, setting: str, journal: Journal) -> tuple[str, Model
 
 
 def forgetting(
-    estimator: FittedForest, X: Any, y: Any, ids: Any, retained: Any, errors: str
+    estimator: FittedForest,
+    X: Any,
+    y: Any,
+    ids: Any,
+    retained: Any,
+    errors: str,
+    sample_weight: Any = None,
 ) -> Planner:
     check("errors", errors)
     if (X is None) == (ids is None) or (ids is not None and y is not None):
         raise ValueError("Say what to forget with either X and y, or ids=.")
+    if sample_weight is not None and X is None:
+        raise ValueError("sample_weight is that of the rows in X, which is missing.")
 
     def plan(model: Model, journal: Journal) -> Plan:
         name, model = method_for(model, estimator.method, journal)
@@ -152,6 +160,8 @@ def forgetting(
                 asked = asked._replace(numbers=model.row_index.find(asked.digests))
             request = picking.admit(model, asked, errors)
             skipped = picking.Skipped.rows_of(asked)
+            if sample_weight is not None and len(request.digests):
+                request = picking.with_weights(model, request, asked, sample_weight)
             if n_guessed := picking.count_guessed_weights(model, request):
                 model = model._replace(n_guessed_weights=model.n_guessed_weights + n_guessed)
         else:

@@ -41,7 +41,7 @@ def _count_unpacking():
     dask_rows.n_unpacked, restore = 0, state.restore
 
     def counted(header, arrays, *args):
-        dask_rows.n_unpacked += 1 + len(arrays["digests"])
+        dask_rows.n_unpacked += 1 + (header["row_set"] is not None or "masked_digests" in arrays)
         return restore(header, arrays, *args)
 
     state.restore = counted

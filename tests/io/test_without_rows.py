@@ -208,6 +208,17 @@ def test_a_loaded_model_masks_no_row_of_a_class_that_has_gone():
     assert loaded.unlearn(X[:2], labels[:2], errors="ignore").skipped == (0,)
 
 
+def test_a_loaded_model_masks_rows_by_the_weights_that_it_is_given():
+    model = small_fit(method="local", sample_weight=WEIGHTS)
+    loaded = without_rows(model)
+    asked = [0, 0, *range(1, 20)]
+    model.unlearn(X[asked], y[asked], errors="ignore")
+    loaded.unlearn(X[asked], y[asked], sample_weight=WEIGHTS[asked], errors="ignore")
+    np.testing.assert_allclose(snapshot(loaded)[1]["counts"], snapshot(model)[1]["counts"], 1e-5)
+    with pytest.raises(ValueError, match="must have shape"):
+        loaded.unlearn(X[30], y[30], sample_weight=[1, 2])
+
+
 def test_a_loaded_model_can_compact():
     model = small_fit(method="global", n_image_trees=1)
     model.unlearn(X[:5], y[:5])

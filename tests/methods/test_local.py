@@ -79,7 +79,7 @@ def test_local_ends_near_retraining_without_the_other_rows(kind):
         model = adopt(forest.fit(X, y, weights), X, y, sample_weight=weights, method="local")
         model = without_rows(model)
         for some in rows if row_by_row else [rows]:
-            model.unlearn(X[some], y[some])
+            model.unlearn(X[some], y[some], sample_weight=weights[some])
         forest.set_params(random_state=9 + seed).fit(*without(X, y, rows), np.delete(weights, rows))
         bias = confidence(model, (X[rows], y[rows])) - confidence(forest, (X[rows], y[rows]))
         gaps.append([bias.mean(), *(recalls(model, held_out) - recalls(forest, held_out))])
@@ -93,7 +93,7 @@ def test_heavy_rows_are_masked_among_many_classes():
     X, y = blobs(3000, 12, 10)
     weights, forgotten = np.where(np.arange(3000) < 200, 15, 1), (X[:40], y[:40])
     model = without_rows(fit(X, y, sample_weight=weights, n_estimators=100, voting="soft"))
-    model.set_params(method="local").unlearn(*forgotten)
+    model.set_params(method="local").unlearn(*forgotten, sample_weight=weights[:40])
     retrained = RandomForestClassifier(random_state=0).fit(X[40:], y[40:], weights[40:])
     assert abs((confidence(model, forgotten) - confidence(retrained, forgotten)).mean()) < 0.03
 
