@@ -14,6 +14,17 @@ from mumi_gpu._data.vectors import narrowed
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._model import Model
 
+# Released fingerprints hash these fields of the split rule, in this order.
+_EXACT_RULE = (
+    "max_features",
+    "min_split",
+    "min_leaf",
+    "min_gain",
+    "entropy",
+    "random_splits",
+    "most_sorted",
+)
+
 
 def hashed(*parts: Any) -> str:
     digest = hashlib.sha256()
@@ -29,14 +40,9 @@ def of_trees(trees: list[Trees]) -> str:
 
 def of_exact(model: Model) -> str:
     params, sampling = model.tree_params, model.tree_params.sampling
+    rule = tuple(getattr(params.rule, name) for name in _EXACT_RULE)
     return hashed(
-        (
-            model.seed,
-            model.forest.n_original,
-            tuple(params.rule),
-            params.max_depth,
-            params.max_leaves,
-        ),
+        (model.seed, model.forest.n_original, rule, params.max_depth, params.max_leaves),
         (
             narrowed(model.classes).tolist(),
             model.forest.regression,

@@ -65,6 +65,8 @@ def main() -> None:
             model,
         ):
             _use(each, X, y, methods)
+        pruned = kind(2, max_leaf_nodes=20, ccp_alpha=1e-4, device=device).fit(X, y)
+        pruned.unlearn(X[0], y[0])
         _use(model.set_params(method="exact").fit(X, y, ids=ids), X, y, ["exact"])
     print(f"The kernels are compiled, after {time.perf_counter() - started:.0f} s.")
 

@@ -19,7 +19,14 @@ from mumi_gpu._forest.trees import offsets_of
 from mumi_gpu.kernels import Array, Device
 from mumi_gpu.kernels import leaf_index as kernels
 from mumi_gpu.kernels.leaf_index import Ranges
-from mumi_gpu.kernels.subtrees import Leaving, Reach, choose_subtrees
+from mumi_gpu.kernels.subtrees import (
+    Closeness,
+    CloseSplits,
+    Leaving,
+    Reach,
+    Stored,
+    choose_subtrees,
+)
 
 ENTRIES_PER_VACANCY = 8
 _CELL_BYTES = 32  # for a row in a tree, while the index is built
@@ -130,17 +137,32 @@ class LeafIndex:
         return Subtrees(slots, np.zeros_like(slots), self.offsets[:-1], self.offsets[1:])
 
     def subtrees_around(
-        self, forest: Forest, store: RowStore, rows: Leaving, rule: Reach, seed: int
-    ) -> Subtrees:
-        """Return the subtree to regrow for each row in each tree. They may overlap.
+        self,
+        forest: Forest,
+        store: RowStore,
+        rows: Leaving,
+        reach: Reach,
+        closeness: Closeness,
+        seed: int,
+    ) -> tuple[Subtrees, Array, CloseSplits]:
+        """Return each row's subtree in each tree, which stay leaves, and the close splits above.
 
-        If the rows have `numbers`, a tree that did not draw one has none for it.
+        The subtrees may overlap. If the rows have `numbers`, a tree that did not draw one has none
+        for it.
         """
-        index = self.device_offsets, self.entries, store.labels
-        chosen = choose_subtrees(
-            forest.device, forest.slots, forest.original, *index, rows, rule, seed
+        chosen, stay_leaves, close = choose_subtrees(
+            forest.device,
+            forest.slots,
+            forest.original,
+            self.device_offsets,
+            self.entries,
+            Stored(store.labels, self.draw_weights, store.source.resident_keys()),
+            rows,
+            reach,
+            closeness,
+            seed,
         )
-        return Subtrees(*chosen.T)
+        return Subtrees(*chosen.T), stay_leaves, close
 
     def insert(
         self, forest: Forest, X_encoded: Array, rows: Array, draws: Array, draw_weights: Array
@@ -162,6 +184,16 @@ class LeafIndex:
             store.device, self.entries, *rows, starts, offsets, n_entries, keeps_old
         )
 
+    def remaining_rows(self, store: RowStore, starts: Array, sizes: Array) -> tuple[Array, Array]:
+        """Return the remaining rows in some ranges, and each one's range. All is on the host."""
+        offsets = offsets_of(sizes, np)
+        on_device = store.device.upload(starts, offsets)
+        ranges = self.read(store, on_device[0], on_device[1], int(offsets[-1]), keeps_old=False)
+        rows, n_remaining = store.device.fetch(ranges.samples.rows, ranges.samples.sizes)
+        owners = np.arange(len(sizes)).repeat(sizes)
+        remains = np.arange(len(rows)) < (offsets[:-1] + n_remaining)[owners]
+        return rows[remains], owners[remains]
+
     def count_remaining(self, store: RowStore, subtrees: Subtrees) -> Array:
         """Return how many entries of remaining rows each subtree has, on the host."""
         offsets = offsets_of(subtrees.stops - subtrees.starts, np)
@@ -180,6 +212,11 @@ class LeafIndex:
 
     def row_columns(self) -> dict[str, Array]:
         return {"draw_weights": self.draw_weights}
+
+
+def draws_per_entry(n_rows: int) -> int:
+    """Return the most draws that one entry can tell, beside the number of its row."""
+    return 1 << (32 - n_rows.bit_length())
 
 
 def outermost_places(subtrees: Subtrees) -> Array:

@@ -57,6 +57,10 @@ class RowSource(ABC):
         """Return some rows as a table on the host."""
         return decode(self.device.to_host(self.take(rows).compared))
 
+    def resident_keys(self) -> Array:
+        """Return the keys that thresholds are compared with, or none if they are kept elsewhere."""
+        return self.device.xp.empty((0, 0), np.uint64 if self.double else np.uint32)
+
     def row_columns(self) -> dict[str, Array]:
         """Return the arrays that a kernel can wipe rows in, by their names in `RowColumns`."""
         return {}
@@ -124,6 +128,9 @@ class DeviceRows(RowSource):
         row = int(rows[0])  # a slice needs no upload
         copies = [array[row : row + 1].copy() for array in self._arrays()]
         return Encoded(copies[0], copies[-1])
+
+    def resident_keys(self) -> Array:
+        return self.rows.compared
 
     def row_columns(self) -> dict[str, Array]:
         wide = {"wide_values": self.rows.compared} if self.double else {}

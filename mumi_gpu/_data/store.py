@@ -38,6 +38,7 @@ class RowStore:
             None if targets is None else source.device.to_device(self._host.targets)
         )
         self.class_rows = np.bincount(labels[labels >= 0], minlength=n_classes)
+        self._class_weights: Array | None = None
         self.n_first = self.n_used = len(labels)  # the rows between these two were learned
         self.expects_rows = False
         # What methods build on first use, by name. Each is None or has `row_columns()`, which
@@ -58,6 +59,26 @@ class RowStore:
 
     def host_labels(self) -> Array:
         return self._host.labels
+
+    def class_weights(self) -> Array:
+        """Return the sum of the remaining rows' own weights in each class."""
+        if self.index.weights is None:
+            return self.class_rows
+        if self._class_weights is None:
+            self._class_weights = self._weigh(np.flatnonzero(self._host.labels >= 0))
+        return self._class_weights
+
+    def _weigh(self, rows: Array) -> Array:
+        weights = None if self.index.weights is None else self.index.weights[rows]
+        return np.bincount(self._host.labels[rows], weights, len(self.class_rows))
+
+    def _count_weights(self, rows: Array, sign: int, journal: Journal) -> None:
+        old, new = self._class_weights, None
+        if old is not None:
+            new = old + sign * self._weigh(rows)
+        # What is left after a heavy row may be mostly rounding error, so it is added up anew.
+        is_sound = old is not None and (new >= old / 2).all()
+        journal.assign(self, "_class_weights", new if is_sound else None)
 
     def take(self, rows: Array) -> tuple[Encoded, Outcomes]:
         """Return some rows on the device, and their outcomes on the host."""
@@ -102,6 +123,7 @@ class RowStore:
         journal.assign(self, "class_rows", self.class_rows - class_rows)
         if not len(rows):
             return
+        self._count_weights(rows, -1, journal)
         columns = {"labels": self.labels} | self.source.row_columns()
         if self.targets is not None:
             columns["targets"] = self.targets
@@ -144,6 +166,7 @@ class RowStore:
         class_rows = self.class_rows + np.bincount(labels, minlength=len(self.class_rows))
         journal.assign(self, "class_rows", class_rows)
         self.index.add(rows, digests, weights, ids, journal)
+        self._count_weights(rows, 1, journal)
         return rows
 
     def with_room_for(self, n_rows: int) -> Self:
@@ -164,12 +187,19 @@ class RowStore:
             )
         return self._moved(DeviceRows.of_source(self.source, _spare_rows(n_rows)))
 
-    def relabelled(self, new_labels: Array, n_classes: int) -> Self:
-        """Give each class its number in `new_labels`, which changes the digests too."""
+    def relabelled(self, new_labels: Array, n_classes: int, zeroed: Array | None = None) -> Self:
+        """Give each class its number in `new_labels`, which changes the digests too.
+
+        The rows of the old classes that are `zeroed` get a weight of 0.
+        """
         labels = np.append(new_labels, -1)[self.host_labels()].astype(np.int32)
         self.check_unchanged()
         outcomes = self.host_outcomes()._replace(labels=labels)
-        columns = digest_source(self.source, outcomes), self.index.weights, self.index.ids
+        weights = self.index.weights
+        if zeroed is not None and zeroed.any():
+            weights = np.ones(len(labels), np.float32) if weights is None else weights
+            weights = weights * ~zeroed[self.host_labels()]
+        columns = digest_source(self.source, outcomes), weights, self.index.ids
         index = RowIndex(
             *(None if column is None else column * (labels >= 0) for column in columns)
         )

@@ -20,6 +20,8 @@ from mumi_gpu._model import Model
 from mumi_gpu.kernels import Array, gpu_problem, select_device
 
 Result = TypeVar("Result")
+# Earlier pickles lack these.
+_SETTINGS_SINCE_FORMAT_4 = {"min_weight_fraction_leaf": 0.0, "ccp_alpha": 0.0}
 
 
 class FittedForest(BaseEstimator):
@@ -54,7 +56,7 @@ class FittedForest(BaseEstimator):
         return fields
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        fields = {  # copy.copy hands these over as they are
+        fields = _SETTINGS_SINCE_FORMAT_4 | {  # copy.copy hands these over as they are
             name: value.in_memory if isinstance(value, _Private) else value
             for name, value in fields.items()
         }

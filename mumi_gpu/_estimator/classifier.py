@@ -16,8 +16,9 @@ class MUMIForestClassifier(ClassifierMixin, MUMIForest):
 
     Parameters
     ----------
-    n_estimators, criterion, max_depth, min_samples_split, min_samples_leaf, max_features, \\
-max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, random_state
+    n_estimators, criterion, max_depth, min_samples_split, min_samples_leaf, \\
+min_weight_fraction_leaf, max_features, max_leaf_nodes, min_impurity_decrease, ccp_alpha, \\
+bootstrap, max_samples, class_weight, random_state
         As in :class:`sklearn.ensemble.RandomForestClassifier`, whichever library trains.
     splitter : {"best", "random"}, default="best"
         ``"random"`` grows extra trees.
@@ -66,9 +67,11 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         max_depth: int | None = None,
         min_samples_split: float = 2,
         min_samples_leaf: float = 1,
+        min_weight_fraction_leaf: float = 0.0,
         max_features: float | str | None = "sqrt",
         max_leaf_nodes: int | None = None,
         min_impurity_decrease: float = 0.0,
+        ccp_alpha: float = 0.0,
         bootstrap: bool = True,
         max_samples: float | None = None,
         class_weight: dict[Any, float] | str | None = None,
@@ -88,9 +91,11 @@ max_leaf_nodes, min_impurity_decrease, bootstrap, max_samples, class_weight, ran
         self.max_depth = max_depth
         self.min_samples_split = min_samples_split
         self.min_samples_leaf = min_samples_leaf
+        self.min_weight_fraction_leaf = min_weight_fraction_leaf
         self.max_features = max_features
         self.max_leaf_nodes = max_leaf_nodes
         self.min_impurity_decrease = min_impurity_decrease
+        self.ccp_alpha = ccp_alpha
         self.bootstrap = bootstrap
         self.max_samples = max_samples
         self.class_weight = class_weight

@@ -37,8 +37,9 @@ def _check_settings(settings: dict[str, Any], n_rows: int) -> None:
         _refuse("max_samples", settings, f"max_samples={min(size / n_rows, 1.0):.3}")
     if (size or 1) > 1:
         raise ValueError(f"With method='exact', max_samples must be at most 1.0, got {size!r}.")
-    if settings["min_impurity_decrease"]:
-        _refuse("min_impurity_decrease", settings, "min_samples_leaf or max_depth")
+    for name in ("min_weight_fraction_leaf", "min_impurity_decrease", "ccp_alpha"):
+        if settings[name]:
+            _refuse(name, settings, "min_samples_leaf or max_depth")
     if settings["splitter"] != "best":
         raise ValueError("With method='exact', splitter must be 'best'.")
 

@@ -39,14 +39,14 @@ def learning(estimator: FittedForest, X: Any, y: Any, ids: Any, sample_weight: A
             _id_digests(model, ids, n_rows),
         )
         old = model
+        class_weight = getattr(estimator, "class_weight", None)  # a regressor has none
         known = old.classes if old.forest.regression else classes.joined(old.classes, labels)
         request = picking.by_value(old._replace(classes=known), table, labels, "raise")
+        if known is old.classes and _revives_a_class(old, request, class_weight):
+            known = known.copy()  # so that it is dealt with as a new one
         if known is not old.classes:
             check_limits(old.forest.n_features, len(known))
-            sampling = classes.widened(
-                old, known, request.host_labels, weights, estimator.class_weight
-            )
-            model = classes.with_classes(old, known, sampling)
+            model = classes.widened(old, known, request.host_labels, weights, class_weight)
         scales = model.tree_params.sampling.weight_scales[request.host_labels]
         weights = _own_weights(model.tree_params.sampling, request.host_labels, weights)
         model, request = _add(model, request._replace(weights=weights), id_digests, journal)
@@ -62,6 +62,10 @@ def learning(estimator: FittedForest, X: Any, y: Any, ids: Any, sample_weight: A
         return Plan(method.name, partial(commit.edited, old, edit), {"n_learned": n_rows})
 
     return plan
+
+
+def _revives_a_class(model: Model, request: Request, class_weight: Any) -> bool:
+    return bool(classes.weightless(model, class_weight) @ request.class_rows)
 
 
 def _add(

@@ -15,8 +15,8 @@ class MUMIForestRegressor(RegressorMixin, MUMIForest):
 
     Parameters
     ----------
-    n_estimators, max_depth, min_samples_split, min_samples_leaf, max_features, max_leaf_nodes, \\
-min_impurity_decrease, bootstrap, max_samples, random_state
+    n_estimators, max_depth, min_samples_split, min_samples_leaf, min_weight_fraction_leaf, \\
+max_features, max_leaf_nodes, min_impurity_decrease, ccp_alpha, bootstrap, max_samples, random_state
         As in :class:`sklearn.ensemble.RandomForestRegressor`, whichever library trains.
     criterion : {"squared_error"}, default="squared_error"
     method : {"auto", "exact", "regrow"}, default="auto"
@@ -41,9 +41,11 @@ min_impurity_decrease, bootstrap, max_samples, random_state
         max_depth: int | None = None,
         min_samples_split: float = 2,
         min_samples_leaf: float = 1,
+        min_weight_fraction_leaf: float = 0.0,
         max_features: float | str | None = 1.0,
         max_leaf_nodes: int | None = None,
         min_impurity_decrease: float = 0.0,
+        ccp_alpha: float = 0.0,
         bootstrap: bool = True,
         max_samples: float | None = None,
         n_jobs: int | None = -1,
@@ -59,9 +61,11 @@ min_impurity_decrease, bootstrap, max_samples, random_state
         self.max_depth = max_depth
         self.min_samples_split = min_samples_split
         self.min_samples_leaf = min_samples_leaf
+        self.min_weight_fraction_leaf = min_weight_fraction_leaf
         self.max_features = max_features
         self.max_leaf_nodes = max_leaf_nodes
         self.min_impurity_decrease = min_impurity_decrease
+        self.ccp_alpha = ccp_alpha
         self.bootstrap = bootstrap
         self.max_samples = max_samples
         self.n_jobs = n_jobs

@@ -36,6 +36,7 @@ _FRACTION: Rule = (
     lambda v: _is_number(v) and not _is_number(v, _INT) and 0 < v <= 1,
 )
 _POSITIVE: Rule = ("a positive number", lambda v: _is_number(v) and v > 0)
+_NOT_NEGATIVE: Rule = ("a number of at least 0", lambda v: _is_number(v) and v >= 0)
 _BOOL: Rule = ("a bool", lambda v: isinstance(v, bool | np.bool_))
 _WEIGHTS: Rule = (
     "a dict of non-negative weights",
@@ -54,7 +55,12 @@ RULES: dict[str, Rule] = {
     "min_samples_leaf": _either(_int_from(1), _FRACTION),
     "max_features": _either(_int_from(1), _FRACTION, _one_of("sqrt", "log2", None)),
     "max_leaf_nodes": _either(_int_from(2), _NONE),
-    "min_impurity_decrease": ("a number of at least 0", lambda v: _is_number(v) and v >= 0),
+    "min_weight_fraction_leaf": (
+        "a number from 0 to 0.5",
+        lambda v: _is_number(v) and 0 <= v <= 0.5,
+    ),
+    "min_impurity_decrease": _NOT_NEGATIVE,
+    "ccp_alpha": _NOT_NEGATIVE,
     "bootstrap": _BOOL,
     "max_samples": _either(_POSITIVE, _NONE),
     "class_weight": _either(_WEIGHTS, _one_of("balanced", "balanced_subsample", None)),

@@ -127,13 +127,21 @@ class Forest:
 
     def read(self, tree: int) -> tuple[Trees, Array]:
         """Return a tree in level order, which shows nothing of past edits, and its nodes' slots."""
-        start, stop = self.offsets[tree : tree + 2]
+        return self._read(self.offsets[tree : tree + 2])
+
+    def read_joined(self) -> tuple[Trees, Array]:
+        """Return all the original trees, joined as `pruning` describes, and their nodes' slots."""
+        return self._read(self.offsets[: self.n_original + 1])
+
+    def _read(self, offsets: Array) -> tuple[Trees, Array]:
+        start, stop = offsets[0], offsets[-1]
         nodes, counts = self.device.fetch(self.slots.nodes[start:stop], self.counts[start:stop])
         to_left, feature, missing_right, keys = node_format.unpack(nodes, self.shift)
         left = np.where(to_left, np.arange(len(nodes)) + to_left, -1)
         threshold = decode(keys.astype(np.uint64 if self.double else np.uint32))
+        roots = offsets[:-1] - start
         plain, order = Trees.from_links(
-            left, left + 1, feature, missing_right, threshold, counts, self.regression
+            left, left + 1, feature, missing_right, threshold, counts, self.regression, roots
         )
         return plain, start + order
 

@@ -1,6 +1,5 @@
 """Trees as plain arrays: the form in which they are read, grown, saved and exported."""
 
-import heapq
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
@@ -40,18 +39,22 @@ class Trees(NamedTuple):
         threshold: Array,
         counts: Array,
         regression: bool = False,
+        roots: Array = (0,),
     ) -> tuple[Self, Array]:
         """Renumber one tree level by level, and also return each node's old index.
 
-        A leaf has a negative `left`. Nodes that the root does not reach are dropped.
+        A leaf has a negative `left`. Nodes that the root does not reach are dropped. With several
+        `roots`, those come first, and their trees are joined as `pruning` describes.
         """
-        order = _level_order(left.astype(np.int64), right.astype(np.int64))
+        order = _level_order(
+            left.astype(np.int64), right.astype(np.int64), np.array(roots, np.int64)
+        )
         if not len(order):
             raise ValueError("A tree has a cycle, a shared node or a child index out of range.")
         is_split = left[order] >= 0
         tree = cls(
             np.array([0, len(order)]),
-            (2 * np.cumsum(is_split, dtype=np.int32) - 1) * is_split,
+            (2 * np.cumsum(is_split, dtype=np.int32) + len(roots) - 2) * is_split,
             feature[order].astype(np.int32) * is_split,
             (missing_right[order] != 0) & is_split,
             np.where(is_split, threshold[order], 0),
@@ -131,27 +134,20 @@ def impurity(counts: Array, entropy: bool) -> Array:
 
 
 def split_gains(tree: Trees, entropy: bool) -> Array:
-    """Return the weighted impurity that each split of one level-ordered tree removes."""
+    """Return the weighted impurity that each split of one tree removes."""
     counts = tree.subtree_counts()
+    lefts = tree.left[tree.left > 0]
     if tree.regression:
-        (n_left, left), (n_right, right) = counts[1::2].T, counts[2::2].T
+        (n_left, left), (n_right, right) = counts[lefts].T, counts[lefts + 1].T
         return (left - right) ** 2 * (n_left * n_right / (n_left + n_right))
     weighted = impurity(counts, entropy) * counts.sum(axis=1)
-    return weighted[tree.left > 0] - weighted[1::2] - weighted[2::2]
+    return weighted[tree.left > 0] - weighted[lefts] - weighted[lefts + 1]
 
 
-def pruned(tree: Trees, n_leaves: int, entropy: bool) -> Trees:
-    """Return what growing one level-ordered tree best split first gives, up to `n_leaves`."""
-    gains, left = np.zeros(len(tree.left)), np.full(len(tree.left), -1)
-    gains[tree.left > 0] = split_gains(tree, entropy)
-    waiting = [(0.0, 0)] if tree.left[0] else []
-    while waiting and n_leaves > 1:
-        node = heapq.heappop(waiting)[1]
-        left[node], n_leaves = tree.left[node], n_leaves - 1
-        for child in (left[node], left[node] + 1):
-            if tree.left[child]:
-                heapq.heappush(waiting, (-gains[child], child))
-    return Trees.from_links(left, left + 1, *tree[2:5], tree.subtree_counts(), tree.regression)[0]
+def full_trees(trees: Sequence[Trees], most_leaves: int) -> list[Trees]:
+    """Return the trees that have reached a limit on leaves, or none unless most have."""
+    full = [tree for tree in trees if len(tree.left) >= 2 * most_leaves - 1]
+    return full if 2 * len(full) > len(trees) else []
 
 
 def weakest_split(trees: Sequence[Trees], entropy: bool) -> float:
@@ -169,10 +165,12 @@ def offsets_of(sizes: Array, xp: Array) -> Array:
 
 
 @compiled
-def _level_order(left: Array, right: Array) -> Array:
-    """Return the nodes that the root reaches, or none if they are not a tree."""
+def _level_order(left: Array, right: Array, roots: Array) -> Array:
+    """Return the nodes that the roots reach, or none if they are not trees."""
     order, seen = np.zeros(len(left), np.int64), np.zeros(len(left), np.bool_)
-    n_done, n_found = 0, min(1, len(left))
+    n_done, n_found = 0, min(len(roots), len(left))
+    for place in range(n_found):
+        order[place] = roots[place]
     while n_done < n_found:
         node = order[n_done]
         n_done += 1

@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mumi_gpu._forest.trees import weakest_split
+from mumi_gpu._forest.trees import full_trees, weakest_split
 from mumi_gpu._io.source import Source
 from mumi_gpu._training.params import (
     NO_DEPTH_LIMIT,
     Sampling,
+    Shares,
     TreeParams,
     count_features,
     count_rows,
@@ -24,26 +25,40 @@ def infer_params(source: Source, settings: dict[str, Any], class_rows: Array | N
     drawn = replace(source, trees=[tree.as_classes() for tree in source.trees])
     totals = np.array([np.ones(len(tree.left)) @ tree.counts for tree in drawn.trees])
     sampling = _infer_sampling(drawn, settings["bootstrap"], totals, class_rows)
-    n_rows, entropy = round(sampling.class_rows.sum()), uses_entropy(settings)
-    decrease = settings["min_impurity_decrease"]
-    if settings["max_leaf_nodes"] is not None:
-        # Growing the best splits first, up to a number, is growing all those above some gain.
-        full = [
-            tree for tree in source.trees if len(tree.left) >= 2 * settings["max_leaf_nodes"] - 1
-        ]
-        if 2 * len(full) > len(source.trees):
-            decrease = weakest_split(full, entropy)
+    if isinstance(settings["class_weight"], str):
+        sampling = sampling.as_balanced()
+    n_rows = round(sampling.class_rows.sum())
+    tree_weight = totals.sum(axis=1).mean()
     rule = SplitRule(
         max_features=count_features(settings["max_features"], source.n_features),
         min_split=count_rows(settings["min_samples_split"], n_rows),
         min_leaf=count_rows(settings["min_samples_leaf"], n_rows),
-        min_gain=float(decrease * totals.sum(axis=1).mean()),
-        entropy=entropy,
+        min_gain=float(_least_decrease(source, settings) * tree_weight),
+        entropy=uses_entropy(settings),
         random_splits=settings["splitter"] == "random",
+        min_weight=float(settings["min_weight_fraction_leaf"] * tree_weight),
     )
-    max_depth = int(min(settings["max_depth"] or NO_DEPTH_LIMIT, NO_DEPTH_LIMIT))
     unseen_rows = source.n_rows or 0 if class_rows is None else 0
-    return TreeParams(rule, max_depth, sampling, source.binned, int(unseen_rows))
+    return TreeParams(
+        rule,
+        max_depth=int(min(settings["max_depth"] or NO_DEPTH_LIMIT, NO_DEPTH_LIMIT)),
+        sampling=sampling,
+        binned=source.binned,
+        n_rows=int(unseen_rows),
+        max_leaves=int(settings["max_leaf_nodes"] or 0),
+        shares=Shares.of_settings(settings),
+    )
+
+
+def _least_decrease(source: Source, settings: dict[str, Any]) -> float:
+    """Return the ``min_impurity_decrease`` that gives trees of about this size without pruning.
+
+    Only the probe trees of the masking methods are grown by it. Requests prune.
+    """
+    limit = settings["max_leaf_nodes"]
+    if limit and (full := full_trees(source.trees, limit)):
+        return weakest_split(full, uses_entropy(settings))
+    return float(max(settings["min_impurity_decrease"], settings["ccp_alpha"]))
 
 
 def has_whole_counts(source: Source) -> bool:

@@ -4,6 +4,7 @@ import numpy as np
 
 from mumi_gpu._fingerprint import hashed
 from mumi_gpu._io.container import FORMAT_VERSION, Arrays, Header, check_version, require
+from mumi_gpu._training.params import Shares
 from mumi_gpu.kernels import Array
 
 _ARRAY_NAMES_OF_1 = {
@@ -87,8 +88,30 @@ def _from_4(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
         "trainer_version": 1 if header["rule"]["most_sorted"] else 0,
         "row_set": None,
         "n_guessed_weights": 0,
+        "rule": header["rule"] | {"min_weight": 0.0},
+        "shares": Shares()._asdict(),
     }
-    return header | new_fields, _renamed(arrays, names)
+    header, arrays = header | new_fields, _renamed(arrays, names)
+    if header["rule"]["most_sorted"]:
+        return header, arrays
+    return _with_limits_of_settings(header, arrays)
+
+
+def _with_limits_of_settings(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
+    """Format 4 kept the limits on growth only as they were for the table at training."""
+    settings = header["params"]
+    header = header | {"shares": Shares.of_settings(settings)._asdict()}
+    limit = int(settings.get("max_leaf_nodes") or 0)
+    # A limit that had stopped the trees became a least gain. One that was set later did nothing.
+    n_leaves = (np.diff(arrays["offsets"]) + 1) // 2
+    if not header["max_leaves"] and (header["rule"]["min_gain"] or np.median(n_leaves) <= limit):
+        header["max_leaves"] = limit
+    if isinstance(settings.get("class_weight"), str):
+        levels = arrays["rates"] * arrays["draw_weights"]
+        level = float(np.average(levels, weights=arrays["class_rows"]))
+        header["sampling"] = header["sampling"] | {"balanced_level": level}
+        arrays = arrays | {"balanced_for": arrays["class_rows"]}
+    return header, arrays
 
 
 # Each released format has a step that leads to the next released one.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mumi_gpu._data.vectors import ONE_CLASS
-from mumi_gpu._forest.trees import weakest_split
+from mumi_gpu._forest.trees import full_trees, weakest_split
 from mumi_gpu._io.read_treelite import read_trees
 from mumi_gpu._io.source import SHARED_SETTINGS, Source, check_criterion
 from mumi_gpu._training.params import rows_for_draws, uses_entropy
@@ -42,10 +42,13 @@ def with_cuml_sizes(source: Source) -> Source:
     for name, least in (("min_samples_leaf", 1), ("min_samples_split", 2)):
         if settings["bootstrap"] and isinstance(settings[name], int):
             settings[name] = max(least, round(rows_for_draws(settings[name], rate)))
-    # These two limits mean something else in cuML, so the trees have to tell their effect.
-    if settings["min_impurity_decrease"] or settings["max_leaf_nodes"]:
-        settings["max_leaf_nodes"] = None
+    # cuML does not weight a split's gain by its node's size, so the trees have to tell the effect.
+    if settings["min_impurity_decrease"]:
         settings["min_impurity_decrease"] = weakest_split(source.trees, uses_entropy(settings))
+    # It spends its leaves level by level and not on the best splits, which also limits the depth.
+    limit = settings["max_leaf_nodes"]
+    if limit and (full := full_trees(source.trees, limit)):
+        settings["max_depth"] = max(tree.depth() for tree in full)
     return replace(
         source,
         # cuML pads a forest of one class with an empty column.

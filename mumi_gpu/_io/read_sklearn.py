@@ -44,13 +44,9 @@ def read_sklearn(forest: Any, device: Device) -> Source:
     )
     trees, leaf_rows = map(list, zip(*(read[t] for t in range(len(members))), strict=True))
 
-    names = *SHARED_SETTINGS, "criterion", "max_leaf_nodes"
+    names = *SHARED_SETTINGS, "criterion", "max_leaf_nodes", "min_weight_fraction_leaf", "ccp_alpha"
     settings = {name: getattr(forest, name) for name in names}
     settings |= {"n_estimators": len(trees), "splitter": forest.estimators_[0].splitter}
-    if forest.min_weight_fraction_leaf:
-        settings["min_samples_leaf"] = int(min(rows[rows > 0].min() for rows in leaf_rows))
-    if forest.ccp_alpha:
-        settings["min_impurity_decrease"] = max(forest.ccp_alpha, forest.min_impurity_decrease)
     # No public attribute gives these, and a forest converted from another library may lack them.
     n_rows, n_draws = (
         getattr(forest, name, None) for name in ("_n_samples", "_n_samples_bootstrap")

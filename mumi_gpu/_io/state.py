@@ -17,7 +17,7 @@ from mumi_gpu._io.migrations import migrate
 from mumi_gpu._methods import METHODS
 from mumi_gpu._model import Model
 from mumi_gpu._training import exact
-from mumi_gpu._training.params import NO_DEPTH_LIMIT, Sampling, TreeParams
+from mumi_gpu._training.params import NO_DEPTH_LIMIT, Sampling, Shares, TreeParams
 from mumi_gpu.kernels import Array, Device
 from mumi_gpu.kernels.grow import MOST_SORTED, SplitRule
 
@@ -32,6 +32,8 @@ def flatten(model: Model, with_row_set: bool = True) -> tuple[Header, Arrays]:
     sampling = params.sampling._asdict()
     arrays = trees._replace(counts=trees.counts[trees.left == 0])._asdict()
     arrays |= {name: sampling.pop(name) + 0.0 for name in _PER_CLASS}  # one zero, not two
+    if (balanced_for := sampling.pop("balanced_for")) is not None:
+        arrays["balanced_for"] = balanced_for
     arrays |= {"tree_weights": forest.weights, "masked": model.masked}
     if isinstance(index, MaskedRows) and len(digests := index.digests):
         arrays["masked_digests"] = digests
@@ -47,6 +49,7 @@ def flatten(model: Model, with_row_set: bool = True) -> tuple[Header, Arrays]:
         "n_guessed_weights": model.n_guessed_weights,
         "rule": params.rule._asdict(),
         "sampling": sampling,
+        "shares": params.shares._asdict(),
     }
     for name, state in model.states.items():
         for field, value in state._asdict().items():
@@ -125,13 +128,25 @@ def _checked_params(header: Header, arrays: Arrays, n_classes: int) -> TreeParam
     require(0 <= rule.most_sorted <= MOST_SORTED, "its nodes are too large to sort")
     require(not rule.most_sorted or arrays["rates"].max() <= 1, "its trees draw too many rows")
     sampling = Sampling(**header["sampling"], **{name: arrays[name] for name in _PER_CLASS})
+    if "balanced_for" in arrays:
+        check_array(arrays, "balanced_for", np.float64, (n_classes,), least=0)
+        require(0 < sampling.balanced_level < np.inf, "its classes' level is out of range")
+        sampling = sampling._replace(balanced_for=arrays["balanced_for"])
+    shares = Shares(**{name: float(share) for name, share in header["shares"].items()})
+    require(
+        all(0 <= share < np.inf for share in (*shares, rule.min_weight))
+        and max(shares.min_samples_split, shares.min_samples_leaf) <= 1,
+        "a limit on the trees' growth is out of range",
+    )
+    require(not (rule.most_sorted and rule.min_weight), "it is exact, and has a least weight")
     return TreeParams(
         rule,
-        header["max_depth"],
-        sampling,
-        bool(header["binned"]),
-        as_count(header["n_rows"]),
-        as_count(header["max_leaves"]),
+        max_depth=header["max_depth"],
+        sampling=sampling,
+        binned=bool(header["binned"]),
+        n_rows=as_count(header["n_rows"]),
+        max_leaves=as_count(header["max_leaves"]),
+        shares=shares,
     )
 
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from mumi_gpu._data.leaf_index import LeafIndex
+from mumi_gpu._data.leaf_index import LeafIndex, draws_per_entry
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.tables import Encoded
 from mumi_gpu._forest.forest import Forest
@@ -57,17 +57,29 @@ def rates_of_store(store: RowStore, sampling: Sampling) -> tuple[Array, Array]:
     return rates, draw_weights
 
 
+def _folds(rates: Array, store: RowStore) -> Array:
+    """Return how many of a heavy row's draws are taken as one draw of that many times the weight.
+
+    The row then has one entry in the leaf index, and so counts as one row.
+    """
+    most_rate = max(draws_per_entry(store.source.shape[0]) // 4, 4)
+    return np.maximum(rates / most_rate, 1)
+
+
 def index_rows(forest: Forest, store: RowStore, sampling: Sampling, seed: int) -> LeafIndex:
     """Index the rows that each tree drew if that is known, and otherwise a bootstrap of our own."""
     store.check_unchanged()
     device, replay = forest.device, store.replay
     rates, draw_weights = rates_of_store(store, sampling)
+    folds = _folds(rates, store)
+    rates, draw_weights = rates / folds, draw_weights * folds
     most = most_weight(draw_weights, rates)
     draw_weights = rounded(draw_weights, step_for(most))
     n_replayed, seeds = (
         0 if replay is None else replay.n_rows,
         tree_seeds(seed, 0, forest.n_original),
     )
+    folded = np.flatnonzero(folds[:n_replayed] > 1)
     others = np.arange(n_replayed, len(rates))
     bags = PoissonBags(device, store.index.row_keys(others), rates[others], sampling.bootstrap)
 
@@ -80,6 +92,7 @@ def index_rows(forest: Forest, store: RowStore, sampling: Sampling, seed: int) -
         def fill(place: int) -> None:
             own, remaining = draws[place, :n_replayed], rates[:n_replayed] > 0
             np.multiply(replay.draws(trees.start + place), remaining, out=own, casting="unsafe")
+            own[folded] = np.ceil(own[folded] / folds[folded])
 
         device.run_on_host(fill, range(len(draws)))
         return device.to_device(draws)
@@ -100,6 +113,8 @@ def index_new_rows(
     """Enter rows as `index_rows` would, or say that it must be called instead."""
     index: LeafIndex = store.derived["leaf_index"]
     device, step = forest.device, step_for(index.most_weight)
+    folds = _folds(rates, store)
+    rates, draw_weights = rates / folds, draw_weights * folds
     index.most_weight += float(draw_weights @ (2 * rates + 4))
     if step_for(index.most_weight + 64 * draw_weights.max()) > step:
         return False

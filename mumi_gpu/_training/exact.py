@@ -6,10 +6,10 @@ import numpy as np
 
 from mumi_gpu._data.leaf_index import LeafIndex
 from mumi_gpu._data.store import RowStore
-from mumi_gpu._forest import editing
+from mumi_gpu._forest import editing, pruning
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu._forest.trees import Trees, pruned
+from mumi_gpu._forest.trees import Trees
 from mumi_gpu._training import bags
 from mumi_gpu._training.growth import tree_seeds
 from mumi_gpu._training.params import TreeParams
@@ -106,5 +106,6 @@ def train(
     forest, _ = editing.replace_subtrees(stumps, new, Journal())
     if not params.max_leaves:
         return forest, trainer
-    trees = [pruned(tree, params.max_leaves, params.rule.entropy) for tree in forest.read_all()]
+    limits = pruning.Limits(params.max_leaves, leaf_price=0.0, entropy=params.rule.entropy)
+    trees = [pruning.pruned(tree, limits)[0] for tree in forest.read_all()]
     return build(Trees.join(trees)), None

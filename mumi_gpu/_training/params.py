@@ -28,6 +28,10 @@ class Sampling(NamedTuple):
     draw_weights: Array
     weight_scales: Array  # the sample weight of a row whose own weight is 1, or 0 if not known
     class_rows: Array  # the rows of each class that are behind the counts, masked ones included
+    # With "balanced" class weights: the sum of each class's own weights when its level was last
+    # set, and what a row then added to a tree on average.
+    balanced_for: Array | None = None
+    balanced_level: float = 0.0
 
     def for_rows(self, labels: Array, weights: Array | None) -> tuple[Array, Array]:
         """Return each row's rate and weight per draw, on the host."""
@@ -42,6 +46,11 @@ class Sampling(NamedTuple):
         """Return each class's weight, where the average row has 1."""
         weights = self.rates * self.draw_weights
         return weights * self.class_rows.sum() / (weights @ self.class_rows)
+
+    def as_balanced(self) -> Self:
+        """Note that the levels are those that balance the classes at their present sizes."""
+        level = np.average(self.rates * self.draw_weights, weights=self.class_rows)
+        return self._replace(balanced_for=self.class_rows * 1.0, balanced_level=float(level))
 
     def mean_rate(self) -> float:
         return float(np.average(self.rates, weights=self.class_rows))
@@ -63,11 +72,14 @@ class Sampling(NamedTuple):
         scale = np.divide(
             self.class_rows, class_rows, np.ones(len(class_rows)), where=class_rows > 0
         )
-        if not self.has_counts or (self.basis != "unknown" and np.allclose(scale, 1, rtol=0.05)):
-            return known
-        if self.weights_draw:
-            return known._replace(rates=self.rates * scale)
-        return known._replace(draw_weights=self.draw_weights * np.where(scale > 0, scale, 1))
+        is_sure = self.basis != "unknown" and np.allclose(scale, 1, rtol=0.05)
+        if self.has_counts and not is_sure:
+            if self.weights_draw:
+                known = known._replace(rates=self.rates * scale)
+            else:
+                draw_weights = self.draw_weights * np.where(scale > 0, scale, 1)
+                known = known._replace(draw_weights=draw_weights)
+        return known if self.balanced_for is None else known.as_balanced()
 
     def with_classes(self, kept: Array) -> Self:
         return self._replace(
@@ -75,16 +87,48 @@ class Sampling(NamedTuple):
             draw_weights=self.draw_weights[kept],
             weight_scales=self.weight_scales[kept],
             class_rows=self.class_rows[kept],
+            balanced_for=None if self.balanced_for is None else self.balanced_for[kept],
+        )
+
+
+class Shares(NamedTuple):
+    """The settings that are fractions of the rows or of a tree's weight, or else 0.
+
+    They have scikit-learn's names.
+    """
+
+    min_samples_split: float = 0.0
+    min_samples_leaf: float = 0.0
+    min_weight_fraction_leaf: float = 0.0
+    min_impurity_decrease: float = 0.0
+    ccp_alpha: float = 0.0
+
+    @classmethod
+    def of_settings(cls, settings: dict[str, Any]) -> Self:
+        shares = {name: float(settings.get(name) or 0) for name in cls._fields}
+        for name in ("min_samples_split", "min_samples_leaf"):
+            if isinstance(settings[name], int | np.integer):
+                shares[name] = 0.0
+        return cls(**shares)
+
+    def applied_to(self, rule: SplitRule, n_rows: int, tree_weight: float) -> SplitRule:
+        """Return the rule for a table that has so many rows now."""
+        return rule._replace(
+            min_split=count_rows(self.min_samples_split, n_rows) or rule.min_split,
+            min_leaf=count_rows(self.min_samples_leaf, n_rows) or rule.min_leaf,
+            min_weight=self.min_weight_fraction_leaf * tree_weight,
+            min_gain=self.min_impurity_decrease * tree_weight,
         )
 
 
 class TreeParams(NamedTuple):
-    rule: SplitRule
+    rule: SplitRule  # as at training; `shares` say how it follows the size of the table
     max_depth: int
     sampling: Sampling
     binned: bool  # whether thresholds may be training values from one grid, as cuML's are
     n_rows: int  # the training rows, if the model knows their number but not them; else 0
-    max_leaves: int = 0  # for our own trainer; 0 is no limit
+    max_leaves: int = 0  # 0 is no limit
+    shares: Shares = Shares()
 
     @property
     def is_exact(self) -> bool:

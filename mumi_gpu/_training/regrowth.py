@@ -12,6 +12,7 @@ from mumi_gpu._data.leaf_index import LeafIndex, Subtrees
 from mumi_gpu._data.sources import RowTask
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.tables import Encoded
+from mumi_gpu._forest import pruning
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.trees import Trees, offsets_of
@@ -79,17 +80,19 @@ class Regrowth:
         progress: bool = False,
         grower: Callable[[slice], Grower] = lambda _: growth.grow,
         packed: bool = False,
+        limits: pruning.Limits | None = None,
     ) -> NewSubtrees:
         """Grow the subtrees, and put their rows in the new order in the index.
 
         No prediction reads the index, so it is changed at once. Without a `journal`, a request that
         fails must drop it. `grower` is told which of the subtrees a batch has. If they are to be
-        `packed`, the host waits for each batch; it does so anyway unless they are few.
+        `packed`, the host waits for each batch; it does so anyway unless they are few. With
+        `limits`, each subtree is pruned.
         """
         store, device = self._store, self._store.device
         batches = self._batches(grid)
         is_large = len(batches) > 1 or self._sizes.sum() > _MOST_UNPACKED
-        packed = packed or is_large or store.source.is_remote
+        packed = packed or limits is not None or is_large or store.source.is_remote
         waiting = list[Ranges]()
 
         def tasks() -> Iterator[RowTask]:
@@ -116,6 +119,8 @@ class Regrowth:
         results, parts = store.map_rows(tasks()), []
         for grown in tqdm(results, "subtrees", len(batches), leave=False) if progress else results:
             self._index.write(device, waiting.pop(0), device.to_device(grown.order), journal)
+            if limits is not None:
+                grown = _pruned(grown, limits)
             trees = Trees(*map(device.to_device, grown.trees))
             parts.append((trees, *map(device.to_device, (grown.sizes, grown.left_sizes))))
             del grown  # its order is as large as the batch's part of the index
@@ -140,6 +145,13 @@ class Regrowth:
             budget = max(budget, _LEAST_PER_BATCH * int(np.median(sizes)))
         firsts = np.flatnonzero(np.diff(offsets_of(sizes, np)[:-1] // budget, prepend=-1))
         return [slice(*ends) for ends in pairwise([*firsts.tolist(), len(sizes)])]
+
+
+def _pruned(grown: growth.Grown, limits: pruning.Limits) -> growth.Grown:
+    """A split that becomes a leaf has its leaves' rows in one range already, so the order holds."""
+    trees, kept = pruning.pruned(Trees(*map(Device.to_host, grown.trees)), limits)
+    left_sizes = Device.to_host(grown.left_sizes)[kept]
+    return growth.Grown(trees, np.diff(trees.offsets).astype(np.int32), left_sizes, grown.order)
 
 
 def _joined(parts: Sequence[Array], device: Device) -> Array:

@@ -23,12 +23,14 @@ FOREST_SETTINGS = (
     "max_depth",
     "min_samples_split",
     "min_samples_leaf",
+    "min_weight_fraction_leaf",
     "max_features",
     "max_leaf_nodes",
     "min_impurity_decrease",
     "bootstrap",
     "max_samples",
     "class_weight",
+    "ccp_alpha",
 )
 
 
@@ -83,6 +85,8 @@ def cuml_obstacle(settings: dict[str, Any], rate: float, has_weights: bool) -> s
         "splitter='random'": settings["splitter"] == "random",
         "max_leaf_nodes": settings["max_leaf_nodes"] is not None,
         "min_impurity_decrease": settings["min_impurity_decrease"] > 0,
+        "min_weight_fraction_leaf": settings["min_weight_fraction_leaf"] > 0,
+        "ccp_alpha": settings["ccp_alpha"] > 0,
         "class_weight='balanced_subsample'": settings["class_weight"] == "balanced_subsample",
         "weights without bootstrap": weighted and not settings["bootstrap"],
         "max_samples above the number of rows": rate > 1,

@@ -48,6 +48,7 @@ SPLIT_RULE = Struct(
     entropy="bool",
     random_splits="bool",
     most_sorted="int",
+    min_weight="double",
 )
 RECORDS = Struct(
     "Records",

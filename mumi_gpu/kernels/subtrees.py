@@ -7,7 +7,16 @@ import numpy as np
 from mumi_gpu.kernels import tiling
 from mumi_gpu.kernels.cpu import subtrees as cpu
 from mumi_gpu.kernels.cpu.common import Array
-from mumi_gpu.kernels.cpu.subtrees import DRAWN, IS_DRAWN, NOT_DRAWN, Reach
+from mumi_gpu.kernels.cpu.subtrees import (
+    DRAWN,
+    IS_DRAWN,
+    N_CLOSE,
+    NOT_DRAWN,
+    STAYS_LEAF,
+    Closeness,
+    Reach,
+    Stored,
+)
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel
 from mumi_gpu.kernels.devices.launching import GpuCall
@@ -16,9 +25,10 @@ from mumi_gpu.kernels.edit import Slots
 from mumi_gpu.kernels.leaf_index import Entries
 from mumi_gpu.kernels.walk import Walkable
 
-__all__ = ["Leaving", "Reach", "choose_subtrees"]
+__all__ = ["CloseSplits", "Closeness", "Leaving", "Reach", "Stored", "choose_subtrees"]
 
 _UNSURE = 2  # whether the tree drew the row, because its leaf is too large for one block to search
+_USUAL_CLOSE = 4  # splits on one row's path in one tree
 
 
 class Leaving(NamedTuple):
@@ -29,6 +39,22 @@ class Leaving(NamedTuple):
     targets: Array  # empty unless for regression
 
 
+class CloseSplits(NamedTuple):
+    """Splits whose thresholds a row may have defined, on the host. See `Closeness`."""
+
+    slots: Array
+    depths: Array
+    starts: Array  # the split's range of entries
+    stops: Array
+    leaf_starts: Array  # where the range of the row's leaf starts
+    features: Array
+    keys: Array  # the row's; this and the next are the bits of unsigned keys
+    thresholds: Array
+
+    def some(self, chosen: Array | slice) -> "CloseSplits":
+        return CloseSplits(*(field[chosen] for field in self))
+
+
 def _launch(call: GpuCall) -> Array:
     gpu, n_classes = call.gpu, call.args.counts.shape[1]
     call.set(tile_size=tiling.tile_size(), block_limit=tiling.SORTED_TILES * tiling.tile_size())
@@ -36,7 +62,7 @@ def _launch(call: GpuCall) -> Array:
     room = call.args.reach.most_leaves
     tiling.launch_blocks(call, None, call.n_threads, tiling.WARP, n_classes, room)
     chosen = gpu.to_host(call.args.chosen)
-    _, _, starts, stops, drawn = chosen.reshape(call.n_threads, -1).T
+    _, _, starts, stops, drawn, *_ = chosen.reshape(call.n_threads, -1).T
     if len(unsure := np.flatnonzero(drawn == _UNSURE)):
         first_tiles = tiling.first_tiles(stops[unsure] - starts[unsure])
         on_card = gpu.upload(unsure, first_tiles)
@@ -59,17 +85,30 @@ CHOOSE_SUBTREES = Kernel(
     offsets="const i64[]",
     entries="const u32[]",
     row_bits="int",
-    stored_labels="const int[n_stored]",
+    stored=Struct(
+        "Stored",
+        labels="const int[n_rows]",
+        draw_weights="const float[n_rows]",
+        X_encoded="const Key[]",
+    ),
     X_encoded="const Key[n_rows, n_features]",
     labels="const int[n_rows]",
     numbers="const int[]",
     weights="const double[n_rows]",
     targets="const double[]",
     reach=Struct(
-        "Reach", size="double", chance_per_gain="double", most_leaves="int", min_leaf="i64"
+        "Reach",
+        size="double",
+        chance_per_gain="double",
+        most_leaves="int",
+        min_leaf="i64",
+        min_weight="double",
+        leaf_retries="double",
     ),
+    closeness=Struct("Closeness", n_between="int", n_older="i64"),
     seed="i64",
     chosen="Choice[n_trees, n_rows, _]",
+    close="CloseSplit[n_trees, n_rows, most_close, _]",
     tile_size="i64",
     block_limit="i64",
     unsure="const i64[n_unsure]",
@@ -84,28 +123,49 @@ def choose_subtrees(
     trees: Walkable,
     offsets: Array,
     entries: Entries,
-    stored_labels: Array,
+    stored: Stored,
     rows: Leaving,
     reach: Reach,
+    closeness: Closeness,
     seed: int,
-) -> Array:
-    """Return a subtree for each row in each tree that drew it, on the host.
+) -> tuple[Array, Array, CloseSplits]:
+    """Return each row's subtree in each tree that drew it, which stay leaves, and the close splits.
 
-    The four columns are its slot, its depth, and its range of entries.
+    A subtree's four columns are its slot, its depth, and its range of entries. All is on the host.
     """
     shape = len(trees.roots), len(rows.labels)
-    chosen = device.run(
-        CHOOSE_SUBTREES,
-        (*shape, 6000),
-        **forest._asdict(),
-        shift=trees.shift,
-        roots=trees.roots,
-        offsets=offsets,
-        **entries._asdict(),
-        stored_labels=stored_labels,
-        **rows._asdict(),
-        reach=reach,
-        seed=seed,
-        chosen=device.xp.empty((*shape, IS_DRAWN + 1), np.int64),
-    )
-    return chosen[chosen[..., IS_DRAWN] == DRAWN, :IS_DRAWN]
+    most_close = _USUAL_CLOSE
+    while True:
+        close = device.xp.empty((*shape, most_close, len(CloseSplits._fields)), np.int64)
+        chosen = device.run(
+            CHOOSE_SUBTREES,
+            (*shape, 6000),
+            **forest._asdict(),
+            shift=trees.shift,
+            roots=trees.roots,
+            offsets=offsets,
+            **entries._asdict(),
+            stored=stored,
+            **rows._asdict(),
+            reach=reach,
+            closeness=closeness,
+            seed=seed,
+            chosen=device.xp.empty((*shape, STAYS_LEAF + 1), np.int64),
+            close=close,
+        )
+        is_drawn = chosen[..., IS_DRAWN] == DRAWN
+        n_close = chosen[..., N_CLOSE] * is_drawn
+        if n_close.max() <= most_close:
+            drawn = chosen[is_drawn]
+            return drawn[:, :IS_DRAWN], drawn[:, STAYS_LEAF] > 0, _listed(device, close, n_close)
+        most_close = int(n_close.max())
+
+
+def _listed(device: Device, close: Array, n_close: Array) -> CloseSplits:
+    """Return the first `n_close` splits of each row in each tree."""
+    most_close, n_fields = close.shape[2:]
+    places = np.flatnonzero(np.arange(most_close) < n_close[..., None])
+    if not len(places):
+        return CloseSplits(*np.empty((n_fields, 0), np.int64))
+    listed = close.reshape(-1, n_fields).take(device.to_device(places), axis=0)
+    return CloseSplits(*device.to_host(listed).T)

@@ -8,8 +8,6 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-import sklearn
-from packaging.version import parse as parse_version
 from scipy import sparse
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestClassifier
@@ -30,10 +28,6 @@ BOOTSTRAP = (
 EXPECTED_FAILURES = {
     f"check_sample_weight_equivalence_on_{kind}_data": BOOTSTRAP for kind in ("dense", "sparse")
 }
-if parse_version(sklearn.__version__) < parse_version("1.9"):
-    EXPECTED_FAILURES["check_class_weight_classifiers"] = (
-        "that trainer weights only leaves, and the check's min_weight_fraction_leaf is not offered"
-    )
 
 
 @parametrize_with_checks(

@@ -121,7 +121,8 @@ class RandomForestClassifier:
             builder.start_tree()
             for index, node in enumerate(queue):
                 builder.start_node(index)
-                if tree.children_left[node] < 0:
+                is_full = 0 < params["max_leaves"] <= (len(queue) + 1) // 2
+                if tree.children_left[node] < 0 or is_full:
                     builder.leaf(self._leaf(fitted, node, n_classes))
                 else:
                     feature = int(tree.feature[node])

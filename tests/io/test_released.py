@@ -67,3 +67,23 @@ def test_a_released_model_predicts_the_same_and_goes_on_forgetting(method, kind,
         assert model.n_forgotten_ == 5
         # It accepts only the rows that remain, with the weights that they had.
         assert model.attach(**_rows(kind, extras, slice(5, None))).holds_rows_
+
+
+@pytest.mark.parametrize("ending", [".safetensors", ".pickle"])
+def test_a_released_model_keeps_the_limits_in_its_settings(ending):
+    """It has max_leaf_nodes=6 and balanced classes, and had outgrown the limit by 20 removals."""
+    model = _open("limits", "classifier", ending)
+    y = EXPECTED["classifier"]
+
+    def trees():
+        return [member.tree_ for member in model.to_sklearn().estimators_]
+
+    assert max(tree.n_leaves for tree in trees()) > 6
+    model.attach(X[20:], y[20:]).unlearn(X[20], y[20])
+    assert max(tree.n_leaves for tree in trees()) == 6
+    first_class = 21 + np.flatnonzero(y[21:] == "ash")
+    for row in first_class[: len(first_class) * 2 // 3]:
+        model.unlearn(X[row], y[row])
+    share = np.mean([tree.value[0, 0, 0] for tree in trees()])
+    assert share == pytest.approx(1 / model.n_classes_, abs=0.05)
+    assert clone(model).get_params()["ccp_alpha"] == 0

@@ -63,9 +63,8 @@ def test_retained_must_be_exactly_the_other_rows(rows_are, max_depth):
     assert_same_state(snapshot(model), before)
     model.unlearn(X[:99], y[:99], retained=(X[:98:-1], y[:98:-1]))
     assert model.holds_rows_ == (rows_are == "held")
-    assert set(snapshot(model)[1]["digests"]) == set(
-        snapshot(fit(X[99:], y[99:], n_estimators=1))[1]["digests"]
-    )
+    fresh = fit(X[99:], y[99:], n_estimators=1)
+    assert snapshot(model)[0]["row_set"] == snapshot(fresh)[0]["row_set"] is not None
 
 
 def test_a_treelite_model_does_not_know_its_size_but_its_leaves_tell():
@@ -127,7 +126,7 @@ def test_weights_follow_their_rows_or_are_asked_for(keeps_weights):
         without_rows(given).attach(X, y, sample_weight=weights[ORDER])
     models = [
         given,
-        without_rows(given).attach(X, y),
+        without_rows(given).attach(X, y, sample_weight=weights),
         adopt(forest).attach(X, y, sample_weight=weights),
     ]
     expected = RandomForestClassifier(40, max_depth=6, random_state=1).fit(
@@ -146,9 +145,9 @@ def test_attach_takes_exactly_the_remaining_rows_in_any_order(device, small):
     model.unlearn(X[:5], y[:5])
     loaded, changed = without_rows(model), X[5:] + np.eye(295, 28, dtype=np.float32)
     for rows, cause in (
-        ((X, y), "holds 5 rows"),
+        ((X, y), "300 rows, but 295"),
         ((X[6:], y[6:]), "294 of the 295"),
-        ((changed, y[5:]), "holds 28 rows"),
+        ((changed, y[5:]), "as many rows as remain, but other rows"),
     ):
         with pytest.raises(ValueError, match=cause):
             loaded.attach(*rows)

@@ -5,23 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from mumi_gpu._data.leaf_index import ENTRIES_PER_VACANCY, LeafIndex, Subtrees, outermost_places
+from mumi_gpu._data.leaf_index import LeafIndex, Subtrees
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.tables import Encoded
 from mumi_gpu._forest import editing
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._methods.base import Changes, Edit, RemovingMethod, Request
+from mumi_gpu._methods.regrow import balance, leaf_limit
+from mumi_gpu._methods.regrow.choice import Choice, Chooser
 from mumi_gpu._methods.regrow.grid import Grid
+from mumi_gpu._methods.regrow.rules import Rules
 from mumi_gpu._model import Model
 from mumi_gpu._training import bags, growth
 from mumi_gpu._training.regrowth import Regrowth
-from mumi_gpu.kernels import Array
 from mumi_gpu.kernels.cpu.common import scramble
-from mumi_gpu.kernels.subtrees import Leaving, Reach
-
-# See `Reach`. These and the default `cell_size` were set with the shadow test on Higgs rows.
-_CHANCE_PER_GAIN = 2.5
-_MOST_LEAVES = 160
+from mumi_gpu.kernels.replace import NewSubtrees
 
 
 class Regrow(RemovingMethod):
@@ -33,19 +31,17 @@ class Regrow(RemovingMethod):
         return model
 
     def plan(self, model: Model, request: Request, settings: Any, journal: Journal) -> Edit:
-        index = _index(model)
-        rates, weights = model.tree_params.sampling.for_rows(request.host_labels, request.weights)
-        in_bag = (
-            -np.expm1(-np.maximum(rates, 1e-9)) if index.draws_are_known else np.ones(len(rates))
-        )
-        numbers = request.numbers if index.draws_are_known else request.numbers[:0]
-        rows = _leaving(model, request._replace(numbers=numbers), rates * weights / in_bag)
-        subtrees = _choose(model, rows, in_bag.sum(), settings.cell_size, model.next_seed)
-        return _plan_subtrees(model, subtrees, model.next_seed, settings, journal)
+        if balance.has_drifted(model):
+            return self.plan_all(model, settings, journal)
+        seed = model.next_seed
+        choice = Chooser(model, _index(model), settings.cell_size, seed).for_removal(request)
+        return _plan_subtrees(model, choice, seed, settings, journal)
 
     def plan_learning(
         self, model: Model, request: Request, settings: Any, journal: Journal
     ) -> Edit:
+        if balance.has_drifted(model):
+            return self.plan_all(model, settings, journal)
         store, sampling, forest = model.rows, model.tree_params.sampling, model.forest
         rates, weights = bags.rates_and_weights(sampling, request.host_labels, request.weights)
         if "leaf_index" in store.derived and not bags.index_new_rows(
@@ -53,14 +49,17 @@ class Regrow(RemovingMethod):
         ):
             del store.derived["leaf_index"]
         self.prepare(model, request)
-        # No split loses gain by a new row, so subtrees are chosen by their size alone.
-        rows, seed = _leaving(model, request, 0 * rates), _seed_for_learning(model)
-        subtrees = _choose(model, rows, -np.expm1(-rates).sum(), settings.cell_size, seed)
-        return _plan_subtrees(model, subtrees, seed, settings, journal)
+        seed = _seed_for_learning(model)
+        chooser = Chooser(model, _index(model), settings.cell_size, seed)
+        choice = chooser.for_learning(request, rates)
+        return _plan_subtrees(model, choice, seed, settings, journal)
 
     def plan_all(self, model: Model, settings: Any, journal: Journal) -> Edit:
+        if model.tree_params.sampling.balanced_for is not None:
+            model = balance.rebalanced(model)
+            _draw_again(model, journal)
         _find_grid(model, model.rows.source.take(np.zeros(0, np.int32)))
-        roots = _index(model).roots(model.forest)
+        roots = Choice.whole_trees(model, _index(model))
         return _plan_subtrees(model, roots, _seed_for_learning(model), settings, journal)
 
 
@@ -82,73 +81,56 @@ def _find_grid(model: Model, requested: Encoded) -> None:
 
 
 def _plan_subtrees(
-    model: Model, subtrees: Subtrees, seed: int, settings: Any, journal: Journal
+    model: Model, choice: Choice, seed: int, settings: Any, journal: Journal
 ) -> Edit:
     forest, store, index = model.forest, model.rows, _index(model)
-    if _has_an_empty_tree(store, index, subtrees):
-        index = _draw_again(model, journal)
-        subtrees = index.roots(forest)
+    if _has_an_empty_tree(store, index, choice.subtrees):
+        choice = Choice.whole_trees(model, _draw_again(model, journal))
     grid: Grid | None = store.derived.get("grid")
     if grid is not None:
         grid.take_new_values(store, journal)
     move_thresholds = None if grid is None else grid.drop_forgotten_values(store, journal)
-    n_subtrees, new = len(subtrees.slots), None
-    if n_subtrees:
-        seeds = growth.tree_seeds(seed, 0, n_subtrees)
-        job = Regrowth(forest, store, index, model.tree_params, subtrees, seeds)
-        new = job.grow(journal, None if grid is None else grid.device_edges, bool(settings.verbose))
+    rules = Rules.of(model)
+    n_subtrees = len(choice.subtrees.slots)
+    new = _grow(model, choice, rules, seed, bool(settings.verbose), journal) if n_subtrees else None
 
     def apply(journal: Journal) -> tuple[Model, Changes]:
         edited = forest
         if move_thresholds is not None:
             move_thresholds(forest, journal)
+        if choice.moves is not None:
+            editing.set_thresholds(forest, choice.moves.slots, choice.moves.thresholds, journal)
         if new is not None:
             edited, _ = editing.replace_subtrees(
                 forest, new, journal, merging=not forest.regression
             )
+        if rules.limits.most_leaves:
+            edited = leaf_limit.within_limit(edited, rules.limits, journal)
         return model._replace(forest=edited), {"subtrees_regrown": n_subtrees}
 
     return apply
 
 
-def _leaving(model: Model, request: Request, weights: Array) -> Leaving:
-    device = model.forest.device
-    targets = np.empty(0) if request.targets is None else request.targets
-    numbers = request.numbers.astype(np.int32)
-    rows = Leaving(
-        *device.upload(request.rows.compared, request.host_labels, numbers, weights, targets)
-    )
-    if len(weights) == 1:
-        return rows
-    # The order of a request must not change its result.
-    order = device.to_device(request.digests.argsort(kind="stable"))
-    return Leaving(*(part.take(order, axis=0) if len(part) else part for part in rows))
-
-
-def _choose(model: Model, rows: Leaving, n_drawn: float, cell_size: int, seed: int) -> Subtrees:
-    """`n_drawn` is how many of the rows a tree is expected to have."""
-    forest, index, n_rows = model.forest, _index(model), len(rows.labels)
-    size = cell_size * (1 + model.rows.expects_rows / ENTRIES_PER_VACANCY)
-    if n_drawn * size > 2 * index.offsets[-1] / forest.n_original:  # they would cover the trees
-        return index.roots(forest)
-    rule = Reach(size, _CHANCE_PER_GAIN, _MOST_LEAVES, model.tree_params.rule.min_leaf)
-    # Each step has its own seed, so both devices must take the same steps.
-    working_bytes = forest.device.host.working_bytes()
-    step = max(1, working_bytes // (forest.n_original * (64 + 16 * forest.n_classes)))
-    found = [
-        index.subtrees_around(
-            forest,
-            model.rows,
-            Leaving(*(part[first : first + step] for part in rows)),
-            rule,
-            seed ^ first,
+def _grow(
+    model: Model, choice: Choice, rules: Rules, seed: int, progress: bool, journal: Journal
+) -> NewSubtrees:
+    params = model.tree_params._replace(rule=rules.split)
+    if rules.limits.most_leaves:
+        least_gain = max(
+            rules.split.min_gain, leaf_limit.least_useful_gain(model.forest, rules.limits)
         )
-        for first in range(0, n_rows, step)
-    ]
-    if n_rows == 1:
-        return found[0]
-    subtrees = Subtrees(*map(np.concatenate, zip(*found, strict=True)))
-    return subtrees.some(outermost_places(subtrees))
+        params = params._replace(rule=rules.split._replace(min_gain=least_gain))
+    # A node at the greatest depth is not split.
+    depths = np.where(choice.stay_leaves, params.max_depth, choice.subtrees.depths)
+    subtrees = choice.subtrees._replace(depths=depths)
+    seeds = growth.tree_seeds(seed, 0, len(depths))
+    grid: Grid | None = model.rows.derived.get("grid")
+    return Regrowth(model.forest, model.rows, _index(model), params, subtrees, seeds).grow(
+        journal,
+        grid=None if grid is None else grid.device_edges,
+        progress=progress,
+        limits=rules.limits if rules.prune else None,
+    )
 
 
 def _has_an_empty_tree(store: RowStore, index: LeafIndex, subtrees: Subtrees) -> bool:
@@ -159,8 +141,8 @@ def _has_an_empty_tree(store: RowStore, index: LeafIndex, subtrees: Subtrees) ->
 
 
 def _draw_again(model: Model, journal: Journal) -> LeafIndex:
-    """Give all trees new draws, because one has lost every row that it drew."""
+    """Give all trees new draws, because the rates have changed or one has lost all its rows."""
     journal.record(partial(model.rows.derived.pop, "leaf_index", None))
     journal.assign(model.rows, "replay", None)
-    del model.rows.derived["leaf_index"]
+    model.rows.derived.pop("leaf_index", None)
     return _index(model)

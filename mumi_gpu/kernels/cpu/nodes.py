@@ -61,6 +61,16 @@ def parent_of(parents: Array, slot: int) -> int:
 
 
 @inlined
+def feature_of(words: Array, shift: int, split: int) -> int:
+    return signed(words[at(2 * split + 1)]) & ((1 << (shift - 1)) - 1)
+
+
+@inlined
+def threshold_of(words: Array, split: int) -> Any:
+    return words[at(2 * split)]
+
+
+@inlined
 def next_slot(words: Array, shift: int, slot: int, keys: Array) -> int:
     """Step down for a row."""
     link = signed(words[at(2 * slot + 1)])

@@ -205,7 +205,7 @@ def best_small_split(
     scores: Array,
 ) -> tuple[float, int, int, bool]:
     """Like `best_split`, for two classes. The feature is `NOT_SMALL` if this way cannot serve."""
-    if n > _MOST_SAMPLES or rule.entropy or rule.random_splits:
+    if n > _MOST_SAMPLES or rule.entropy or rule.random_splits or rule.min_weight > 0:
         return 0.0, NOT_SMALL, 0, False
     packed, lone_cut, starts = words[4], words[5], samples.starts[at(lo) :]
     first, second = pack(samples, lo, n, samples.labels[at(lo)], packed)

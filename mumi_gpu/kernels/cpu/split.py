@@ -41,6 +41,7 @@ class SplitRule(NamedTuple):
     entropy: bool
     random_splits: bool
     most_sorted: int = 0  # if not 0, a node with more rows takes a split from `binned_split`
+    min_weight: float = 0.0  # of a leaf; a rule with `most_sorted` has none
 
 
 class Samples(NamedTuple):
@@ -165,7 +166,12 @@ def score_two(all_first: float, all_second: float, n_left: float, first: float) 
 
 
 @inlined
-def _scan_two(node: Node, low: int, high: int) -> tuple[float, int]:
+def _is_heavy_enough(n_left: float, total: float, min_weight: float) -> bool:
+    return (n_left >= min_weight) & (total - n_left >= min_weight)
+
+
+@inlined
+def _scan_two(node: Node, low: int, high: int, min_weight: float) -> tuple[float, int]:
     """Scan in separate passes, so that the costly one is vectorised and none has a branch."""
     entries, weights, n_lefts, firsts = node.entries, node.weights, node.sums[0], node.sums[1]
     all_first, all_second, n_left, first = node.totals[0], node.totals[1], 0.0, 0.0
@@ -177,6 +183,7 @@ def _scan_two(node: Node, low: int, high: int) -> tuple[float, int]:
     for index in range(high):
         score = score_two(all_first, all_second, n_lefts[index], firsts[index])
         allowed = ((entries[index] ^ entries[index + 1]) >> at(32) != 0) & (index >= low - 1)
+        allowed &= _is_heavy_enough(n_lefts[index], all_first + all_second, min_weight)
         scores[index] = bits = np.float64(score).view(np.int64) * allowed
         best = max(best, bits)
     size = 1
@@ -186,7 +193,8 @@ def _scan_two(node: Node, low: int, high: int) -> tuple[float, int]:
 
 
 @inlined
-def _scan(node: Node, n_classes: int, low: int, high: int, entropy: bool) -> tuple[float, int]:
+def _scan(node: Node, n_classes: int, low: int, high: int, rule: SplitRule) -> tuple[float, int]:
+    entropy = rule.entropy
     best, best_size, n_left, total = -np.inf, 0, 0.0, 0.0
     for label in range(n_classes):
         node.left[label] = 0
@@ -201,15 +209,16 @@ def _scan(node: Node, n_classes: int, low: int, high: int, entropy: bool) -> tup
                 left += term(node.left[label], entropy)
                 right += term(node.totals[label] - node.left[label], entropy)
             score = purity(left, right, n_left, total - n_left, entropy)
-            if score > best:
+            if score > best and _is_heavy_enough(n_left, total, rule.min_weight):
                 best, best_size = score, size
     return best, best_size
 
 
 @inlined
 def _scan_values(
-    node: Node, n_values: int, n_classes: int, low: int, high: int, entropy: bool
+    node: Node, n_values: int, n_classes: int, low: int, high: int, rule: SplitRule
 ) -> tuple[float, int, int, int]:
+    entropy = rule.entropy
     best, best_size, best_place, size, used = -np.inf, 0, 0, 0, node.by_value.used
     for label in range(n_classes):
         node.left[label] = 0
@@ -224,7 +233,8 @@ def _scan_values(
             )
             n_left, total = n_left + weight, total + node.totals[label]
         score = purity(left, right, n_left, total - n_left, entropy)
-        if (score > best) & (low <= size) & (size <= high):
+        allowed = (low <= size) & (size <= high) & _is_heavy_enough(n_left, total, rule.min_weight)
+        if (score > best) & allowed:
             best, best_size, best_place = score, size, place
     return (
         best,
@@ -246,20 +256,23 @@ def _weigh(column: Array, weights: Array, n: int, key: Any) -> tuple[float, floa
 
 @inlined
 def _best_cut(
-    node: Node, n: int, n_classes: int, least: int, most: int, low: int, high: int, entropy: bool
+    node: Node, n: int, n_classes: int, least: int, most: int, low: int, high: int, rule: SplitRule
 ) -> tuple[float, int, int, int]:
     """Send `low` to `high` samples left. Return the best score, size, and keys on either side."""
-    plain, n_least = n_classes == 2 and not entropy, count_least(node.column, n, least, most)
+    plain, n_least = n_classes == 2 and not rule.entropy, count_least(node.column, n, least, most)
     if n_least and plain:  # as in a one-hot column, which needs no sorting
         n_left, first = _weigh(node.column, node.weights, n, np.uint32(least))
         score = score_two(node.totals[0], node.totals[1], n_left, first)
-        return score if low <= n_least <= high else -np.inf, n_least, least, most
+        is_heavy = _is_heavy_enough(n_left, node.totals[0] + node.totals[1], rule.min_weight)
+        return score if is_heavy and low <= n_least <= high else -np.inf, n_least, least, most
     n_values = fill_histogram(node.by_value, node.column, node.labels, node.weights, n, n_classes)
     if n_values:
-        return _scan_values(node, n_values, n_classes, low, high, entropy)
+        return _scan_values(node, n_values, n_classes, low, high, rule)
     sort_keys(node.column, n, least, most, n_least > 0, node.entries, node.spare, node.histograms)
     score, size = (
-        _scan_two(node, low, high) if plain else _scan(node, n_classes, low, high, entropy)
+        _scan_two(node, low, high, rule.min_weight)
+        if plain
+        else _scan(node, n_classes, low, high, rule)
     )
     lower, upper = node.entries[at(max(size, 1) - 1)], node.entries[at(size)]
     return score, size, integer(lower >> at(32)), integer(upper >> at(32))
@@ -398,7 +411,7 @@ def best_split(
                     size += column[sample] <= cut
                 low, high = max(low, size), min(high, size)
             score, size, lower, upper = _best_cut(
-                node, n, n_classes, lowest, highest, low, high, rule.entropy
+                node, n, n_classes, lowest, highest, low, high, rule
             )
             if score > best:
                 best, best_feature = score, feature

@@ -5,13 +5,50 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.cpu.common import Array, at, compiled, inlined, integer, scramble, uniform
-from mumi_gpu.kernels.cpu.leaf_index import remains, row_of, step_down
-from mumi_gpu.kernels.cpu.nodes import is_regression, is_split, left_child, parent_of
+from mumi_gpu.kernels.cpu.common import (
+    MISSING,
+    Array,
+    at,
+    compiled,
+    inlined,
+    integer,
+    scramble,
+    uniform,
+)
+from mumi_gpu.kernels.cpu.leaf_index import remains, row_of, step_down, weight_of
+from mumi_gpu.kernels.cpu.nodes import (
+    feature_of,
+    is_regression,
+    is_split,
+    left_child,
+    parent_of,
+    threshold_of,
+)
 
-# A choice is a node's four fields, and then whether the tree drew the row.
+# A choice is a node's four fields, and then these.
 IS_DRAWN = 4
+N_CLOSE = 5
+STAYS_LEAF = 6
 NOT_DRAWN, DRAWN = 0, 1
+
+
+class Stored(NamedTuple):
+    """The rows that entries of the leaf index refer to."""
+
+    labels: Array
+    draw_weights: Array
+    X_encoded: Array  # empty if the values are not on the device
+
+
+class Closeness(NamedTuple):
+    """Which of the splits that stay above a subtree are listed as *close* to the row.
+
+    A split is passed over once other rows are found between the row and its threshold, or one with
+    the row's own value. Passing over only saves work, so a device may give up early.
+    """
+
+    n_between: int  # the rows that must be found; with 0, no split is listed
+    n_older: int  # only rows with a number below this count
 
 
 class Reach(NamedTuple):
@@ -27,6 +64,10 @@ class Reach(NamedTuple):
     )
     most_leaves: int  # the gain is worked out only while the row's side has fewer leaves
     min_leaf: int  # it would leave fewer remaining rows than this on the row's side
+    min_weight: float  # or less weight than this
+    # A leaf that meets no condition is counted again, and tries for a split only this many times
+    # while all its rows change. Otherwise its luck would be tried far more often than a split's.
+    leaf_retries: float
 
 
 @inlined
@@ -118,6 +159,55 @@ def _highest_rejected(
     return rejected
 
 
+@inlined
+def _could_be_a_leaf(
+    entries: Array, row_bits: int, stored: Stored, node: tuple[int, ...], reach: Reach
+) -> bool:
+    """Say whether enough rows, and enough weight, remain in a node."""
+    n_remaining, weight = 0, 0.0
+    for place in range(node[2], node[3]):
+        entry = integer(entries[at(place)])
+        row = row_of(entry, row_bits)
+        if not remains(row, stored.labels):
+            continue
+        n_remaining += 1
+        if reach.min_weight:
+            weight += weight_of((entry >> row_bits) + 1, stored.draw_weights[at(row)])
+        if n_remaining >= reach.min_leaf and weight >= reach.min_weight:
+            return True
+    return False
+
+
+@inlined
+def _is_close(
+    entries: Array,
+    row_bits: int,
+    stored: Stored,
+    side: tuple[int, ...],
+    first: int,
+    feature: int,
+    key: Any,
+    threshold: Any,
+    closeness: Closeness,
+) -> bool:
+    """Search the row's `side` of a split, from the entry `first` on and then from its start."""
+    if key == MISSING or not closeness.n_between:
+        return False
+    low, high = min(key, threshold), max(key, threshold)
+    size, n_found = side[3] - side[2], 0
+    for step in range(size if len(stored.X_encoded) else 0):
+        place = first + step if first + step < side[3] else first + step - size
+        row = row_of(entries[at(place)], row_bits)
+        if row >= closeness.n_older:
+            continue
+        other = stored.X_encoded[at(row), at(feature)]
+        if low <= other <= high and remains(row, stored.labels):
+            n_found += 1
+            if other == key or n_found == closeness.n_between:
+                return False
+    return True
+
+
 @compiled
 def choose_subtrees(
     start: int,
@@ -130,15 +220,17 @@ def choose_subtrees(
     offsets: Array,
     entries: Array,
     row_bits: int,
-    stored_labels: Array,
+    stored: Stored,
     X_encoded: Array,
     labels: Array,
     numbers: Array,
     weights: Array,
     targets: Array,
     reach: Reach,
+    closeness: Closeness,
     seed: int,
     chosen: Array,
+    close: Array,
 ) -> None:
     words, sums = nodes.reshape(-1), np.empty((2, counts.shape[1]))
     for tree in range(start, stop):
@@ -167,16 +259,27 @@ def choose_subtrees(
                 own_seed,
                 sums,
             )
-            size = reach.size / math.sqrt(1 - uniform(own_seed, 0))
+            luck = 1 - uniform(own_seed, 0)
+            size = reach.size / math.sqrt(luck)
+            n_close = 0
             while node[1] < rejected and node[3] - node[2] > size:
                 child = step_down(words, shift, counts, X_encoded[row], node)
-                n_remaining, place = 0, child[2]
-                while place < child[3] and n_remaining < reach.min_leaf:
-                    n_remaining += remains(row_of(entries[at(place)], row_bits), stored_labels)
-                    place += 1
-                if n_remaining < reach.min_leaf:
+                if not _could_be_a_leaf(entries, row_bits, stored, child, reach):
                     break
+                feature = feature_of(words, shift, node[0])
+                key = np.uint64(X_encoded[row, feature])
+                threshold = np.uint64(threshold_of(words, node[0]))
+                if _is_close(
+                    entries, row_bits, stored, child, leaf[2], feature, key, threshold, closeness
+                ):
+                    fields = (*node, leaf[2], feature, integer(key), integer(threshold))
+                    for field in range(len(fields) if n_close < close.shape[2] else 0):
+                        close[tree, row, n_close, field] = fields[field]
+                    n_close += 1
                 node = child
             for field in range(IS_DRAWN):
                 chosen[tree, row, field] = node[field]
             chosen[tree, row, IS_DRAWN] = DRAWN
+            chosen[tree, row, N_CLOSE] = n_close
+            is_large = node[3] - node[2] > max(size, reach.leaf_retries / luck)
+            chosen[tree, row, STAYS_LEAF] = is_large and node[0] == leaf[0]

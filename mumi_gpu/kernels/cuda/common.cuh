@@ -31,6 +31,7 @@ typedef float Value;
 
 // The generated structs point to these.
 struct Choice;
+struct CloseSplit;
 struct Extent;
 struct Finding;
 struct Node;

@@ -1,3 +1,5 @@
+#define VACANT 0xFFFFFFFFu
+
 // An entry of the leaf index has its row in its low bits.
 __device__ inline i64 row_of(u32 entry, int row_bits) { return entry & ((1ll << row_bits) - 1); }
 

@@ -167,6 +167,7 @@ struct Grower {
 #pragma unroll
         for (int i = 0; i < RUN; ++i) {
             if (begin + i + 1 < rule.min_leaf || begin + i >= n - rule.min_leaf) continue;
+            if (!BINNED && fmin(n_left[i], total - n_left[i]) < rule.min_weight) continue;
             u32 lower = sorted[begin + i] >> 32, upper = sorted[begin + i + 1] >> 32;
             if (lower == upper || lower == LOWEST) continue;
             if (is_random && !(lower <= cut && cut < upper)) continue;

@@ -3,8 +3,6 @@
 #include "nodes.cuh"
 #include "entries.cuh"
 
-#define VACANT 0xFFFFFFFFu
-
 __device__ inline int entries_for(int n_draws, int row_bits) {
     return ((n_draws - 1) >> min(32 - row_bits, 31)) + 1;
 }

@@ -28,13 +28,15 @@ struct alignas(2 * sizeof(Word)) Node {
         return link && first == key &&
                link == split(shift, left_offset(shift), feature, missing_right, key).link;
     }
+    __device__ int feature(int shift) const { return link & ((1u << (shift - 1)) - 1); }
+    __device__ Key threshold() const { return first; }
     __device__ int vote() const { return first & CLASS_MASK; }
     __device__ bool is_mixed() const { return first & MIXED; }
 
     // Return the offset to the child that a row goes to.
     template <class Row>
     __device__ int step(int shift, Row row) const {
-        Key key = row[(int)(link & ((1u << (shift - 1)) - 1))];
+        Key key = row[feature(shift)];
         return left_offset(shift) + (key == MISSING ? (int)(link >> (shift - 1) & 1) : key > first);
     }
 };

@@ -8,9 +8,17 @@ enum Drawn { NOT_DRAWN, DRAWN, UNSURE };
 
 struct Choice {
     Subtree subtree;
-    i64 drawn;
+    i64 drawn, n_close, stays_leaf;
 };
-static_assert(sizeof(Choice) == 5 * 8);
+static_assert(sizeof(Choice) == 7 * 8);
+
+// kernels/subtrees.py describes these, under `CloseSplits`.
+struct CloseSplit {
+    Subtree node;
+    i64 leaf_start, feature;
+    u64 key, threshold;
+};
+static_assert(sizeof(CloseSplit) == 8 * 8);
 
 __device__ inline double gain_of(const double* inside, const double* outside, int n_classes,
                                  int own, double removed) {
@@ -105,17 +113,48 @@ __device__ inline bool has_entry(const ChooseSubtrees& args, const Block& block,
     return block.sum(n_found);
 }
 
-__device__ inline bool has_enough_rows(const ChooseSubtrees& args, const Block& block,
+// Say whether enough rows, and enough weight, remain in a node.
+__device__ inline bool could_be_a_leaf(const ChooseSubtrees& args, const Block& block,
                                        Subtree node) {
+    const Stored& stored = args.stored;
     i64 n_remaining = 0;
-    for (i64 first = node.lo; first < node.hi && n_remaining < args.reach.min_leaf;
-         first += blockDim.x) {
+    double weight = 0;
+    for (i64 first = node.lo; first < node.hi; first += blockDim.x) {
         const i64 place = first + threadIdx.x;
-        n_remaining +=
-            block.sum(place < node.hi && remains(row_of(args.entries[place], args.row_bits),
-                                                 args.stored_labels, args.n_stored));
+        const u32 entry = place < node.hi ? args.entries[place] : VACANT;
+        const i64 row = row_of(entry, args.row_bits);
+        const bool is_there = remains(row, stored.labels, stored.n_rows);
+        n_remaining += block.sum(is_there);
+        if (args.reach.min_weight) {
+            const double own =
+                is_there ? weight_of((entry >> args.row_bits) + 1, stored.draw_weights[row]) : 0;
+            weight += block.reduce(own, [](double a, double b) { return a + b; });
+        }
+        if (n_remaining >= args.reach.min_leaf && weight >= args.reach.min_weight) return true;
     }
-    return n_remaining >= args.reach.min_leaf;
+    return false;
+}
+
+// Search the row's `side` of a split, from its leaf on and then from its start.
+__device__ inline bool is_close(const ChooseSubtrees& args, const Block& block, Subtree side,
+                                const CloseSplit& split) {
+    const Stored& stored = args.stored;
+    const int n_between = args.closeness.n_between;
+    if (split.key == MISSING || !n_between) return false;
+    const u64 low = min(split.key, split.threshold), high = max(split.key, split.threshold);
+    const i64 size = side.hi - side.lo;
+    const i64 n_searched = stored.X_encoded ? min(size, args.block_limit) : 0;
+    int n_found = 0;
+    for (i64 first = 0; first < n_searched && n_found < n_between; first += blockDim.x) {
+        const i64 step = first + threadIdx.x;
+        const i64 place = side.lo + (split.leaf_start - side.lo + step) % size;
+        const i64 row = row_of(step < size ? args.entries[place] : VACANT, args.row_bits);
+        const bool counts = row < args.closeness.n_older && stored.labels[row] >= 0;
+        const u64 other =
+            counts ? stored.X_encoded[row * args.n_features + split.feature] : MISSING;
+        n_found += block.sum(other == split.key ? n_between : low <= other && other <= high);
+    }
+    return n_found < n_between;
 }
 
 // One block a row in a tree. Its threads all follow the same path.
@@ -133,15 +172,30 @@ extern "C" __global__ void choose_subtrees(const __grid_constant__ ChooseSubtree
                             : leaf.hi - leaf.lo > args.block_limit          ? UNSURE
                             : has_entry(args, block, leaf.lo, leaf.hi, row) ? DRAWN
                                                                             : NOT_DRAWN;
+        int n_close = 0;
+        bool stays_leaf = false;
         if (drawn != NOT_DRAWN) {
             const u64 seed = scramble(args.seed, cell);
             const int rejected = highest_rejected(args, block, leaf, row, seed);
-            const double size = args.reach.size / sqrt(1 - uniform(seed, 0));
-            while (node.depth < rejected && node.hi - node.lo > size &&
-                   has_enough_rows(args, block, step(node)))
-                node = step(node);
+            const double luck = 1 - uniform(seed, 0), size = args.reach.size / sqrt(luck);
+            while (node.depth < rejected && node.hi - node.lo > size) {
+                const Subtree child = step(node);
+                if (!could_be_a_leaf(args, block, child)) break;
+                const int feature = args.nodes[node.slot].feature(args.shift);
+                const CloseSplit split{node, leaf.lo, feature,
+                                       args.X_encoded[row * args.n_features + feature],
+                                       args.nodes[node.slot].threshold()};
+                if (is_close(args, block, child, split)) {
+                    if (threadIdx.x == 0 && n_close < args.most_close)
+                        args.close[cell * args.most_close + n_close] = split;
+                    ++n_close;
+                }
+                node = child;
+            }
+            stays_leaf = node.slot == leaf.slot &&
+                         node.hi - node.lo > fmax(size, args.reach.leaf_retries / luck);
         }
-        if (threadIdx.x == 0) args.chosen[cell] = Choice{node, drawn};
+        if (threadIdx.x == 0) args.chosen[cell] = Choice{node, drawn, n_close, stays_leaf};
     }
 }
 

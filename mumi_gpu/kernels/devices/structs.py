@@ -29,6 +29,7 @@ _ITEMS: dict[str, tuple[type, ...]] = {name: (dtype,) for name, dtype in _NUMBER
     "Value": (np.float32, np.float64),
     # An array of one of these C structs has a row of words for each.
     "Choice": (np.int64,),
+    "CloseSplit": (np.int64,),
     "Extent": (np.uint64,),
     "Finding": (np.int64,),
     "Split": (np.uint64,),
