@@ -90,6 +90,13 @@ def check_large_nodes() -> Iterator[str]:
     adopt = partial(MUMIForestClassifier.from_forest, stumps, X, y, random_state=0)
     _check_requests([adopt(device=name) for name in DEVICES], X, y, probes)
     yield "- So does an adopted one with large leaves."
+    loaded = [pickle.loads(pickle.dumps(adopt(device=name))).attach(X, y) for name in DEVICES]
+    root = stumps.estimators_[0].tree_
+    nearest = np.abs(X[:, root.feature[0]] - root.threshold[0]).argsort()[:4]
+    for model in loaded:
+        model.unlearn(X[nearest], y[nearest])
+    _assert_equal(loaded, probes, "moving a threshold")
+    yield "- So does a loaded one, when the rows that define a threshold go."
 
 
 def check_adopted_forests() -> Iterator[str]:

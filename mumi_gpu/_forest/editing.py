@@ -135,7 +135,10 @@ def distinct_thresholds(forest: Forest) -> tuple[Array, Array]:
     return features, keys.astype(np.uint64 if forest.double else np.uint32)
 
 
-def set_thresholds(forest: Forest, slots: Array, keys: Array, journal: Journal) -> None:
-    slots = forest.device.to_device(slots)
-    journal.keep(forest.slots.nodes, slots)
-    node_format.threshold_keys(forest.slots.nodes)[slots] = forest.device.to_device(keys)
+def replace_thresholds(
+    forest: Forest, slots: Array, old: Array, new: Array, journal: Journal
+) -> None:
+    """Change the keys of the splits at `slots` from `old` to `new`. All are on the device."""
+    keys = node_format.threshold_keys(forest.slots.nodes)
+    journal.record(partial(setitem, keys, slots, old))
+    keys[slots] = new

@@ -69,7 +69,7 @@ def _refill(call: GpuCall, filler: Filler, cells: Array, sizes: Array, states: A
     )
 
 
-def _launch(call: GpuCall) -> Array:
+def _launch(call: GpuCall) -> list[Array]:
     filler = Filler(call)
     call.set(block_limit=tiling.binned_limit())
     call.launch("adjust_records", call.n_threads * _COLUMN_THREADS, block=tiling.WARP)
@@ -79,7 +79,7 @@ def _launch(call: GpuCall) -> Array:
         findings = _findings(found)
         cells = np.flatnonzero(findings.records == _DEFERRED)
         if not (n_walks := len(cells)):
-            return found
+            return [found]
         _, firsts, owners = np.unique(findings.slots[cells], return_index=True, return_inverse=True)
         sizes = (findings.stops - findings.starts)[cells[firsts]]
         states = call.gpu.xp.empty(len(firsts), np.int32)
@@ -93,7 +93,7 @@ def _launch(call: GpuCall) -> Array:
 FIND_STALE_NODES = Kernel(
     cpu.find_stale_nodes,
     launch=_launch,
-    result="found",
+    results=("found",),
     nodes="const Node[]",
     counts="const Count[_, n_classes]",
     shift="int",
@@ -178,7 +178,7 @@ def find_stale_nodes(
 
     Returns a finding for each tree and row.
     """
-    found = device.run(
+    (found,) = device.run(
         FIND_STALE_NODES,
         (*change.draws.shape, 6000),
         nodes=forest.nodes,

@@ -1,5 +1,6 @@
 """Choose the subtree that must be regrown for a row to leave a tree."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -48,20 +49,42 @@ class CloseSplits(NamedTuple):
     stops: Array
     leaf_starts: Array  # where the range of the row's leaf starts
     features: Array
-    keys: Array  # the row's; this and the next are the bits of unsigned keys
+    keys: Array  # the row's; this and the next three are the bits of unsigned keys
     thresholds: Array
+    below: Array  # the nearest keys of the split's remaining entries, or `MISSING`
+    above: Array
+    # If not, the device has not looked at all entries. It then found no nearest keys, and the split
+    # may not be close at all.
+    is_settled: Array
 
     def some(self, chosen: Array | slice) -> "CloseSplits":
         return CloseSplits(*(field[chosen] for field in self))
 
 
-def _launch(call: GpuCall) -> Array:
+def _listed(n_close: Array, most_close: int) -> Array:
+    """Say which places in the lists of close splits are in use."""
+    return np.arange(most_close) < n_close[..., None]
+
+
+def _fetch(gpu: Device, chosen: Array, close: Array) -> Sequence[Array]:
+    """Most lists of close splits are empty. Leaving them out takes a wait, which one row saves."""
+    _, n_rows, most_close, n_fields = close.shape
+    if n_rows == 1:
+        return gpu.fetch(chosen, close)
+    chosen, on_host = gpu.to_host(chosen), np.empty(close.shape, np.int64)
+    if len(places := np.flatnonzero(_listed(chosen[..., N_CLOSE], most_close))):
+        listed = close.reshape(-1, n_fields).take(gpu.to_device(places), axis=0)
+        on_host.reshape(-1, n_fields)[places] = gpu.to_host(listed)
+    return chosen, on_host
+
+
+def _launch(call: GpuCall) -> tuple[Array, Array]:
     gpu, n_classes = call.gpu, call.args.counts.shape[1]
     call.set(tile_size=tiling.tile_size(), block_limit=tiling.SORTED_TILES * tiling.tile_size())
     # Its room has two lists of `most_leaves` slots, of half a word each.
     room = call.args.reach.most_leaves
     tiling.launch_blocks(call, None, call.n_threads, tiling.WARP, n_classes, room)
-    chosen = gpu.to_host(call.args.chosen)
+    chosen, close = _fetch(gpu, call.args.chosen, call.args.close)
     _, _, starts, stops, drawn, *_ = chosen.reshape(call.n_threads, -1).T
     if len(unsure := np.flatnonzero(drawn == _UNSURE)):
         first_tiles = tiling.first_tiles(stops[unsure] - starts[unsure])
@@ -70,13 +93,13 @@ def _launch(call: GpuCall) -> Array:
         call.set(unsure=on_card[0], first_tiles=on_card[1], is_found=is_found)
         tiling.launch_blocks(call, "find_entries", first_tiles[-1], tiling.THREADS, n_classes)
         drawn[unsure] = np.where(gpu.to_host(is_found), DRAWN, NOT_DRAWN)
-    return chosen
+    return chosen, close
 
 
 CHOOSE_SUBTREES = Kernel(
     cpu.choose_subtrees,
     launch=_launch,
-    result="chosen",
+    results=("chosen", "close"),
     nodes="const Node[]",
     counts="const Count[_, n_classes]",
     parents="const int[]",
@@ -136,8 +159,7 @@ def choose_subtrees(
     shape = len(trees.roots), len(rows.labels)
     most_close = _USUAL_CLOSE
     while True:
-        close = device.xp.empty((*shape, most_close, len(CloseSplits._fields)), np.int64)
-        chosen = device.run(
+        chosen, close = device.run(
             CHOOSE_SUBTREES,
             (*shape, 6000),
             **forest._asdict(),
@@ -151,21 +173,12 @@ def choose_subtrees(
             closeness=closeness,
             seed=seed,
             chosen=device.xp.empty((*shape, STAYS_LEAF + 1), np.int64),
-            close=close,
+            close=device.xp.empty((*shape, most_close, len(CloseSplits._fields)), np.int64),
         )
         is_drawn = chosen[..., IS_DRAWN] == DRAWN
         n_close = chosen[..., N_CLOSE] * is_drawn
         if n_close.max() <= most_close:
             drawn = chosen[is_drawn]
-            return drawn[:, :IS_DRAWN], drawn[:, STAYS_LEAF] > 0, _listed(device, close, n_close)
+            listed = close[_listed(n_close, most_close)]
+            return drawn[:, :IS_DRAWN], drawn[:, STAYS_LEAF] > 0, CloseSplits(*listed.T)
         most_close = int(n_close.max())
-
-
-def _listed(device: Device, close: Array, n_close: Array) -> CloseSplits:
-    """Return the first `n_close` splits of each row in each tree."""
-    most_close, n_fields = close.shape[2:]
-    places = np.flatnonzero(np.arange(most_close) < n_close[..., None])
-    if not len(places):
-        return CloseSplits(*np.empty((n_fields, 0), np.int64))
-    listed = close.reshape(-1, n_fields).take(device.to_device(places), axis=0)
-    return CloseSplits(*device.to_host(listed).T)

@@ -88,7 +88,7 @@ def _one_row_models(X, y):
 
 @pytest.mark.parametrize("kind", _one_row_models([], []))
 def test_one_row_takes_15_launches_3_waits_and_2_uploads(full_size, kind):
-    """Only a request that must move a tree or a threshold, or enlarge a pool, may take more."""
+    """Only a request that must move a tree or an edge of cuML's, or enlarge a pool, takes more."""
     X, y = make_collisions(2500, 0)
     if kind == "cuML's":  # as in a large table, a threshold seldom rests on one row alone
         X = X.round(1)
@@ -101,6 +101,18 @@ def test_one_row_takes_15_launches_3_waits_and_2_uploads(full_size, kind):
         ]
         within = [c["launches"] <= 15 and c["waits"] <= 3 and c["uploads"] <= 2 for c in costs]
         assert sum(within) >= 8, (form, costs)
+
+
+def test_moving_a_threshold_stays_within_that_budget(full_size):
+    """With 100 trees, about every second request moves one."""
+    X, y = make_collisions(2500, 0)
+    model = fit(X, y, "gpu", ids=range(2500), n_estimators=1, max_depth=9, bootstrap=False)
+    model.unlearn(ids=[0])
+    root = model.to_sklearn().estimators_[0].tree_
+    nearest = 1 + np.abs(X[1:, root.feature[0]] - root.threshold[0]).argmin()
+    costs = _costs(full_size, lambda: model.unlearn(ids=[nearest]))
+    assert model.to_sklearn().estimators_[0].tree_.threshold[0] != root.threshold[0]
+    assert costs["launches"] <= 15 and costs["waits"] <= 3 and costs["uploads"] <= 2, costs
 
 
 def test_the_cost_of_growth_does_not_depend_on_depth(emulated):

@@ -93,6 +93,33 @@ def test_a_threshold_moves_to_where_the_trainer_would_put_it(device, missing):
         assert threshold == pytest.approx(expected.threshold[0], abs=4e-8)
 
 
+def test_without_the_draws_a_large_split_moves_between_the_nearest_of_all_its_rows(device):
+    """The index lacks a third of the rows, and none of those may change sides."""
+    rng = np.random.default_rng(0)
+    table = rng.normal(size=(8000, 2)).astype(np.float32)
+    labels = (table[:, 0] > 0) & (table[:, 1] > -0.5)
+    forest = RandomForestClassifier(1, max_depth=2, max_features=None, random_state=0)
+    member = forest.fit(table, labels).estimators_[0]
+    (node,) = 1 + np.flatnonzero(member.tree_.feature[1:] == 1)
+    values = np.where(member.decision_path(table)[:, node].toarray()[:, 0], table[:, 1], np.inf)
+    model = without_rows(adopt(forest, table, labels, device=device)).attach(table, labels)
+    leaves = model.apply(table)
+    thresholds = [np.float32(member.tree_.threshold[node])]
+    for _ in range(8):
+        row = np.abs(values - member.tree_.threshold[node]).argmin()
+        model.unlearn(table[row], labels[row])
+        values[row] = np.inf
+        tree = model.to_sklearn().estimators_[0].tree_
+        (threshold,) = tree.threshold[tree.feature == 1]
+        expected = values[values <= threshold].max() / 2 + values[values > threshold].min() / 2
+        if abs(threshold - thresholds[-1]) > 1e-7:  # an out-of-bag row moves nothing
+            assert threshold == pytest.approx(expected, abs=1e-7)
+            thresholds.append(threshold)
+        remains = np.isfinite(values)
+        np.testing.assert_array_equal(model.apply(table)[remains], leaves[remains])
+    assert len(thresholds) > 2
+
+
 @pytest.mark.parametrize("kind", ["fitted", "loaded"])
 def test_the_result_does_not_depend_on_where_the_rows_are(cupy, kind, tmp_path):
     models = []

@@ -17,6 +17,7 @@ from mumi_gpu.kernels.subtrees import Closeness, CloseSplits, Leaving, Reach
 _CHANCE_PER_GAIN = 2.5
 _MOST_LEAVES = 160
 _LEAF_RETRIES = 16.0
+_CELL_BYTES = 2048  # for a row in a tree, if every split on its path is listed as close
 
 
 class Choice(NamedTuple):
@@ -83,11 +84,12 @@ class Chooser:
         moves = None
         if len(close.slots):
             moves, regrown = midpoints.mend(
-                model.rows, index, close, closeness, may_move=self._has_trainers_draws
+                model.forest, model.rows, index, close, closeness, self._has_trainers_draws
             )
-            found.append(Choice(regrown, np.zeros(len(regrown.slots), bool)))
+            if len(regrown.slots):
+                found.append(Choice(regrown, np.zeros(len(regrown.slots), bool)))
         if len(rows.labels) == len(found) == 1:
-            return found[0]
+            return found[0]._replace(moves=moves)
         return _outermost(found)._replace(moves=moves)
 
     def _find(
@@ -104,7 +106,7 @@ class Chooser:
         )
         # Each step has its own seed, so both devices must take the same steps.
         working_bytes = forest.device.host.working_bytes()
-        step = max(1, working_bytes // (forest.n_original * (64 + 16 * forest.n_classes)))
+        step = max(1, working_bytes // (forest.n_original * (_CELL_BYTES + 16 * forest.n_classes)))
         found, close = [], []
         for first in range(0, len(rows.labels), step):
             some = Leaving(*(part[first : first + step] for part in rows))

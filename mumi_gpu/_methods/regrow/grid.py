@@ -118,4 +118,6 @@ def _move_thresholds(old: Array, new: Array, forest: Forest, journal: Journal) -
         own = np.flatnonzero(features == feature)
         places = old[feature, :-1].searchsorted(keys[own])
         moving = (old[feature, places] == keys[own]) & (new[feature, places] != keys[own])
-        editing.set_thresholds(forest, slots[own[moving]], new[feature, places[moving]], journal)
+        moved = own[moving]
+        on_device = forest.device.upload(slots[moved], keys[moved], new[feature, places[moving]])
+        editing.replace_thresholds(forest, on_device[0], on_device[1], on_device[2], journal)

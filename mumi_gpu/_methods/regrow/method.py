@@ -19,7 +19,6 @@ from mumi_gpu._model import Model
 from mumi_gpu._training import bags, growth
 from mumi_gpu._training.regrowth import Regrowth
 from mumi_gpu.kernels.cpu.common import scramble
-from mumi_gpu.kernels.replace import NewSubtrees
 
 
 class Regrow(RemovingMethod):
@@ -92,14 +91,23 @@ def _plan_subtrees(
     move_thresholds = None if grid is None else grid.drop_forgotten_values(store, journal)
     rules = Rules.of(model)
     n_subtrees = len(choice.subtrees.slots)
-    new = _grow(model, choice, rules, seed, bool(settings.verbose), journal) if n_subtrees else None
+    regrowth = _regrowth(model, choice, rules, seed)
+    new = None
+    if n_subtrees:
+        new = regrowth.grow(
+            journal,
+            grid=None if grid is None else grid.device_edges,
+            progress=bool(settings.verbose),
+            limits=rules.limits if rules.prune else None,
+        )
 
     def apply(journal: Journal) -> tuple[Model, Changes]:
         edited = forest
         if move_thresholds is not None:
             move_thresholds(forest, journal)
         if choice.moves is not None:
-            editing.set_thresholds(forest, choice.moves.slots, choice.moves.thresholds, journal)
+            slots, old_keys, new_keys = regrowth.extras
+            editing.replace_thresholds(forest, slots, old_keys, new_keys, journal)
         if new is not None:
             edited, _ = editing.replace_subtrees(
                 forest, new, journal, merging=not forest.regression
@@ -111,9 +119,8 @@ def _plan_subtrees(
     return apply
 
 
-def _grow(
-    model: Model, choice: Choice, rules: Rules, seed: int, progress: bool, journal: Journal
-) -> NewSubtrees:
+def _regrowth(model: Model, choice: Choice, rules: Rules, seed: int) -> Regrowth:
+    """Any moves of thresholds go to the device in the same copy, as its `extras`."""
     params = model.tree_params._replace(rule=rules.split)
     if rules.limits.most_leaves:
         least_gain = max(
@@ -124,12 +131,8 @@ def _grow(
     depths = np.where(choice.stay_leaves, params.max_depth, choice.subtrees.depths)
     subtrees = choice.subtrees._replace(depths=depths)
     seeds = growth.tree_seeds(seed, 0, len(depths))
-    grid: Grid | None = model.rows.derived.get("grid")
-    return Regrowth(model.forest, model.rows, _index(model), params, subtrees, seeds).grow(
-        journal,
-        grid=None if grid is None else grid.device_edges,
-        progress=progress,
-        limits=rules.limits if rules.prune else None,
+    return Regrowth(
+        model.forest, model.rows, _index(model), params, subtrees, seeds, choice.moves or ()
     )
 
 

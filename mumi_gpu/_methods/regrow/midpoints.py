@@ -15,9 +15,11 @@ import numpy as np
 from mumi_gpu._data.leaf_index import LeafIndex, Subtrees
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.tables import Encoded
+from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.trees import offsets_of
 from mumi_gpu.kernels import Array, Cpu, Device
 from mumi_gpu.kernels.cpu.common import MISSING, decode
+from mumi_gpu.kernels.gaps import Gap, narrow_gap
 from mumi_gpu.kernels.rows import encode_rows
 from mumi_gpu.kernels.subtrees import Closeness, CloseSplits
 
@@ -26,11 +28,17 @@ _CHANCE_OF_A_MISS = 1e-4
 _FIRST_SAMPLE = 32
 _SAMPLE_GROWTH = 16
 _MOST_ENTRIES = 1 << 22  # that are read at once, unless one split has more
+# Regrowing one entry takes about as long as a pass over this many values of the table.
+_CELLS_PER_ENTRY = 8192
+_LEAST_SEARCHED = 1024
 
 
 class Moves(NamedTuple):
-    slots: Array  # of splits
-    thresholds: Array  # their new keys
+    """Splits, with the keys of their thresholds before and after."""
+
+    slots: Array
+    old: Array
+    new: Array
 
 
 def rows_between_for(rate: float) -> int:
@@ -46,49 +54,75 @@ def rows_between_for(rate: float) -> int:
 
 
 def mend(
-    store: RowStore, index: LeafIndex, close: CloseSplits, closeness: Closeness, may_move: bool
+    forest: Forest,
+    store: RowStore,
+    index: LeafIndex,
+    close: CloseSplits,
+    closeness: Closeness,
+    has_trainers_draws: bool,
 ) -> tuple[Moves | None, Subtrees]:
-    """Return how close splits get thresholds that the remaining rows explain: moved or regrown.
+    """Return how close splits get thresholds that the remaining rows explain: moved or regrown."""
+    if not close.is_settled.all():
+        close = _settled(store, index, close, closeness)
+    key_type = np.uint64 if forest.double else np.uint32
+    close = close.some(np.unique(close.slots, return_index=True)[1])
+    old = close.thresholds.astype(key_type)
+    new = _midpoints(close, key_type)
+    # An infinite threshold parts missing values from the others, and no value defines it.
+    is_unexplained = (new != old) & np.isfinite(decode(old))
+    may_move = is_unexplained & (new != MISSING)
+    if not has_trainers_draws:
+        # A row that the index lacks could change sides, and leave its count behind. Only a pass
+        # over the table finds such rows, and for a small split it is quicker to regrow.
+        n_cells = math.prod(store.source.shape)
+        may_move &= close.stops - close.starts > max(_LEAST_SEARCHED, n_cells / _CELLS_PER_ENTRY)
+        if may_move.any():
+            searched = _among_all_rows(forest, store, close.some(may_move))
+            new[may_move] = _midpoints(searched, key_type)
+    moves = Moves(close.slots[may_move], old[may_move], new[may_move]) if may_move.any() else None
+    return moves, Subtrees(*close[:4]).some(is_unexplained & ~may_move)
 
-    Unless the index has the trainer's draws, a threshold may not move: a row that the index lacks
-    could change sides, and leave its count behind. The split is then regrown.
-    """
-    moved: dict[int, Array] = {}
-    regrown = []
-    for split, keys in _truly_close(store, index, close, closeness):
-        threshold = np.array(split.thresholds).astype(keys.dtype)
-        midpoints = _midpoints_around(keys, threshold, closeness.n_between)
-        if threshold in midpoints or np.isinf(decode(threshold[None])[0]):
-            continue
-        if may_move and len(midpoints):
-            moved[int(split.slots)] = midpoints[0]
-        else:
-            regrown.append(split[:4])
-    moves = Moves(np.array(list(moved)), np.array(list(moved.values()))) if moved else None
-    return moves, Subtrees(*np.array(regrown, np.int64).reshape(-1, 4).T)
 
-
-def _midpoints_around(keys: Array, threshold: Array, n_nearest: int) -> Array:
-    """Return the thresholds between the nearest keys on either side, the very nearest first."""
-    below = ~_smallest(~keys[(keys <= threshold) & (keys != MISSING)], n_nearest)
-    above = _smallest(keys[keys > threshold], n_nearest)
-    lower, upper = decode(below)[:, None], decode(above)
+def _midpoints(close: CloseSplits, key_type: type) -> Array:
+    """Return the keys halfway between the nearest keys, or `MISSING` where one side has none."""
+    lower = decode(close.below.astype(key_type))
+    upper = decode(close.above.astype(key_type))
     exact = lower.astype(np.float64) / 2 + upper.astype(np.float64) / 2
     # They are rounded down, as a reader of scikit-learn's trees rounds them.
     rounded = exact.astype(lower.dtype)
     rounded = np.where(rounded > exact, np.nextafter(rounded, -np.inf), rounded)
-    rounded = np.where(rounded < upper, rounded, lower)
-    return encode_rows(Cpu(1), rounded.reshape(1, -1), keys.itemsize == 8)[0]
+    rounded = np.where(rounded == upper, lower, rounded)
+    return encode_rows(Cpu(1), rounded[None], key_type is np.uint64)[0]
 
 
-def _smallest(keys: Array, n_keys: int) -> Array:
-    return np.sort(np.partition(keys, n_keys)[:n_keys] if len(keys) > n_keys else keys)
+def _among_all_rows(forest: Forest, store: RowStore, close: CloseSplits) -> CloseSplits:
+    """Replace the nearest keys in the index with the nearest of all remaining rows."""
+    trees = forest.offsets.searchsorted(close.slots, "right") - 1
+    reaches = np.empty((len(trees), 2), np.uint64)
+    for place, tree in enumerate(trees):
+        split = close.some(place)
+        root, end = forest.offsets[tree : tree + 2]
+        fields = split.depths, split.features, split.thresholds, split.below, split.above
+        gap = Gap(int(split.slots - root), *map(int, fields))
+        task = partial(_narrow_gap, forest.slots.nodes[root:end], forest.shift, gap)
+        reaches[place] = np.max(store.source.map_blocks(task, store.labels), axis=0)
+    from_below, from_above = reaches.view(np.int64).T
+    return close._replace(below=close.below + from_below, above=close.above - from_above)
 
 
-def _truly_close(
+def _narrow_gap(
+    nodes: Array, shift: int, gap: Gap, device: Device, rows: Encoded, labels: Array
+) -> Array:
+    nodes, labels = map(device.to_device, (nodes, labels))
+    return narrow_gap(device, nodes, shift, rows.compared, labels, gap)
+
+
+def _settled(
     store: RowStore, index: LeafIndex, close: CloseSplits, closeness: Closeness
-) -> Iterator[tuple[CloseSplits, Array]]:
-    """Yield each split that all of its rows leave close, with their keys in its feature."""
+) -> CloseSplits:
+    """Finish on the host what the device left undone, and drop the splits that are not close."""
+    settled = [close.some(close.is_settled > 0)]
+    close = close.some(close.is_settled == 0)
     is_resident = len(store.source.resident_keys()) > 0
     n_sampled = int(index.offsets[-1]) if is_resident else _FIRST_SAMPLE
     while len(close.slots):
@@ -102,11 +136,19 @@ def _truly_close(
             keys = _keys_of(store, rows, batch.features[owners])
             is_older = rows < closeness.n_older
             is_close[some] = _have_few_between(batch, keys[is_older], owners[is_older], closeness)
-            offsets = owners.searchsorted(np.arange(len(batch.slots) + 1))
-            for place in np.flatnonzero(is_close[some] & is_whole[some]):
-                yield batch.some(place), keys[offsets[place] : offsets[place + 1]]
+            settled.append(_with_nearest(batch, keys, owners).some(is_close[some] & is_whole[some]))
         close = close.some(is_close & ~is_whole)
         n_sampled *= _SAMPLE_GROWTH
+    return CloseSplits(*map(np.concatenate, zip(*settled, strict=True)))
+
+
+def _with_nearest(close: CloseSplits, keys: Array, owners: Array) -> CloseSplits:
+    goes_left = keys <= close.thresholds.astype(keys.dtype)[owners]
+    # Negation reverses the order of keys, and keeps MISSING.
+    below, negated_above = np.full((2, len(close.slots)), MISSING, keys.dtype)
+    np.maximum.at(below, owners[goes_left], keys[goes_left])
+    np.maximum.at(negated_above, owners[~goes_left], -keys[~goes_left])
+    return close._replace(below=below.astype(np.int64), above=(-negated_above).astype(np.int64))
 
 
 def _have_few_between(

@@ -208,6 +208,30 @@ def _is_close(
     return True
 
 
+@inlined
+def _nearest_keys(
+    entries: Array,
+    row_bits: int,
+    stored: Stored,
+    node: tuple[int, ...],
+    feature: int,
+    threshold: Any,
+) -> tuple[Any, Any]:
+    """Return the remaining rows' nearest keys on both sides of a threshold, or else `MISSING`."""
+    below = np.uint64(MISSING)
+    above = np.uint64(MISSING)
+    for place in range(node[2], node[3] if len(stored.X_encoded) else 0):
+        row = row_of(entries[at(place)], row_bits)
+        if not remains(row, stored.labels):
+            continue
+        key = np.uint64(stored.X_encoded[at(row), at(feature)])
+        if key <= threshold:
+            below = max(below, key)
+        elif above == MISSING or key < above:
+            above = key
+    return below, above
+
+
 @compiled
 def choose_subtrees(
     start: int,
@@ -272,7 +296,12 @@ def choose_subtrees(
                 if _is_close(
                     entries, row_bits, stored, child, leaf[2], feature, key, threshold, closeness
                 ):
-                    fields = (*node, leaf[2], feature, integer(key), integer(threshold))
+                    below, above = _nearest_keys(
+                        entries, row_bits, stored, node, feature, threshold
+                    )
+                    keys = integer(key), integer(threshold), integer(below), integer(above)
+                    is_settled = integer(len(stored.X_encoded) > 0)
+                    fields = (*node, leaf[2], feature, *keys, is_settled)
                     for field in range(len(fields) if n_close < close.shape[2] else 0):
                         close[tree, row, n_close, field] = fields[field]
                     n_close += 1

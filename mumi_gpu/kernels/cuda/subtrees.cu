@@ -16,9 +16,10 @@ static_assert(sizeof(Choice) == 7 * 8);
 struct CloseSplit {
     Subtree node;
     i64 leaf_start, feature;
-    u64 key, threshold;
+    u64 key, threshold, below, above;
+    i64 is_settled;
 };
-static_assert(sizeof(CloseSplit) == 8 * 8);
+static_assert(sizeof(CloseSplit) == 11 * 8);
 
 __device__ inline double gain_of(const double* inside, const double* outside, int n_classes,
                                  int own, double removed) {
@@ -157,6 +158,27 @@ __device__ inline bool is_close(const ChooseSubtrees& args, const Block& block, 
     return n_found < n_between;
 }
 
+// Find the nearest keys on both sides of the threshold, unless the node is too large for a block.
+__device__ inline void settle(const ChooseSubtrees& args, const Block& block, CloseSplit& split) {
+    const Stored& stored = args.stored;
+    if (!stored.X_encoded || split.node.hi - split.node.lo > args.block_limit) return;
+    // Negation reverses the order of keys, and keeps MISSING.
+    u64 below = MISSING, negated_above = MISSING;
+    for (i64 place = split.node.lo + threadIdx.x; place < split.node.hi; place += blockDim.x) {
+        const i64 row = row_of(args.entries[place], args.row_bits);
+        if (!remains(row, stored.labels, stored.n_rows)) continue;
+        const u64 key = stored.X_encoded[row * args.n_features + split.feature];
+        if (key <= split.threshold)
+            below = max(below, key);
+        else
+            negated_above = max(negated_above, 0 - key);
+    }
+    auto greater = [](u64 a, u64 b) { return max(a, b); };
+    split.below = block.reduce(below, greater);
+    split.above = 0 - block.reduce(negated_above, greater);
+    split.is_settled = true;
+}
+
 // One block a row in a tree. Its threads all follow the same path.
 extern "C" __global__ void choose_subtrees(const __grid_constant__ ChooseSubtrees args) {
     const Block block{(int)args.n_classes};
@@ -182,10 +204,11 @@ extern "C" __global__ void choose_subtrees(const __grid_constant__ ChooseSubtree
                 const Subtree child = step(node);
                 if (!could_be_a_leaf(args, block, child)) break;
                 const int feature = args.nodes[node.slot].feature(args.shift);
-                const CloseSplit split{node, leaf.lo, feature,
-                                       args.X_encoded[row * args.n_features + feature],
-                                       args.nodes[node.slot].threshold()};
+                CloseSplit split{node, leaf.lo, feature,
+                                 args.X_encoded[row * args.n_features + feature],
+                                 args.nodes[node.slot].threshold()};
                 if (is_close(args, block, child, split)) {
+                    settle(args, block, split);
                     if (threadIdx.x == 0 && n_close < args.most_close)
                         args.close[cell * args.most_close + n_close] = split;
                     ++n_close;

@@ -82,7 +82,7 @@ class Cpu(Device):
             self.run_each(
                 lambda part: kernel.cpu(part.start, part.stop, *values), _cut(n_items, n_parts)
             )
-        return args[kernel.result] if kernel.result else None
+        return [args[name] for name in kernel.results]
 
 
 def _cut(n_items: int, n_parts: int) -> list[slice]:

@@ -80,4 +80,4 @@ class Device(ABC):
 
     @abstractmethod
     def run(self, kernel: Kernel, work: Work, **args: Any) -> Array:
-        """Run a primitive, and return its `result` on the host if it names one."""
+        """Run a primitive, and return its `results` on the host."""

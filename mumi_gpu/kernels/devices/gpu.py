@@ -151,7 +151,7 @@ class Gpu(Device):
     def run(self, kernel: Kernel, work: Work, **args: Any) -> Array:
         if n_threads := work[0] * work[1]:  # with none, CuPy would run one block
             return kernel.launch(GpuCall(self, kernel, n_threads, args))
-        return self.to_host(args[kernel.result]) if kernel.result else None
+        return [self.to_host(args[name]) for name in kernel.results]
 
     def _synchronize(self) -> None:
         self.xp.cuda.get_current_stream().synchronize()

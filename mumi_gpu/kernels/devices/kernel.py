@@ -25,12 +25,12 @@ class Kernel:
     cpu : Numba function
         It takes a range ``start, stop`` of items, and then the arguments of the call.
     launch : callable, optional
-        Takes a `GpuCall`, and launches anything other than one thread an item. If the kernel has a
-        `result`, it returns that.
+        Takes a `GpuCall`, and launches anything other than one thread an item. If the kernel has
+        `results`, it returns those.
     options : dict, optional
         Macros that `launch` sets, each with all of its values.
-    result : str, optional
-        The argument that the call returns, on the host.
+    results : tuple of str, optional
+        The arguments that the call returns, on the host.
     **fields
         The declaration, as `structs` describes, of each argument and of all that `launch` adds.
     """
@@ -40,13 +40,13 @@ class Kernel:
         cpu: Any,
         launch: Callable[[Any], Any] = lambda call: call.launch(),
         options: Mapping[str, Sequence[int]] | None = None,
-        result: str | None = None,
+        results: tuple[str, ...] = (),
         **fields: str | Struct,
     ) -> None:
         self.cpu = cpu
         self.launch = launch
         self.options = options or {}
-        self.result = result
+        self.results = results
         self.name: str = cpu.__name__
         self.file: str = cpu.__module__.rpartition(".")[2]
         self.parameters = list(signature(cpu).parameters)[2:]
