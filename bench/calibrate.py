@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from bench.problems import make_problem
 from mumi_gpu import MUMIForestClassifier
-from mumi_gpu._methods.local import calibration
-from mumi_gpu._methods.local.method import Local
+from mumi_gpu._masking.local import calibration
+from mumi_gpu._masking.local.method import Local
 
 # An error in a class's mean counts this many times more than the same error in each row.
 BIAS_WEIGHT = 40.0

@@ -15,7 +15,7 @@ from bench import datasets
 from bench.measures import compare, metric_for
 from bench.results import ResultLog
 from mumi_gpu import MUMIForestClassifier
-from mumi_gpu._methods.local.method import Local
+from mumi_gpu._masking.local.method import Local
 
 SETTINGS: dict[str, dict[str, Any]] = {
     "unpruned": {},

@@ -5,8 +5,8 @@ from mumi_gpu._audit.report import AuditReport
 from mumi_gpu._estimator import MUMIForestClassifier, MUMIForestRegressor
 from mumi_gpu._estimator.composites import adopt
 from mumi_gpu._io.container import SaveConflictError
-from mumi_gpu._methods.base import CannotForgetError
-from mumi_gpu._methods.receipt import Receipt
+from mumi_gpu._model.receipt import Receipt
+from mumi_gpu._model.request import CannotForgetError
 from mumi_gpu._version import __version__ as __version__
 
 __all__ = [

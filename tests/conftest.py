@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from mumi_gpu import kernels
-from mumi_gpu._methods.local import calibration
+from mumi_gpu._masking.local import calibration
 from mumi_gpu._sample_data import make_collisions
 from mumi_gpu._training import trainers
 from mumi_gpu.kernels import tiling

@@ -15,7 +15,7 @@ from bench import calibrate, datasets, gpu_checks, paper, steps
 from bench.machine_code import all_variants
 from bench.measures import metric_for
 from mumi_gpu import __main__ as demo
-from mumi_gpu._methods.local import out_of_bag
+from mumi_gpu._masking.local import out_of_bag
 from mumi_gpu._sample_data import make_collisions
 from mumi_gpu.kernels.devices.launching import kernel_source
 

@@ -11,7 +11,7 @@ from mumi_gpu._data.vectors import as_targets, could_be_classes, encode_labels, 
 from mumi_gpu._estimator.calls import MUMIForest
 from mumi_gpu._estimator.composites import estimator_for
 from mumi_gpu._forest.trees import Trees
-from mumi_gpu._io.read_sklearn import is_converted, is_sklearn_forest
+from mumi_gpu._readers.read_sklearn import is_converted, is_sklearn_forest
 from mumi_gpu.kernels import Array
 
 

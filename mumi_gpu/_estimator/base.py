@@ -14,8 +14,8 @@ from mumi_gpu._estimator.settings import check
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.lock import ReadWriteLock
 from mumi_gpu._io import state
+from mumi_gpu._masking.local.method import Local
 from mumi_gpu._methods import primed
-from mumi_gpu._methods.local.method import Local
 from mumi_gpu._model import Model
 from mumi_gpu.kernels import Array, gpu_problem, select_device
 

@@ -11,8 +11,8 @@ from sklearn.frozen import FrozenEstimator
 from mumi_gpu._data.ids import as_ids
 from mumi_gpu._estimator import picking, requests
 from mumi_gpu._estimator.settings import check
-from mumi_gpu._fingerprint import hashed
-from mumi_gpu._methods.receipt import Receipt
+from mumi_gpu._model.fingerprint import hashed
+from mumi_gpu._model.receipt import Receipt
 
 
 class MUMICalibratedClassifierCV(CalibratedClassifierCV):

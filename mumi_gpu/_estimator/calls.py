@@ -11,16 +11,18 @@ from sklearn.utils import check_random_state
 
 from mumi_gpu._data.tables import is_dask
 from mumi_gpu._data.vectors import encode_outcomes
-from mumi_gpu._estimator import fitting, prediction, requests, supplied
+from mumi_gpu._engines import supplied
+from mumi_gpu._engines.exact.engine import equals_a_refit, with_trainer
+from mumi_gpu._engines.exact.fitting import train_exact_model
+from mumi_gpu._engines.regrow import fitting
+from mumi_gpu._estimator import prediction, requests
 from mumi_gpu._estimator.base import FittedForest
-from mumi_gpu._estimator.exact_fitting import train_exact_model
 from mumi_gpu._estimator.learning import learning
 from mumi_gpu._estimator.settings import check, check_settings
 from mumi_gpu._io import export, replacing, storage
-from mumi_gpu._io.readers import read_forest
 from mumi_gpu._methods import primed
-from mumi_gpu._methods.exact import equals_a_refit, with_trainer
-from mumi_gpu._methods.receipt import Receipt
+from mumi_gpu._model.receipt import Receipt
+from mumi_gpu._readers.readers import read_forest
 from mumi_gpu._training.trainers import FOREST_SETTINGS
 from mumi_gpu.kernels import Device, select_device
 

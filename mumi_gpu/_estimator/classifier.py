@@ -8,7 +8,7 @@ from sklearn.base import ClassifierMixin
 from mumi_gpu._data.vectors import as_labels, as_weights, on_host
 from mumi_gpu._estimator import prediction, requests
 from mumi_gpu._estimator.calls import MUMIForest
-from mumi_gpu._methods.receipt import Receipt
+from mumi_gpu._model.receipt import Receipt
 
 
 class MUMIForestClassifier(ClassifierMixin, MUMIForest):

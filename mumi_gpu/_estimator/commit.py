@@ -2,8 +2,8 @@
 
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._methods import METHODS
-from mumi_gpu._methods.base import Changes, Edit, Request
 from mumi_gpu._model import Model
+from mumi_gpu._model.request import Changes, Edit, Request
 
 
 def edited(old: Model, edit: Edit, journal: Journal) -> tuple[Model, Changes]:

@@ -13,8 +13,8 @@ from mumi_gpu._estimator.requests import Plan, Planner, method_for
 from mumi_gpu._forest.forest import check_limits
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._methods import REMOVING_METHODS
-from mumi_gpu._methods.base import CannotForgetError, Request
 from mumi_gpu._model import Model
+from mumi_gpu._model.request import CannotForgetError, Request
 from mumi_gpu._training.params import Sampling
 from mumi_gpu.kernels import Array
 

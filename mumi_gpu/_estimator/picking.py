@@ -20,8 +20,8 @@ from mumi_gpu._data.tables import (
 )
 from mumi_gpu._data.vectors import Outcomes, as_labels, as_weights, encode_outcomes, on_host
 from mumi_gpu._estimator.base import FittedForest
-from mumi_gpu._methods.base import CannotForgetError, Request
 from mumi_gpu._model import Model
+from mumi_gpu._model.request import CannotForgetError, Request
 from mumi_gpu.kernels import Array, Device, is_cupy
 from mumi_gpu.kernels.rows import hash_rows
 

@@ -8,18 +8,19 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from mumi_gpu import _fingerprint
 from mumi_gpu._data.vectors import Outcomes, as_pair, encode_outcomes, narrowed
-from mumi_gpu._estimator import commit, picking, supplied
+from mumi_gpu._engines import supplied
+from mumi_gpu._estimator import commit, picking
 from mumi_gpu._estimator.base import FittedForest
 from mumi_gpu._estimator.classes import with_classes
 from mumi_gpu._estimator.settings import check, check_settings
 from mumi_gpu._forest.journal import Journal
+from mumi_gpu._masking.images import Images
 from mumi_gpu._methods import METHODS, REMOVING_METHODS
-from mumi_gpu._methods.base import CannotForgetError, Changes, Edit, RemovingMethod, Request
-from mumi_gpu._methods.images import Images
-from mumi_gpu._methods.receipt import Receipt
 from mumi_gpu._model import Model
+from mumi_gpu._model import fingerprint as _fingerprint
+from mumi_gpu._model.receipt import Receipt
+from mumi_gpu._model.request import CannotForgetError, Changes, Edit, RemovingMethod, Request
 
 Result = TypeVar("Result")
 _SETTINGS = ("method", "n_image_trees", "image_weight", "cell_size")

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from mumi_gpu._fingerprint import hashed
 from mumi_gpu._io.container import FORMAT_VERSION, Arrays, Header, check_version, require
+from mumi_gpu._model.fingerprint import hashed
 from mumi_gpu._training.params import Shares
 from mumi_gpu.kernels import Array
 

@@ -10,13 +10,13 @@ import numpy as np
 from mumi_gpu._data.row_index import MaskedRows, RowIndex
 from mumi_gpu._data.row_set import RowSet
 from mumi_gpu._data.weight_check import WeightCheck
+from mumi_gpu._engines.exact import trainer as exact
 from mumi_gpu._forest.forest import Forest, check_limits
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._io.container import FORMAT_VERSION, Arrays, Header, as_count, check_array, require
 from mumi_gpu._io.migrations import migrate
 from mumi_gpu._methods import METHODS
 from mumi_gpu._model import Model
-from mumi_gpu._training import exact
 from mumi_gpu._training.params import NO_DEPTH_LIMIT, Sampling, Shares, TreeParams
 from mumi_gpu.kernels import Array, Device
 from mumi_gpu.kernels.grow import MOST_SORTED, SplitRule

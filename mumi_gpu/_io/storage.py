@@ -11,9 +11,9 @@ from mumi_gpu._data.row_index import RowIndex
 from mumi_gpu._data.sources import open_table
 from mumi_gpu._data.store import RowStore, digest_source
 from mumi_gpu._data.vectors import Outcomes, as_targets, narrowed
+from mumi_gpu._engines.exact.engine import with_trainer
 from mumi_gpu._io import container, state
 from mumi_gpu._io.container import Arrays, check_array, require
-from mumi_gpu._methods.exact import with_trainer
 from mumi_gpu._model import Model
 from mumi_gpu.kernels import Array, Device
 

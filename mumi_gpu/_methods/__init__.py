@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from mumi_gpu._methods.base import Method, RemovingMethod
-from mumi_gpu._methods.exact import Exact
-from mumi_gpu._methods.images import Images
-from mumi_gpu._methods.local.method import Local
-from mumi_gpu._methods.regrow.method import Regrow
+from mumi_gpu._engines.exact.engine import Exact
+from mumi_gpu._engines.regrow.engine import Regrow
+from mumi_gpu._masking.images import Images
+from mumi_gpu._masking.local.method import Local
 from mumi_gpu._model import Model
+from mumi_gpu._model.request import Method, RemovingMethod
 
 REMOVING_METHODS: dict[str, RemovingMethod] = {each.name: each for each in (Exact(), Regrow())}
 METHODS: dict[str, Method] = REMOVING_METHODS | {each.name: each for each in (Local(), Images())}

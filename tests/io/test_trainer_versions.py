@@ -7,8 +7,8 @@ import pytest
 from scipy import sparse
 
 from mumi_gpu import MUMIForestClassifier, audit
+from mumi_gpu._engines.exact import trainer as exact
 from mumi_gpu._io import container
-from mumi_gpu._training import exact
 from tests.helpers import blobs, file_of, fit
 
 X, y = blobs(400, 4, 2)

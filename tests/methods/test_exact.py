@@ -22,9 +22,9 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.tree import DecisionTreeClassifier
 
 from mumi_gpu import CannotForgetError, MUMIForestClassifier, MUMIForestRegressor
-from mumi_gpu._estimator import exact_fitting
+from mumi_gpu._engines.exact import engine as exact
+from mumi_gpu._engines.exact import fitting as exact_fitting
 from mumi_gpu._forest import editing
-from mumi_gpu._methods import exact
 from mumi_gpu._sample_data import make_collisions
 from mumi_gpu._training import record_pool
 from tests.helpers import adopt, assert_tidy, blobs, file_of, fit, without_rows

@@ -10,9 +10,9 @@ from mumi_gpu._data.sources import RowSource, open_table
 from mumi_gpu._data.store import RowStore, digest_source
 from mumi_gpu._data.tables import as_table, is_dask
 from mumi_gpu._data.vectors import Outcomes, as_labels, as_weights, class_means, relative_weights
-from mumi_gpu._estimator import matching
-from mumi_gpu._methods.base import CannotForgetError, Request
+from mumi_gpu._engines import matching
 from mumi_gpu._model import Model
+from mumi_gpu._model.request import CannotForgetError, Request
 from mumi_gpu._training.target_check import find_target_mismatch
 from mumi_gpu._training.verification import find_mismatch, may_misroute
 from mumi_gpu.kernels import Array, Device

@@ -16,8 +16,8 @@ from mumi_gpu._forest import editing
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.trees import Trees
-from mumi_gpu._methods.local import out_of_bag
-from mumi_gpu._methods.local.out_of_bag import DEFAULTS, Draws, State
+from mumi_gpu._masking.local import out_of_bag
+from mumi_gpu._masking.local.out_of_bag import DEFAULTS, Draws, State
 from mumi_gpu._model import Model
 from mumi_gpu._training import bags, growth
 from mumi_gpu.kernels import Array

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mumi_gpu._data.leaf_index import ENTRIES_PER_VACANCY, LeafIndex, Subtrees, outermost_places
-from mumi_gpu._methods.base import Request
-from mumi_gpu._methods.regrow import midpoints
-from mumi_gpu._methods.regrow.rules import Rules
+from mumi_gpu._engines.regrow import midpoints
+from mumi_gpu._engines.regrow.rules import Rules
 from mumi_gpu._model import Model
+from mumi_gpu._model.request import Request
 from mumi_gpu.kernels import Array
 from mumi_gpu.kernels.subtrees import Closeness, CloseSplits, Leaving, Reach
 

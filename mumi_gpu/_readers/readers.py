@@ -6,10 +6,10 @@ import numpy as np
 
 from mumi_gpu._data.tables import library_of
 from mumi_gpu._data.vectors import as_targets
-from mumi_gpu._io.read_cuml import read_cuml
-from mumi_gpu._io.read_sklearn import is_sklearn_forest, read_sklearn
-from mumi_gpu._io.read_treelite import is_treelite_regressor, read_treelite
-from mumi_gpu._io.source import Source
+from mumi_gpu._readers.read_cuml import read_cuml
+from mumi_gpu._readers.read_sklearn import is_sklearn_forest, read_sklearn
+from mumi_gpu._readers.read_treelite import is_treelite_regressor, read_treelite
+from mumi_gpu._readers.source import Source
 from mumi_gpu.kernels import Device
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from mumi_gpu._forest.trees import full_trees, weakest_split
-from mumi_gpu._io.source import Source
+from mumi_gpu._readers.source import Source
 from mumi_gpu._training.params import (
     NO_DEPTH_LIMIT,
     Sampling,

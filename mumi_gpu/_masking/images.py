@@ -10,10 +10,10 @@ from mumi_gpu._forest import editing
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.trees import Trees
-from mumi_gpu._methods.base import CannotForgetError, Changes, Edit, Method, Request
-from mumi_gpu._methods.local import out_of_bag
-from mumi_gpu._methods.local.method import Local
+from mumi_gpu._masking.local import out_of_bag
+from mumi_gpu._masking.local.method import Local
 from mumi_gpu._model import Model
+from mumi_gpu._model.request import CannotForgetError, Changes, Edit, Method, Request
 from mumi_gpu._training import growth
 from mumi_gpu._training.bags import PoissonBags
 from mumi_gpu.kernels import Array

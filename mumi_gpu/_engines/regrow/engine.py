@@ -8,14 +8,14 @@ import numpy as np
 from mumi_gpu._data.leaf_index import LeafIndex, Subtrees
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.tables import Encoded
+from mumi_gpu._engines.regrow import balance, leaf_limit
+from mumi_gpu._engines.regrow.choice import Choice, Chooser
+from mumi_gpu._engines.regrow.grid import Grid
+from mumi_gpu._engines.regrow.rules import Rules
 from mumi_gpu._forest import editing
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu._methods.base import Changes, Edit, RemovingMethod, Request
-from mumi_gpu._methods.regrow import balance, leaf_limit
-from mumi_gpu._methods.regrow.choice import Choice, Chooser
-from mumi_gpu._methods.regrow.grid import Grid
-from mumi_gpu._methods.regrow.rules import Rules
 from mumi_gpu._model import Model
+from mumi_gpu._model.request import Changes, Edit, RemovingMethod, Request
 from mumi_gpu._training import bags, growth
 from mumi_gpu._training.regrowth import Regrowth
 from mumi_gpu.kernels.cpu.common import scramble

@@ -7,7 +7,7 @@ import numpy as np
 
 from mumi_gpu._data.vectors import ONE_CLASS
 from mumi_gpu._forest.trees import Trees
-from mumi_gpu._io.source import Source
+from mumi_gpu._readers.source import Source
 from mumi_gpu._training.params import rows_for_draws
 from mumi_gpu.kernels import Array
 

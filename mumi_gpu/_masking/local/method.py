@@ -6,10 +6,10 @@ import numpy as np
 
 from mumi_gpu._forest import editing
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu._methods.base import CannotForgetError, Changes, Edit, Method, Request
-from mumi_gpu._methods.local import calibration, out_of_bag
-from mumi_gpu._methods.local.out_of_bag import DEFAULTS, Draws, State
+from mumi_gpu._masking.local import calibration, out_of_bag
+from mumi_gpu._masking.local.out_of_bag import DEFAULTS, Draws, State
 from mumi_gpu._model import Model
+from mumi_gpu._model.request import CannotForgetError, Changes, Edit, Method, Request
 from mumi_gpu.kernels import Array, leaves
 from mumi_gpu.kernels.cpu.leaves import PARTS
 

@@ -8,8 +8,8 @@ from mumi_gpu._data.row_set import hash_pairs
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.vectors import class_means
 from mumi_gpu._data.weight_check import WeightCheck
-from mumi_gpu._methods.base import CannotForgetError, Request
 from mumi_gpu._model import Model
+from mumi_gpu._model.request import CannotForgetError, Request
 from mumi_gpu.kernels import Array
 
 _OTHER_WEIGHTS = (

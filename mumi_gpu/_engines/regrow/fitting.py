@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils.multiclass import check_classification_targets
 
-from mumi_gpu import _fingerprint
 from mumi_gpu._data.row_index import MaskedRows
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.tables import feature_names_of, is_dask
@@ -18,14 +17,15 @@ from mumi_gpu._data.vectors import (
     encode_outcomes,
     relative_weights,
 )
-from mumi_gpu._estimator.supplied import Supplied, example_of, read_supplied
+from mumi_gpu._engines.supplied import Supplied, example_of, read_supplied
 from mumi_gpu._forest.forest import Forest, check_limits
 from mumi_gpu._forest.trees import Trees
-from mumi_gpu._io.inference import has_whole_counts, infer_params
-from mumi_gpu._io.readers import read_forest
-from mumi_gpu._io.source import Source
 from mumi_gpu._methods import new_states
 from mumi_gpu._model import Model
+from mumi_gpu._model import fingerprint as _fingerprint
+from mumi_gpu._readers.inference import has_whole_counts, infer_params
+from mumi_gpu._readers.readers import read_forest
+from mumi_gpu._readers.source import Source
 from mumi_gpu._training import trainers, verification
 from mumi_gpu._training.params import TreeParams
 from mumi_gpu._training.scaling import Scaling

@@ -7,8 +7,8 @@ import numpy as np
 
 from mumi_gpu._data.vectors import ONE_CLASS
 from mumi_gpu._forest.trees import full_trees, weakest_split
-from mumi_gpu._io.read_treelite import read_trees
-from mumi_gpu._io.source import SHARED_SETTINGS, Source, check_criterion
+from mumi_gpu._readers.read_treelite import read_trees
+from mumi_gpu._readers.source import SHARED_SETTINGS, Source, check_criterion
 from mumi_gpu._training.params import rows_for_draws, uses_entropy
 
 _CRITERIA = {"0": "gini", "1": "entropy", "2": "squared_error", "mse": "squared_error"}

@@ -9,9 +9,9 @@ from mumi_gpu._data.replay import Replay
 from mumi_gpu._data.tables import library_of
 from mumi_gpu._data.vectors import ONE_CLASS
 from mumi_gpu._forest.trees import Trees
-from mumi_gpu._io.read_cuml import with_cuml_sizes
-from mumi_gpu._io.read_treelite import counts_from
-from mumi_gpu._io.source import SHARED_SETTINGS, Source, check_criterion
+from mumi_gpu._readers.read_cuml import with_cuml_sizes
+from mumi_gpu._readers.read_treelite import counts_from
+from mumi_gpu._readers.source import SHARED_SETTINGS, Source, check_criterion
 from mumi_gpu.kernels import Array, Device
 
 _BALANCED = "imblearn", "BalancedRandomForestClassifier"

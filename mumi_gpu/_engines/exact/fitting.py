@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from mumi_gpu import _fingerprint
 from mumi_gpu._data.vectors import could_be_classes, narrowed
-from mumi_gpu._estimator.fitting import Training
+from mumi_gpu._engines.exact import trainer as exact
+from mumi_gpu._engines.exact.engine import Exact
+from mumi_gpu._engines.regrow.fitting import Training
 from mumi_gpu._methods import new_states
-from mumi_gpu._methods.exact import Exact
 from mumi_gpu._model import Model
-from mumi_gpu._training import exact
+from mumi_gpu._model import fingerprint as _fingerprint
 from mumi_gpu._training.params import (
     NO_DEPTH_LIMIT,
     Sampling,

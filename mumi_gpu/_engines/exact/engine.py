@@ -6,11 +6,12 @@ import numpy as np
 
 from mumi_gpu._data.leaf_index import Subtrees, outermost_places
 from mumi_gpu._data.sources import DeviceRows
+from mumi_gpu._engines.exact import trainer as exact
 from mumi_gpu._forest import editing
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu._methods.base import Changes, Edit, RemovingMethod, Request
 from mumi_gpu._model import Model
-from mumi_gpu._training import bags, exact
+from mumi_gpu._model.request import Changes, Edit, RemovingMethod, Request
+from mumi_gpu._training import bags
 from mumi_gpu._training.regrowth import Regrowth
 from mumi_gpu.kernels.cpu.binned_split import NO_RECORD
 from mumi_gpu.kernels.exact import Change, Findings, Rows, find_stale_nodes, recount_leaves

@@ -1,0 +1,1 @@
+"""The forest of a fresh fit, after any request."""

@@ -1,0 +1,1 @@
+"""Read other libraries' forests, and work out how they were trained."""
