@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from bench.problems import make_problem
 from mumi_gpu import MUMIForestClassifier
+from mumi_gpu._masking import state_of
 from mumi_gpu._masking.local import calibration
-from mumi_gpu._masking.local.method import Local
 
 # An error in a class's mean counts this many times more than the same error in each row.
 BIAS_WEIGHT = 40.0
@@ -25,7 +25,7 @@ def moments(seed: int) -> NDArray[np.float64]:
     """Return the second moments of one problem's features and drops."""
     X, y, settings = make_problem(seed)
     fitted = MUMIForestClassifier(**settings, n_jobs=1, random_state=seed, device="cpu").fit(X, y)
-    by_class = calibration.measure(fitted._model, fitted._model.states[Local.name])
+    by_class = calibration.measure(fitted._model, state_of(fitted._model))
     assert by_class is not None
     total = np.zeros_like(by_class[0])
     for own, size in zip(by_class, np.bincount(y), strict=True):

@@ -15,7 +15,6 @@ from bench import datasets
 from bench.measures import compare, metric_for
 from bench.results import ResultLog
 from mumi_gpu import MUMIForestClassifier
-from mumi_gpu._masking.local.method import Local
 
 SETTINGS: dict[str, dict[str, Any]] = {
     "unpruned": {},
@@ -55,7 +54,7 @@ def run(
     results: list[dict[str, Any]] = []
     # A pickle has no rows. One that was made for "local" has the calibration that they gave.
     bare = pickle.loads(pickle.dumps(trained))
-    bare._model = bare._model.with_state("local", Local().new_state(len(labels)))
+    bare._model = bare._model._replace(local=None)
     models = {
         "calibrated": pickle.dumps(trained.set_params(method="local")),
         "defaults": pickle.dumps(bare),

@@ -11,7 +11,7 @@ import numpy as np
 
 from bench import peers
 from bench.datasets import higgs_shaped
-from bench.timing import hardware, wall_clock
+from bench.timing import hardware, index_bytes, wall_clock
 from mumi_gpu import MUMIForestClassifier
 
 
@@ -48,8 +48,7 @@ def streams(X: Any, y: Any, n_trees: int, n_requests: int) -> None:
         zip(("median", "99th percentile"), np.percentile(stream, [50, 99]), strict=True)
     )
     seconds["1,000 rows"] = model.unlearn(X[-1000:], y[-1000:]).seconds
-    assert model._model.store is not None
-    megabytes = model._model.store.derived["leaf_index"].nbytes / 1e6
+    megabytes = index_bytes(model) / 1e6
     _show(f"those trees repeated to 100; index {megabytes:,.0f} MB", seconds)
 
 

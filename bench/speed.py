@@ -23,7 +23,7 @@ from threadpoolctl import threadpool_limits
 from bench import calls, datasets, exact, peers
 from bench.measures import confidence, score
 from bench.results import ResultLog
-from bench.timing import Row, Timing, hardware, measure, row, stream_row, wall_clock
+from bench.timing import Row, Timing, hardware, index_bytes, measure, row, stream_row, wall_clock
 from mumi_gpu import MUMIForestClassifier
 
 # Features, classes, depth and training rows.
@@ -181,8 +181,7 @@ class Bench:
         """Time the first request, which builds the index, and then the mean of a stream."""
         rows = np.random.default_rng(0).permutation(len(y))[: 1 + self.args.requests]
         first, *seconds = (wall_clock(functools.partial(model.unlearn, X[i], y[i])) for i in rows)
-        assert model._model.store is not None
-        n_bytes = model._model.store.derived["leaf_index"].nbytes / len(y) / model.n_estimators
+        n_bytes = index_bytes(model) / len(y) / model.n_estimators
         yield row(
             f"first request, {task}; the index takes {n_bytes:.2f} bytes a row a tree",
             Timing.of([first]),

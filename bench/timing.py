@@ -97,3 +97,8 @@ def hardware() -> str:
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return f"{name[1] if name else platform.machine()}, {cpu_count()} cores"
+
+
+def index_bytes(model: Any) -> int:
+    """Return the size of the leaf index that a default model's first request has built."""
+    return int(model._model.engine.index.nbytes)

@@ -86,9 +86,13 @@ def assert_tidy(model):
     assert not nodes[~reached].any()
     assert not counts[~reached].any()
     np.testing.assert_array_equal(parents != FREE, reached[::2])
-    derived = model._model.store.derived if model.holds_rows_ else {}
-    if index := derived.get("leaf_index") or getattr(derived.get("exact"), "index", None):
+    if index := leaf_index_of(model):
         _assert_index_is_sorted(forest, model._model.store, index, counts)
+
+
+def leaf_index_of(model):
+    engine = model._model.engine
+    return getattr(getattr(engine, "trainer", engine), "index", None)
 
 
 def _assert_index_is_sorted(forest, store, index, counts):

@@ -24,7 +24,7 @@ def ours_in(model: Any, rows: Rows) -> list[tuple[MUMIForest, Rows]]:
 
 def is_exact(model: Any) -> bool:
     return all(
-        isinstance(forest, MUMIForest) and forest._model.tree_params.is_exact
+        isinstance(forest, MUMIForest) and forest._model.engine.guarantee == "exact"
         for forest in forests_in(model)
     )
 

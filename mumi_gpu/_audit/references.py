@@ -7,7 +7,7 @@ import pandas as pd
 from sklearn.base import clone
 from tqdm.auto import tqdm
 
-from mumi_gpu._audit.records import look_up, ours_in
+from mumi_gpu._audit.records import is_exact, look_up, ours_in
 from mumi_gpu._audit.rows import Rows, stacked
 from mumi_gpu._audit.views import Basis, View, view_of
 from mumi_gpu._estimator.calibrated import forests_in
@@ -97,7 +97,7 @@ def _weights_of(model: Any, template: Any, retained: Rows) -> Array | None:
     for forest, rows in ours:
         if (found := look_up(forest, rows)).weights is not None:
             weights = np.where(found.numbers < 0, weights, found.weights)
-    if state.tree_params.is_exact:
+    if is_exact(ours[0][0]):
         return weights
     # The model keeps weights relative to their class, whose level is in its sampling.
     changes: dict[str, Any] = {"class_weight": None}

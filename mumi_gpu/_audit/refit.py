@@ -21,7 +21,7 @@ def by_refit(
         return None
     found = records.ours_in(model, retained or forgotten)
     for forest, rows in found:
-        if forest._model.trainer_version is not None:
+        if forest._model.engine.why_no_refit():
             return Finding(
                 "inconclusive",
                 "another version of the exact trainer grew the forest, so a refit cannot check it. "

@@ -56,6 +56,10 @@ class RowIndex:
         """Return a different remaining row for each digest, or -1."""
         return self._by_digest.match(digests)
 
+    def without(self, rows: Array) -> "RowIndex":
+        """Return an index of the other rows' digests."""
+        return RowIndex(np.delete(self.digests, rows))
+
     def find_ids(self, ids: Array) -> tuple[Array, Array]:
         """Return the remaining rows with these ids, and which of the ids have none."""
         assert self._by_id is not None and self.ids is not None

@@ -31,19 +31,11 @@ class RowSet(NamedTuple):
     weight_check: WeightCheck | None = None
 
     @classmethod
-    def of(cls, index: RowIndex, labels: Array | None, scales: Array, exact: bool) -> Self:
-        """`labels` are the rows', if known, and `scales` is ``Sampling.weight_scales``."""
-        order = index.in_digest_order()
-        digests = index.digests[order]
-        ids_hash = None if index.ids is None else hash_pairs(digests, index.ids[order])
-        row_set = cls(len(digests), _sha256(digests), ids_hash)
-        if index.weights is None or (index.weights[order] == 1).all():
-            return row_set
-        weights = index.weights[order]
-        if exact:
-            return row_set._replace(weights_hash=hash_pairs(digests, weights))
-        own_labels = None if labels is None else labels[order]
-        return row_set._replace(weight_check=WeightCheck.of(digests, weights, own_labels, scales))
+    def of(cls, index: RowIndex, rows: Array) -> Self:
+        """Describe the remaining `rows`, which are in digest order, but not their weights."""
+        digests = index.digests[rows]
+        ids_hash = None if index.ids is None else hash_pairs(digests, index.ids[rows])
+        return cls(len(digests), _sha256(digests), ids_hash)
 
     @property
     def has_weights(self) -> bool:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import groupby
 from operator import setitem
 from typing import Any, Self, TypeAlias
 
@@ -222,6 +223,14 @@ class ExtendedRows(RowSource):
             *self.first.map_blocks(task, *(column[: self.n_first] for column in columns)),
             *self.added.map_blocks(task, *(column[self.n_first :] for column in columns)),
         ]
+
+    def map_rows(self, tasks: Iterable[RowTask]) -> Iterator[Any]:
+        def needs_first_only(task: RowTask) -> bool:
+            return self.is_remote and self.device.to_host(task[0]).max(initial=0) < self.n_first
+
+        for is_remote, some in groupby(tasks, needs_first_only):
+            run = self.first.map_rows if is_remote else super().map_rows
+            yield from run(some)
 
     def take(self, rows: Array) -> Encoded:
         (first, added), order = self._split(rows), self._order(rows)

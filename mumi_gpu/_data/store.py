@@ -1,4 +1,4 @@
-"""The row store: the one owner of a model's training rows, and of what is derived from them."""
+"""The row store: the one owner of a model's training rows."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -41,9 +41,6 @@ class RowStore:
         self._class_weights: Array | None = None
         self.n_first = self.n_used = len(labels)  # the rows between these two were learned
         self.expects_rows = False
-        # What methods build on first use, by name. Each is None or has `row_columns()`, which
-        # returns its arrays that have an item for each row, by their names in `RowColumns`.
-        self.derived: dict[str, Any] = {}
 
     @property
     def device(self) -> Device:
@@ -115,20 +112,21 @@ class RowStore:
         blocks = [self.device.to_device(block) for block in blocks]
         return blocks[0] if len(blocks) == 1 else self.device.xp.concatenate(blocks, axis=1)
 
-    def take_out(self, rows: Array, class_rows: Array, journal: Journal) -> None:
+    def take_out(
+        self, rows: Array, class_rows: Array, cached: dict[str, Array], journal: Journal
+    ) -> None:
         """Stop counting these rows among the remaining ones, and wipe all that is kept of them.
 
-        No prediction reads the store, so this need not wait for the edit of the trees.
+        They are also wiped from the `cached` columns. No prediction reads any of this, so it need
+        not wait for the edit of the trees.
         """
         journal.assign(self, "class_rows", self.class_rows - class_rows)
         if not len(rows):
             return
         self._count_weights(rows, -1, journal)
-        columns = {"labels": self.labels} | self.source.row_columns()
+        columns = {"labels": self.labels} | self.source.row_columns() | cached
         if self.targets is not None:
             columns["targets"] = self.targets
-        for derived in filter(None, self.derived.values()):
-            columns |= derived.row_columns()
         take_out_rows(self.device, rows, columns, journal.record)
         if "values" not in columns:
             self.source.wipe(rows, journal)
@@ -227,16 +225,9 @@ class RowStore:
         replay: Replay | None,
     ) -> Self:
         store = type(self)(source, outcomes, index, n_classes, replay)
-        store.n_first, store.n_used, store.expects_rows = (
-            self.n_first,
-            self.n_used,
-            self.expects_rows,
-        )
-        store.derived = {
-            name: part
-            for name, part in self.derived.items()
-            if getattr(part, "outlasts_store", False)
-        }
+        store.n_first = self.n_first
+        store.n_used = self.n_used
+        store.expects_rows = self.expects_rows
         return store
 
 

@@ -123,6 +123,12 @@ class Outcomes(NamedTuple):
     def take(self, rows: Any) -> "Outcomes":
         return Outcomes(self.labels[rows], None if self.targets is None else self.targets[rows])
 
+    def joined(self, other: "Outcomes") -> "Outcomes":
+        labels = np.append(self.labels, other.labels)
+        if self.targets is None or other.targets is None:
+            return Outcomes(labels)
+        return Outcomes(labels, np.append(self.targets, other.targets))
+
 
 def encode_outcomes(
     y: Array, classes: Array, regression: bool, name: str = "y", lenient: bool = False

@@ -6,7 +6,6 @@ from mumi_gpu._data.ids import digests_as_held, digests_by_spelling
 from mumi_gpu._data.row_index import Overlap, RowIndex, is_among
 from mumi_gpu._data.row_set import hash_pairs
 from mumi_gpu._data.store import RowStore
-from mumi_gpu._data.vectors import class_means
 from mumi_gpu._data.weight_check import WeightCheck
 from mumi_gpu._model import Model
 from mumi_gpu._model.request import CannotForgetError, Request
@@ -15,7 +14,7 @@ from mumi_gpu.kernels import Array
 _OTHER_WEIGHTS = (
     "sample_weight is not what the forest was trained with, or not in the order of the rows."
 )
-_KNOWS_WEIGHTS = f"{_OTHER_WEIGHTS} The model knows its rows' weights, so you can leave it out."
+KNOWS_WEIGHTS = f"{_OTHER_WEIGHTS} The model knows its rows' weights, so you can leave it out."
 _CHANGE_IDS = "To give the rows other ids on purpose, attach them once without ids, and then with."
 _ROUNDED = (
     "If a step such as PCA rounds them differently than it did, save the model with its rows "
@@ -42,8 +41,9 @@ def with_listed_rows(model: Model, digests: Array, asked: Request | None, name: 
         whole = model.row_set.completed(digests, np.append(masked, asked.digests))
     if whole is None:
         raise OtherRowsError(_why_not_the_set(model, digests, np.append(masked, leaving), name))
-    numbers = RowIndex(whole).find(masked)
-    return model._replace(row_index=RowIndex(np.delete(whole, numbers[numbers >= 0])))
+    index = RowIndex(whole)
+    numbers = index.find(masked)
+    return model._replace(row_index=index.without(numbers[numbers >= 0]))
 
 
 def _why_not_the_set(model: Model, digests: Array, forgotten: Array, name: str) -> str:
@@ -84,19 +84,17 @@ def _too_few(name: str, n_rows: int, n_expected: int) -> str:
     )
 
 
-def check_rows(known: RowIndex, digests: Array, leaving: Array, name: str) -> None:
-    n_expected = known.n_remaining - len(leaving)
-    both = np.concatenate([leaving, digests])
-    if len(digests) == n_expected and both.sum() == known.digests.sum():
+def check_rows(known: RowIndex, digests: Array, name: str) -> None:
+    if len(digests) == known.n_remaining and digests.sum() == known.digests.sum():
         return
-    strays = np.flatnonzero(known.find(both)[len(leaving) :] < 0)
+    strays = np.flatnonzero(known.find(digests) < 0)
     if len(strays):
         raise OtherRowsError(
             f"{name} holds {len(strays):,} rows that are forgotten, now or earlier, or were "
             "never trained on with these values and this label, first at positions "
             f"{strays[:5].tolist()}. Regrowing would teach them to the model. {_ROUNDED}"
         )
-    raise OtherRowsError(_too_few(name, len(digests), n_expected))
+    raise OtherRowsError(_too_few(name, len(digests), known.n_remaining))
 
 
 def check_ids(model: Model, digests: Array, ids: Array) -> None:
@@ -129,12 +127,6 @@ def weights_by_set(model: Model, store: RowStore, given: Array | None) -> Array 
     """Return the weights that a loaded model is to hold, if `given` are those that it had."""
     row_set, digests = model.row_set, store.index.digests
     assert row_set is not None
-    if not row_set.has_weights:
-        tolerance = 0 if model.tree_params.is_exact else 1e-3
-        own = store.index.weights
-        if own is not None and not np.allclose(own, 1, rtol=tolerance, atol=0):
-            raise ValueError(_OTHER_WEIGHTS)
-        return None
     if given is None:
         raise CannotForgetError(
             "The forest was trained with sample_weight, which a file or pickle without rows does "
@@ -142,7 +134,7 @@ def weights_by_set(model: Model, store: RowStore, given: Array | None) -> Array 
         )
     n_masked = row_set.n_rows - len(digests)
     if row_set.weight_check is not None:
-        held = _restored(row_set.weight_check, model, store, given, n_masked)
+        held = restored_weights(row_set.weight_check, model, store, given, n_masked)
     else:
         with np.errstate(over="ignore"):
             held = given.astype(np.float32)
@@ -154,65 +146,9 @@ def weights_by_set(model: Model, store: RowStore, given: Array | None) -> Array 
     return held
 
 
-def _restored(
+def restored_weights(
     check: WeightCheck, model: Model, store: RowStore, given: Array, n_masked: int
 ) -> Array | None:
     scales = model.tree_params.sampling.weight_scales
     n_unknown = n_masked + model.n_guessed_weights
     return check.restored(store.index.digests, given, store.host_labels(), scales, n_unknown)
-
-
-def weights_by_index(
-    model: Model, store: RowStore, given: Array | None, leaving: Array
-) -> Array | None:
-    """Return the weights that a model has for these rows, with which any `given` must agree."""
-    index, digests = model.row_index, store.index.digests
-    exact = model.tree_params.is_exact
-    known = None
-    if index.weights is not None:
-        known = index.weights[index.find(np.concatenate([leaving, digests]))[len(leaving) :]]
-    if given is None:
-        has_ids = store.index.ids is not None
-        if exact and has_ids and known is not None and _copies_differ(digests, known):
-            raise ValueError(
-                "Some equal rows have different weights, and the model cannot tell which id has "
-                "which. Pass sample_weight too."
-            )
-        return known
-    if exact:
-        return _check_same_weights(store, known)
-    if known is None or not model.n_guessed_weights:
-        return _check_weights(store, known)
-    scales = model.tree_params.sampling.weight_scales
-    check = WeightCheck.of(digests, known, store.host_labels(), scales)
-    if (weights := _restored(check, model, store, given, 0)) is None:
-        raise ValueError(_KNOWS_WEIGHTS)
-    return weights
-
-
-def _copies_differ(digests: Array, weights: Array) -> bool:
-    order = digests.argsort()
-    return bool(((np.diff(digests[order]) == 0) & (np.diff(weights[order]) != 0)).any())
-
-
-def _check_same_weights(store: RowStore, known: Array | None) -> Array | None:
-    digests, ones = store.index.digests, np.ones(len(store.labels), np.float32)
-    both = (ones if part is None else part for part in (store.index.weights, known))
-    given, expected = (part[np.lexsort([part, digests])] for part in both)
-    if not np.array_equal(given, expected):
-        raise ValueError(_KNOWS_WEIGHTS)
-    return store.index.weights
-
-
-def _check_weights(store: RowStore, known: Array | None) -> Array | None:
-    """Return the supplied weights on the scale of the known ones, with which they must agree."""
-    labels, ones = store.host_labels(), np.ones(len(store.labels), np.float32)
-    given, expected = (ones if part is None else part for part in (store.index.weights, known))
-    given = given * class_means(expected, labels)[labels]
-    # The model cannot tell which of some equal rows had which weight.
-    groups = np.unique(store.index.digests, return_inverse=True)[1]
-    if not np.allclose(
-        np.bincount(groups, given), np.bincount(groups, expected), rtol=1e-3, atol=0
-    ):
-        raise ValueError(_KNOWS_WEIGHTS)
-    return None if known is None else given.astype(np.float32)

@@ -9,14 +9,14 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import validate_data
 
+from mumi_gpu import _masking
 from mumi_gpu._data.tables import as_table, header_of
-from mumi_gpu._estimator.settings import check
+from mumi_gpu._estimator.settings import check, check_settings
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.lock import ReadWriteLock
 from mumi_gpu._io import state
-from mumi_gpu._masking.local.method import Local
-from mumi_gpu._methods import primed
 from mumi_gpu._model import Model
+from mumi_gpu._model.request import RequestSettings
 from mumi_gpu.kernels import Array, gpu_problem, select_device
 
 Result = TypeVar("Result")
@@ -78,13 +78,11 @@ class FittedForest(BaseEstimator):
             self._gone_labels = fields.get("_gone_labels", frozenset())
 
     def _params_to_save(self) -> dict[str, Any]:
-        """An exact model keeps all its settings, as a fresh fit would."""
         params = self.get_params()
         weights = params.get("class_weight")
-        if isinstance(weights, dict) and not self._model.tree_params.is_exact:
-            params["class_weight"] = {
-                label: weight for label, weight in weights.items() if label not in self._gone_labels
-            }
+        if isinstance(weights, dict):
+            engine = self._model.engine
+            params["class_weight"] = engine.saved_class_weight(weights, self._gone_labels)
         return params
 
     def _set_fitted(self, model: Model, trainer: str, feature_names: Array | None) -> Self:
@@ -94,8 +92,8 @@ class FittedForest(BaseEstimator):
         if not self._regression:
             self.classes_, self.n_classes_ = model.classes, len(model.classes)
         self.n_features_in_, self.trainer_ = model.forest.n_features, trainer
-        if self.method == Local.name:  # so that no request has to wait for it
-            model = primed(model, self.method)
+        if self.method == "local":  # so that no request has to wait for it
+            model = _masking.ready_to_lose_rows(model, self.method)
         self._model, self._lock = model, ReadWriteLock()
         self._checksums = {}
         self._gone_labels = frozenset()
@@ -129,6 +127,14 @@ class FittedForest(BaseEstimator):
             check("voting", self.voting)
         return self.voting == "soft"
 
+    def _request_settings(self) -> RequestSettings:
+        self._apply_settings()
+        check_settings(self, ("method", "n_image_trees", "image_weight", "cell_size"))
+        own = vars(self)
+        return RequestSettings(
+            **{name: own[name] for name in RequestSettings._fields if name in own}
+        )
+
     def _read(self, task: Callable[[Model], Result]) -> Result:
         device = self._fitted().forest.device
 
@@ -161,7 +167,7 @@ class _ModelOf:
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self.estimator._lock.planning:
-            model = primed(self.estimator._model, self.estimator.method)
+            model = _masking.ready_to_lose_rows(self.estimator._model, self.estimator.method)
             return tuple, ([*state.flatten(model), model.classes],)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:

@@ -1,6 +1,5 @@
 """One call for the several forests of a calibrated classifier."""
 
-import time
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -9,10 +8,14 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.frozen import FrozenEstimator
 
 from mumi_gpu._data.ids import as_ids
-from mumi_gpu._estimator import picking, requests
+from mumi_gpu._estimator import picking
+from mumi_gpu._estimator.forgetting import Forgetting
+from mumi_gpu._estimator.plans import Removal
 from mumi_gpu._estimator.settings import check
+from mumi_gpu._estimator.transaction import Transaction
 from mumi_gpu._model.fingerprint import hashed
 from mumi_gpu._model.receipt import Receipt
+from mumi_gpu.kernels import Array
 
 
 class MUMICalibratedClassifierCV(CalibratedClassifierCV):
@@ -32,41 +35,30 @@ class MUMICalibratedClassifierCV(CalibratedClassifierCV):
         calibrators stay as they are.
         """
         check("errors", errors)
-        started, ids = time.perf_counter(), as_ids(ids)
-        request_id = requests.as_request_id(request_id)
-        # Once each, and in the order in which a fork locks them.
-        forests = sorted(set(forests_in(self)), key=lambda forest: id(forest._lock))
-        models = [forest._fitted() for forest in forests]
-        unknown = np.all([picking.find_ids(model, ids)[1] for model in models], axis=0)
-        skipped = picking.skip_unknown_ids(models, ids, unknown, errors)
+        forests = forests_in(self)
+        return Transaction(forests, request_id).run(_forget, forests, as_ids(ids), errors)
 
-        def forget_from(first: int, receipts: list[Receipt]) -> Receipt:
-            if first == len(forests):
-                return Receipt.total(
-                    receipts,
-                    n_skipped=skipped.n_skipped,
-                    skipped=skipped.positions,
-                    seconds=time.perf_counter() - started,
-                    request_id=request_id,
-                    fingerprint_before=_joined(each.fingerprint_before for each in receipts),
-                    fingerprint_after=_joined(each.fingerprint_after for each in receipts),
-                )
-            forest, n_classes = forests[first], forests[first].n_classes_
 
-            def then(receipt: Receipt) -> Receipt:
-                if forest.n_classes_ < n_classes:
-                    raise ValueError(
-                        "These are the last rows of a class in one of the forests, and the "
-                        "calibrators depend on its classes. Calibrate again without them."
-                    )
-                return forget_from(first + 1, [*receipts, receipt])
-
-            # A failure in a later forest passes through this request, which then undoes itself.
-            return requests.run(
-                forest, requests.forgetting(forest, None, None, ids, None, "ignore"), None, then
-            )
-
-        return forget_from(0, [])
+def _forget(transaction: Transaction, forests: list[Any], ids: Array, errors: str) -> Receipt:
+    models = [forest._model for forest in forests]
+    unknown = np.all([picking.find_ids(model, ids)[1] for model in models], axis=0)
+    skipped = picking.skip_unknown_ids(models, ids, unknown, errors)
+    plans = transaction.plan(Forgetting(ids=ids, errors="ignore"))
+    if any(isinstance(plan, Removal) and plan.loses_a_class for plan in plans):
+        raise ValueError(
+            "These are the last rows of a class in one of the forests, and the calibrators depend "
+            "on its classes. Calibrate again without them."
+        )
+    receipts = transaction.commit(plans)
+    return Receipt.total(
+        receipts,
+        n_skipped=skipped.n_skipped,
+        skipped=skipped.positions,
+        seconds=transaction.seconds,
+        request_id=transaction.request_id,
+        fingerprint_before=_joined(each.fingerprint_before for each in receipts),
+        fingerprint_after=_joined(each.fingerprint_after for each in receipts),
+    )
 
 
 def _joined(fingerprints: Iterable[str]) -> str:

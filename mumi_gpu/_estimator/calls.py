@@ -7,20 +7,21 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
-from sklearn.utils import check_random_state
 
+from mumi_gpu import _engines, _masking
 from mumi_gpu._data.tables import is_dask
 from mumi_gpu._data.vectors import encode_outcomes
-from mumi_gpu._engines import supplied
-from mumi_gpu._engines.exact.engine import equals_a_refit, with_trainer
-from mumi_gpu._engines.exact.fitting import train_exact_model
-from mumi_gpu._engines.regrow import fitting
-from mumi_gpu._estimator import prediction, requests
+from mumi_gpu._engines import attaching
+from mumi_gpu._engines.regrow.fitting import adopt_model, draw_seed
+from mumi_gpu._engines.supplied import UserRows, example_of, read_supplied
+from mumi_gpu._engines.training import FitJob
+from mumi_gpu._estimator import prediction
 from mumi_gpu._estimator.base import FittedForest
-from mumi_gpu._estimator.learning import learning
+from mumi_gpu._estimator.forgetting import Forgetting
+from mumi_gpu._estimator.learning import Learning
 from mumi_gpu._estimator.settings import check, check_settings
+from mumi_gpu._estimator.transaction import Transaction
 from mumi_gpu._io import export, replacing, storage
-from mumi_gpu._methods import primed
 from mumi_gpu._model.receipt import Receipt
 from mumi_gpu._readers.readers import read_forest
 from mumi_gpu._training.trainers import FOREST_SETTINGS
@@ -52,19 +53,15 @@ class MUMIForest(FittedForest):
         check_settings(self, self.get_params())
         if self.max_samples is not None and not self.bootstrap:
             raise ValueError("max_samples cannot be set when bootstrap=False.")
-        device, settings = select_device(self.device, self.n_jobs), self._forest_settings()
-        if self.method == "exact":
-            training = fitting.read_training(device, self._regression, X, y, sample_weight, ids)
-            with device.active():
-                model = train_exact_model(
-                    settings, training, self._exact_seed(), bool(self.verbose)
-                )
-            return self._set_fitted(model, "mumi", training.feature_names)
-        run = {"n_jobs": self.n_jobs, "random_state": self.random_state, "verbose": self.verbose}
-        source, model = fitting.train_model(
-            settings, run, device, self._regression, self._draw_seed, X, y, sample_weight, ids
+        job = FitJob(
+            rows=UserRows(X, y, sample_weight, ids),
+            settings=self._forest_settings(),
+            regression=self._regression,
+            device=select_device(self.device, self.n_jobs),
+            random_state=self.random_state,
+            verbose=self.verbose,
         )
-        return self._set_fitted(model, source.library, source.feature_names)
+        return self._set_fitted(*_engines.fit(self.method, job))
 
     def attach(self, X: Any, y: Any, *, ids: Any = None, sample_weight: Any = None) -> Self:
         """Give the model its rows, as after :meth:`load`. They are checked, and then held.
@@ -78,17 +75,16 @@ class MUMIForest(FittedForest):
             Needed if the rows had weights, which a file or pickle without rows does not keep.
         """
         self._apply_settings()
-        device, table = self._model.forest.device, self._table(supplied.example_of(X))
+        table = self._table(example_of(X))
+        rows = UserRows(X, y, sample_weight, ids)
         with self._lock.planning:
+            model = self._model
+            device = model.forest.device
             with device.active():
-                rows = supplied.read_supplied(
-                    device, X, table, y, self._model.forest.double, sample_weight, ids
-                )
-                outcomes = encode_outcomes(rows.y, self._model.classes, self._regression)
-                attached = with_trainer(
-                    supplied.with_remaining_rows(self._model, rows, outcomes, None)
-                )
-            self._model = attached
+                supplied = read_supplied(device, rows, table, model.forest.double)
+                outcomes = encode_outcomes(supplied.y, model.classes, self._regression)
+                model = attaching.attached(model, supplied, outcomes)
+            self._model = model
         return self
 
     def apply(self, X: Any) -> Any:
@@ -131,12 +127,10 @@ class MUMIForest(FittedForest):
         CannotForgetError
             If the model neither holds the remaining rows nor is given them, and must remove rows.
         """
-        return requests.run(
-            self,
-            requests.forgetting(self, X, y, ids, retained, errors, sample_weight),
-            request_id,
-            requests.itself,
+        call = Forgetting(
+            X=X, y=y, ids=ids, retained=retained, sample_weight=sample_weight, errors=errors
         )
+        return Transaction([self], request_id).run(Transaction.carry_out, call)
 
     def learn(
         self, X: Any, y: Any, *, ids: Any = None, sample_weight: Any = None, request_id: Any = None
@@ -156,9 +150,8 @@ class MUMIForest(FittedForest):
             On the scale of those in training. The default is 1.
         request_id : str, int or UUID, optional
         """
-        return requests.run(
-            self, learning(self, X, y, ids, sample_weight), request_id, requests.itself
-        )
+        call = Learning(X=X, y=y, ids=ids, sample_weight=sample_weight)
+        return Transaction([self], request_id).run(Transaction.carry_out, call)
 
     def verify(self) -> bool:
         """Fit again on the rows that an exact model holds, and say whether the trees match.
@@ -168,12 +161,12 @@ class MUMIForest(FittedForest):
         self._apply_settings()
         with self._lock.planning:
             model = self._model
-            if not model.tree_params.is_exact:
-                raise ValueError("Only an exact model can be verified, and this one is not.")
+            if cause := model.engine.why_no_refit():
+                raise ValueError(cause)
             if model.store is None:
                 raise ValueError("verify needs the model's rows; call attach first.")
             with model.forest.device.active():
-                return equals_a_refit(model)
+                return model.engine.equals_a_refit(model)
 
     @property
     def device_(self) -> str:
@@ -187,7 +180,8 @@ class MUMIForest(FittedForest):
     @property
     def seed_(self) -> int | None:
         """For an exact model, the `random_state` with which a fresh fit gives it; else None."""
-        return self._model.seed if self._fitted().tree_params.is_exact else None
+        model = self._fitted()
+        return model.engine.refit_seed(model)
 
     @property
     def holds_rows_(self) -> bool:
@@ -238,7 +232,7 @@ class MUMIForest(FittedForest):
         names = getattr(self, "feature_names_in_", None)
         # Saves take turns with requests, so an older state can never replace a newer one.
         with self._lock.planning:
-            model = primed(self._model, self.method)
+            model = _masking.ready_to_lose_rows(self._model, self.method)
             saved = storage.Saved(self._params_to_save(), model, self.trainer_, names)
             target = Path(path).resolve()
             expected = replacing.last_seen(self._checksums, target)
@@ -279,9 +273,8 @@ class MUMIForest(FittedForest):
         chosen = select_device(self.device, self.n_jobs)
         source = read_forest(forest, chosen, self._regression)
         settings = self._take_settings(source.settings)._forest_settings()
-        adopted = fitting.adopt_model(
-            source, settings, chosen, self._draw_seed(), X, y, sample_weight, ids
-        )
+        rows = UserRows(X, y, sample_weight, ids)
+        adopted = adopt_model(source, settings, chosen, draw_seed(self.random_state), rows)
         if not source.tells_sampling:
             self._take_settings(adopted.tree_params.sampling.as_settings(adopted.classes))
         return self._set_fitted(adopted, source.library, source.feature_names)
@@ -293,15 +286,6 @@ class MUMIForest(FittedForest):
 
     def _forest_settings(self) -> dict[str, Any]:
         return {name: getattr(self, name, None) for name in FOREST_SETTINGS}
-
-    def _draw_seed(self) -> int:
-        return int(check_random_state(self.random_state).randint(2**62, dtype=np.int64))
-
-    def _exact_seed(self) -> int:
-        if isinstance(self.random_state, int | np.integer):
-            check_random_state(self.random_state)
-            return int(self.random_state)
-        return int(check_random_state(self.random_state).randint(2**32, dtype=np.int64))
 
     def _infer(self, name: str, X: Any, task: Callable[..., Any]) -> Any:
         soft = self._apply_settings()

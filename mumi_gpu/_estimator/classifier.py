@@ -6,8 +6,10 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 
 from mumi_gpu._data.vectors import as_labels, as_weights, on_host
-from mumi_gpu._estimator import prediction, requests
+from mumi_gpu._estimator import prediction
 from mumi_gpu._estimator.calls import MUMIForest
+from mumi_gpu._estimator.forgetting import Compacting
+from mumi_gpu._estimator.transaction import Transaction
 from mumi_gpu._model.receipt import Receipt
 
 
@@ -178,7 +180,7 @@ bootstrap, max_samples, class_weight, random_state
         `X` and `y` are all the rows that ``"global"`` has forgotten, which the model does not keep.
         Further rows may follow them, and are forgotten too.
         """
-        return requests.run(self, requests.compacting(self, X, y), request_id, requests.itself)
+        return Transaction([self], request_id).run(Transaction.carry_out, Compacting(X, y))
 
     @property
     def n_image_trees_(self) -> int:

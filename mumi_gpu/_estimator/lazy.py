@@ -49,7 +49,7 @@ def map_partitions(estimator: FittedForest, method: str, X: Any) -> Any:
     def pack(model: Model) -> _Parcel:
         # Workers only predict, so no digest leaves this process.
         bare, forest = object.__new__(type(estimator)), copy.deepcopy(model.forest)
-        model = model._replace(forest=forest, row_index=MaskedRows(), row_set=None, store=None)
+        model = model.without_rows()._replace(forest=forest, row_index=MaskedRows(), row_set=None)
         bare.__dict__.update(vars(estimator), _model=model, _lock=ReadWriteLock())
         return _Parcel(bare)
 

@@ -1,84 +1,84 @@
 """Plan a request that adds rows."""
 
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from mumi_gpu import _engines
 from mumi_gpu._data.ids import as_ids, digests_as_held
 from mumi_gpu._data.vectors import as_labels, as_weights, on_host
-from mumi_gpu._estimator import classes, commit, picking
+from mumi_gpu._engines import classes
+from mumi_gpu._estimator import picking
 from mumi_gpu._estimator.base import FittedForest
-from mumi_gpu._estimator.requests import Plan, Planner, method_for
+from mumi_gpu._estimator.plans import Plan
 from mumi_gpu._forest.forest import check_limits
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu._methods import REMOVING_METHODS
 from mumi_gpu._model import Model
-from mumi_gpu._model.request import CannotForgetError, Request
+from mumi_gpu._model.request import CannotForgetError, Request, RequestSettings
 from mumi_gpu._training.params import Sampling
 from mumi_gpu.kernels import Array
 
 
-def learning(estimator: FittedForest, X: Any, y: Any, ids: Any, sample_weight: Any) -> Planner:
-    def plan(model: Model, journal: Journal) -> Plan:
+@dataclass(kw_only=True)
+class Learning:
+    """The arguments of `learn`."""
+
+    X: Any
+    y: Any
+    ids: Any = None
+    sample_weight: Any = None
+
+    def plan(
+        self, estimator: FittedForest, model: Model, settings: RequestSettings, journal: Journal
+    ) -> Plan:
         if model.store is None:
             raise CannotForgetError(
                 "Adding rows needs the other training rows, and this model does not hold them. "
                 "Give it them with attach(X, y)."
             )
-        name = estimator.method if estimator.method in REMOVING_METHODS else "auto"
-        name, model = method_for(model, name, journal)
-        method = REMOVING_METHODS[name]
-        table, labels = picking.as_table_and_labels(estimator, X, y)
-        labels = as_labels(labels, n_rows := table.shape[0])
-        if not len(labels):
-            return Plan(method.name, None, {})
-        given = None if sample_weight is None else np.atleast_1d(on_host(sample_weight))
-        weights, id_digests = (
-            as_weights(given, n_rows, all_zero=True),
-            _id_digests(model, ids, n_rows),
-        )
+        if settings.method in _engines.ENGINES:  # a method that only masks leaves it to the model
+            model = _engines.under_method(model, settings.method, journal)
+        table, y = picking.as_table_and_labels(estimator, self.X, self.y)
+        n_rows = table.shape[0]
+        y = as_labels(y, n_rows)
+        if not n_rows:
+            return Plan(method=model.engine.name)
+        given = None if self.sample_weight is None else np.atleast_1d(on_host(self.sample_weight))
+        sample_weight = as_weights(given, n_rows, all_zero=True)
+        ids = _id_digests(model, self.ids, n_rows)
+
         old = model
-        class_weight = getattr(estimator, "class_weight", None)  # a regressor has none
-        known = old.classes if old.forest.regression else classes.joined(old.classes, labels)
-        request = picking.by_value(old._replace(classes=known), table, labels, "raise")
-        if known is old.classes and _revives_a_class(old, request, class_weight):
-            known = known.copy()  # so that it is dealt with as a new one
-        if known is not old.classes:
-            check_limits(old.forest.n_features, len(known))
-            model = classes.widened(old, known, request.host_labels, weights, class_weight)
-        scales = model.tree_params.sampling.weight_scales[request.host_labels]
-        weights = _own_weights(model.tree_params.sampling, request.host_labels, weights)
-        model, request = _add(model, request._replace(weights=weights), id_digests, journal)
-        if n_guessed := np.count_nonzero(scales == 0):
-            old = old._replace(n_guessed_weights=old.n_guessed_weights + int(n_guessed))
-            model = model._replace(n_guessed_weights=old.n_guessed_weights)
-        # The trees share their splits' sizes with the index, which is about to change.
-        journal.record(old.rows.derived.clear)
-        if known is old.classes:
-            edit = method.plan_learning(model, request, estimator, journal)
+        known = old.classes if old.forest.regression else classes.joined(old.classes, y)
+        check_limits(old.forest.n_features, len(known))
+        request = picking.by_value(old._replace(classes=known), table, y)
+        model = old.engine.widened(old, known, request.host_labels, sample_weight, settings)
+        # The engine's index is about to change, and is not journalled.
+        journal.record(old.engine.drop_caches)
+        model, request = _add(model, request, sample_weight, ids, journal)
+        if model.classes is old.classes:
+            edit = model.engine.plan_learning(model, request, settings, journal)
         else:
-            edit = method.plan_all(model, estimator, journal)
-        return Plan(method.name, partial(commit.edited, old, edit), {"n_learned": n_rows})
-
-    return plan
-
-
-def _revives_a_class(model: Model, request: Request, class_weight: Any) -> bool:
-    return bool(classes.weightless(model, class_weight) @ request.class_rows)
+            edit = model.engine.plan_all(model, settings, journal)
+        return Plan(
+            method=model.engine.name, guarantee=model.engine.guarantee, edit=edit, n_learned=n_rows
+        )
 
 
 def _add(
-    model: Model, request: Request, ids: Array | None, journal: Journal
+    model: Model, request: Request, sample_weight: Array | None, ids: Array | None, journal: Journal
 ) -> tuple[Model, Request]:
-    store, params = model.rows.with_room_for(len(request.digests)), model.tree_params
+    """Put the rows into the store, and give the request their numbers and own weights."""
+    sampling = model.tree_params.sampling
+    weights = _own_weights(sampling, request.host_labels, sample_weight)
+    store = model.rows.with_room_for(len(request.digests))
     rows, _ = request.on_device(store.device)
-    numbers = store.add(rows, request.outcomes, request.digests, request.weights, ids, journal)
-    sampling = params.sampling._replace(class_rows=params.sampling.class_rows + request.class_rows)
-    model = model._replace(
-        store=store, row_index=store.index, tree_params=params._replace(sampling=sampling)
-    )
-    return model, request._replace(numbers=numbers)
+    numbers = store.add(rows, request.outcomes, request.digests, weights, ids, journal)
+    n_guessed = int(np.count_nonzero(sampling.weight_scales[request.host_labels] == 0))
+    sampling = sampling._replace(class_rows=sampling.class_rows + request.class_rows)
+    model = model.with_store(store).with_sampling(sampling)
+    model = model._replace(n_guessed_weights=model.n_guessed_weights + n_guessed)
+    return model, request._replace(numbers=numbers, weights=weights)
 
 
 def _id_digests(model: Model, ids: Any, n_rows: int) -> Array | None:

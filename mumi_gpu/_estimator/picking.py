@@ -85,7 +85,7 @@ def by_value(
     if overflow[0]:
         refuse_overflow(device, table)
     # A request that is sent again may name a class that went with its rows.
-    lenient |= errors == "ignore" and (model.n_removed > 0 or model.tree_params.is_exact)
+    lenient |= errors == "ignore" and model.engine.may_have_lost_classes(model)
     outcomes = encode_outcomes(
         as_labels(y, n_rows), model.classes, model.forest.regression, lenient=lenient
     )
@@ -188,8 +188,7 @@ def admit(model: Model, request: Request, errors: str, positions: Array | None =
         request = select(model, request, np.flatnonzero(allowed))
     if not isinstance(index, RowIndex):
         return request
-    # Which weight goes shows in an exact model, so it is not guessed.
-    for name in ("ids", "weights") if model.tree_params.is_exact else ("ids",):
+    for name in model.engine.telling_columns:
         if (shared := index.differ_from_copies(request.numbers, getattr(index, name))).any():
             raise ValueError(
                 f"The row at {describe(np.flatnonzero(allowed)[shared])} is the same for several "

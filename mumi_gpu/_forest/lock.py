@@ -1,5 +1,6 @@
 """Keep readers out while an edit is under way."""
 
+import contextlib
 import os
 import threading
 import weakref
@@ -12,8 +13,8 @@ Result = TypeVar("Result")
 class ReadWriteLock:
     """Lets in many readers at once, or one writer.
 
-    Each reader holds a lock of its own, which a writer waits for. Every lock is taken by a `with`
-    block, so an interrupt cannot leave one held.
+    Each reader holds a lock of its own, which a writer waits for. A reader takes its locks in
+    `with` blocks, so an interrupt cannot leave one held. A writer must call `end_request`.
     """
 
     def __init__(self) -> None:
@@ -36,12 +37,23 @@ class ReadWriteLock:
             if reading in self._readers:
                 self._readers.remove(reading)
 
-    def write(self, task: Callable[[], Result]) -> Result:
-        with self._entrance:
-            for reading in self._readers.copy():
-                with reading:
-                    pass
-            return task()
+    def begin_request(self) -> None:
+        """Wait for other requests, and keep them out until `end_request`."""
+        self.planning.acquire()
+
+    def shut_out_readers(self) -> None:
+        """Wait for the readers, and keep new ones out until `end_request`."""
+        self._entrance.acquire()
+        for reading in self._readers.copy():
+            with reading:
+                pass
+
+    def end_request(self) -> None:
+        """Release all that this thread holds, so it is safe after an interrupt at any point."""
+        for lock in (self._entrance, self.planning):
+            with contextlib.suppress(RuntimeError):  # which says that the thread holds it no more
+                while True:
+                    lock.release()
 
 
 _locks: weakref.WeakSet[ReadWriteLock] = weakref.WeakSet()

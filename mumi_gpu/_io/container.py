@@ -11,11 +11,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from mumi_gpu._io import replacing
-from mumi_gpu.kernels import Array
+from mumi_gpu._model.saved import Arrays, Header, as_count, require
 
 FORMAT_VERSION = 5
-Header = dict[str, Any]
-Arrays = dict[str, Array]
 
 
 class SaveConflictError(FileExistsError):
@@ -91,27 +89,9 @@ def _checksum(text: str, arrays: Arrays) -> str:
     return digest.hexdigest()
 
 
-def require(condition: Any, problem: str) -> None:
-    if not condition:
-        raise ValueError(problem)
-
-
-def as_count(value: Any) -> int:
-    require(isinstance(value, int) and 0 <= value < 2**63, f"{value!r} stands where a count should")
-    return int(value)
-
-
 def check_version(header: Header) -> None:
     require(
         as_count(header["version"]) <= FORMAT_VERSION,
         f"it has format version {header['version']}, newer than this mumi-gpu's {FORMAT_VERSION}; "
         "upgrade mumi-gpu",
     )
-
-
-def check_array(
-    arrays: Arrays, name: str, dtype: Any, shape: tuple[int, ...], least: float = -np.inf
-) -> None:
-    array = arrays[name]
-    require(array.dtype == dtype and array.shape == shape, f"{name} has the wrong type or shape")
-    require((np.isfinite(array) & (array >= least)).all(), f"{name} has a value out of range")

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from mumi_gpu._io.container import FORMAT_VERSION, Arrays, Header, check_version, require
+from mumi_gpu._io.container import FORMAT_VERSION, check_version
 from mumi_gpu._model.fingerprint import hashed
+from mumi_gpu._model.saved import Arrays, Header, require
 from mumi_gpu._training.params import Shares
 from mumi_gpu.kernels import Array
 
@@ -85,7 +86,6 @@ def _from_4(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
         names = {"digests": "masked_digests"}
     new_fields = {
         "version": 5,
-        "trainer_version": 1 if header["rule"]["most_sorted"] else 0,
         "row_set": None,
         "n_guessed_weights": 0,
         "rule": header["rule"] | {"min_weight": 0.0},
@@ -93,8 +93,8 @@ def _from_4(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     }
     header, arrays = header | new_fields, _renamed(arrays, names)
     if header["rule"]["most_sorted"]:
-        return header, arrays
-    return _with_limits_of_settings(header, arrays)
+        return header | {"engine": "exact", "trainer_version": 1}, arrays
+    return _with_limits_of_settings(header | {"engine": "regrow"}, arrays)
 
 
 def _with_limits_of_settings(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:

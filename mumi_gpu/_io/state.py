@@ -3,23 +3,23 @@
 Files and pickles both hold this.
 """
 
-from typing import Any
-
 import numpy as np
 
+from mumi_gpu import _masking
 from mumi_gpu._data.row_index import MaskedRows, RowIndex
 from mumi_gpu._data.row_set import RowSet
 from mumi_gpu._data.weight_check import WeightCheck
-from mumi_gpu._engines.exact import trainer as exact
+from mumi_gpu._engines import ENGINES
 from mumi_gpu._forest.forest import Forest, check_limits
 from mumi_gpu._forest.trees import Trees
-from mumi_gpu._io.container import FORMAT_VERSION, Arrays, Header, as_count, check_array, require
+from mumi_gpu._io.container import FORMAT_VERSION
 from mumi_gpu._io.migrations import migrate
-from mumi_gpu._methods import METHODS
 from mumi_gpu._model import Model
+from mumi_gpu._model.model import ImageState, LocalState
+from mumi_gpu._model.saved import Arrays, Header, as_count, check_array, require
 from mumi_gpu._training.params import NO_DEPTH_LIMIT, Sampling, Shares, TreeParams
 from mumi_gpu.kernels import Array, Device
-from mumi_gpu.kernels.grow import MOST_SORTED, SplitRule
+from mumi_gpu.kernels.grow import SplitRule
 
 _PER_CLASS = ("rates", "draw_weights", "weight_scales", "class_rows")
 
@@ -41,33 +41,30 @@ def flatten(model: Model, with_row_set: bool = True) -> tuple[Header, Arrays]:
         "version": FORMAT_VERSION,
         "seed": model.seed,
         "fingerprint": model.fingerprint,
-        "n_removed": 0 if params.is_exact else model.n_removed,
+        "engine": model.engine.name,
         "n_features": forest.n_features,
         "n_original": forest.n_original,
-        "trainer_version": _trainer_version(model),
         "row_set": _describe_row_set(model) if with_row_set else None,
         "n_guessed_weights": model.n_guessed_weights,
         "rule": params.rule._asdict(),
         "sampling": sampling,
         "shares": params.shares._asdict(),
     }
-    for name, state in model.states.items():
+    header |= model.engine.saved_fields(model)
+    for name, state in (("local", _masking.state_of(model)), ("global", model.images)):
         for field, value in state._asdict().items():
             (arrays if isinstance(value, np.ndarray) else header)[f"{name}.{field}"] = value
     return header, {name: np.ascontiguousarray(array) for name, array in arrays.items()}
 
 
-def _trainer_version(model: Model) -> int:
-    if not model.tree_params.is_exact:
-        return 0
-    return model.trainer_version or exact.TRAINER_VERSION
-
-
 def _describe_row_set(model: Model) -> Header | None:
-    params, row_set = model.tree_params, model.row_set
-    if isinstance(model.row_index, RowIndex):
-        labels = None if model.store is None else model.store.host_labels()
-        row_set = RowSet.of(model.row_index, labels, params.sampling.weight_scales, params.is_exact)
+    index = model.row_index
+    row_set = model.row_set
+    if isinstance(index, RowIndex):
+        rows = index.in_digest_order()
+        row_set = RowSet.of(index, rows)
+        if index.weights is not None and (index.weights[rows] != 1).any():
+            row_set = model.engine.with_weight_check(row_set, model, rows)
     if row_set is None:
         return None
     check = row_set.weight_check
@@ -86,38 +83,41 @@ def restore(header: Header, arrays: Arrays, classes: Array, device: Device) -> M
     )
     check_array(arrays, "tree_weights", np.float64, (n_trees,), least=1e-300)
     check_array(arrays, "masked", np.int64, (n_classes,), least=0)
-    params, index = _checked_params(header, arrays, n_classes), _checked_row_index(arrays)
+    params = _checked_params(header, arrays, n_classes)
+    index = _checked_row_index(arrays)
     require(
         not (trees.regression and params.rule.entropy), "it is a regressor that splits by entropy"
     )
-    states = {name: _checked_state(name, header, arrays, n_classes) for name in METHODS}
+    require(header["engine"] in ENGINES, "it is a kind of forest that this mumi-gpu does not have")
+    engine = ENGINES[header["engine"]].restore(header, arrays, params)
     with device.active():
         forest = Forest.build(
             trees, arrays["tree_weights"], header["n_original"], header["n_features"], device
         )
-    seed, n_removed = as_count(header["seed"]), as_count(header["n_removed"])
-    model = Model(forest, params, classes, index, None, seed, n_removed, arrays["masked"], states)
     require(isinstance(header["fingerprint"], str), "its fingerprint is not text")
     row_set = _checked_row_set(header["row_set"], n_classes)
     require(row_set is None or isinstance(index, MaskedRows), "it has both rows and their hash")
-    return model._replace(
+    return Model(
+        engine=engine,
+        forest=forest,
+        tree_params=params,
+        classes=classes,
+        row_index=index,
+        store=None,
+        seed=as_count(header["seed"]),
+        masked=arrays["masked"],
+        n_removed=as_count(header["n_removed"]),
         fingerprint=header["fingerprint"],
         row_set=row_set,
         n_guessed_weights=as_count(header["n_guessed_weights"]),
-        trainer_version=_checked_trainer_version(header, params),
+        local=_checked_local_state(header, arrays, n_classes),
+        images=ImageState(as_count(header["global.n_rows"]), as_count(header["global.checksum"])),
     )
-
-
-def _checked_trainer_version(header: Header, params: TreeParams) -> int | None:
-    version = as_count(header["trainer_version"])
-    require((version > 0) == params.is_exact, "its trainer's version does not match its trees")
-    return None if version in (0, exact.TRAINER_VERSION) else version
 
 
 def _checked_params(header: Header, arrays: Arrays, n_classes: int) -> TreeParams:
     for name in _PER_CLASS:
-        least = 1e-30 if name == "draw_weights" and not header["rule"]["most_sorted"] else 0
-        check_array(arrays, name, np.float64, (n_classes,), least)
+        check_array(arrays, name, np.float64, (n_classes,), least=0)
     kinds = SplitRule.__annotations__
     rule = SplitRule(**{name: kind(header["rule"][name]) for name, kind in kinds.items()})
     sizes = (*rule[:3], as_count(header["max_depth"]))
@@ -125,8 +125,6 @@ def _checked_params(header: Header, arrays: Arrays, n_classes: int) -> TreeParam
         all(0 < size <= NO_DEPTH_LIMIT for size in sizes), "a setting of the trees is out of range"
     )
     require(rule.max_features <= header["n_features"], "it tries more features than it has")
-    require(0 <= rule.most_sorted <= MOST_SORTED, "its nodes are too large to sort")
-    require(not rule.most_sorted or arrays["rates"].max() <= 1, "its trees draw too many rows")
     sampling = Sampling(**header["sampling"], **{name: arrays[name] for name in _PER_CLASS})
     if "balanced_for" in arrays:
         check_array(arrays, "balanced_for", np.float64, (n_classes,), least=0)
@@ -138,7 +136,6 @@ def _checked_params(header: Header, arrays: Arrays, n_classes: int) -> TreeParam
         and max(shares.min_samples_split, shares.min_samples_leaf) <= 1,
         "a limit on the trees' growth is out of range",
     )
-    require(not (rule.most_sorted and rule.min_weight), "it is exact, and has a least weight")
     return TreeParams(
         rule,
         max_depth=header["max_depth"],
@@ -182,17 +179,14 @@ def _checked_row_set(fields: Header | None, n_classes: int) -> RowSet | None:
     return row_set._replace(weight_check=check)
 
 
-def _checked_state(method: str, header: Header, arrays: Arrays, n_classes: int) -> Any:
-    new, fields = METHODS[method].new_state(n_classes), {}
-    for field, value in new._asdict().items():
-        name = f"{method}.{field}"
-        if name in arrays:
-            check_array(arrays, name, np.float64, value.shape)
-            fields[field] = arrays[name]
-        elif name in header:  # a file may be older than a method
-            require(isinstance(value, int), f"{name} must be an array")
-            fields[field] = as_count(header[name])
-    return new._replace(**fields)
+def _checked_local_state(header: Header, arrays: Arrays, n_classes: int) -> LocalState:
+    """Format 1 had no calibration."""
+    blank = _masking.blank_state(n_classes)
+    arrays = {"local.adjustments": blank.adjustments} | arrays
+    check_array(arrays, "local.adjustments", np.float64, blank.adjustments.shape)
+    check_array(arrays, "local.relabelled", np.float64, blank.relabelled.shape)
+    n_votes = as_count(header.get("local.n_votes", 0))
+    return LocalState(n_votes, arrays["local.adjustments"], arrays["local.relabelled"])
 
 
 def _checked_trees(header: Header, arrays: Arrays) -> Trees:

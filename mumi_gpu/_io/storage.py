@@ -10,11 +10,10 @@ from scipy import sparse
 from mumi_gpu._data.row_index import RowIndex
 from mumi_gpu._data.sources import open_table
 from mumi_gpu._data.store import RowStore, digest_source
-from mumi_gpu._data.vectors import Outcomes, as_targets, narrowed
-from mumi_gpu._engines.exact.engine import with_trainer
+from mumi_gpu._data.vectors import Outcomes, as_targets
 from mumi_gpu._io import container, state
-from mumi_gpu._io.container import Arrays, check_array, require
 from mumi_gpu._model import Model
+from mumi_gpu._model.saved import Arrays, check_array, require
 from mumi_gpu.kernels import Array, Device
 
 _WIDEST_LABEL, _MOST_LABEL_BYTES = 1 << 12, 1 << 26
@@ -30,11 +29,7 @@ class Saved(NamedTuple):
 
 def save_model(path: Path, saved: Saved, with_rows: bool, expected: str | None) -> str:
     """Return the file's new checksum. If it exists, it must have any `expected` one."""
-    params, model, classes = saved.params, saved.model, saved.model.classes
-    if model.tree_params.is_exact:
-        params = _canonical(params, model)
-        if classes.dtype.kind in "iufO":
-            classes = narrowed(np.array(classes.tolist()))
+    model, params = saved.model.engine.for_file(saved.model, saved.params)
     if isinstance(params.get("class_weight"), dict):  # JSON would turn its keys into text
         params = params | {"class_weight": list(params["class_weight"].items())}
     if isinstance(params["random_state"], np.random.RandomState):
@@ -43,7 +38,7 @@ def save_model(path: Path, saved: Saved, with_rows: bool, expected: str | None) 
     header |= {
         "params": params,
         "trainer": saved.trainer,
-        "classes": _describe_labels(classes),
+        "classes": _describe_labels(model.classes),
         "feature_names": _describe_labels(saved.feature_names),
     }
     arrays |= _row_arrays(model) if with_rows else {}
@@ -72,7 +67,7 @@ def load_model(
         )
         if "rows.labels" in arrays:
             with model.forest.device.active():
-                model = with_trainer(_with_rows(model, arrays))
+                model = model.engine.attached(_with_rows(model, arrays), sample_weight=None)
         return Saved(params, model, str(header["trainer"]), names), header["sha256"]
     except ValueError as error:
         raise ValueError(f"Cannot load {path}: {error}") from error
@@ -85,20 +80,6 @@ def load_model(
         RecursionError,
     ) as error:
         raise ValueError(f"Cannot load {path}: it is corrupt ({error!r})") from error
-
-
-def _canonical(params: dict[str, Any], model: Model) -> dict[str, Any]:
-    """An exact model's file does not tell how or where it was made."""
-    params = params | {"n_jobs": -1, "device": "auto", "verbose": False, "method": "exact"}
-    if isinstance(weights := params.get("class_weight"), dict):
-        params["class_weight"] = {
-            _one_zero(label): _one_zero(float(weights[label])) for label in sorted(weights)
-        }
-    return params | {"random_state": model.seed}
-
-
-def _one_zero(value: Any) -> Any:
-    return value + 0.0 if isinstance(value, float | np.floating) else value
 
 
 def _row_arrays(model: Model) -> Arrays:
@@ -134,7 +115,6 @@ def _with_rows(model: Model, arrays: Arrays) -> Model:
     if "rows.X" in arrays:
         table = arrays["rows.X"]
     else:
-        require(not model.tree_params.is_exact, "it is exact, and its rows are sparse")
         table = sparse.csr_array(tuple(arrays[f"rows.{part}"] for part in _SPARSE_PARTS), shape)
         table.check_format()
     labels = arrays["rows.labels"]

@@ -1,7 +1,6 @@
 """``"global"``: the paper's Algorithm 1, in which trees grown on flipped labels join the vote."""
 
 import math
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,9 +10,10 @@ from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._masking.local import out_of_bag
-from mumi_gpu._masking.local.method import Local
-from mumi_gpu._model import Model
-from mumi_gpu._model.request import CannotForgetError, Changes, Edit, Method, Request
+from mumi_gpu._masking.local.calibration import with_calibration
+from mumi_gpu._masking.local.method import draws_on_device, votes_and_estimates
+from mumi_gpu._model.model import ImageState, Model
+from mumi_gpu._model.request import CannotForgetError, Changes, Edit, Request, RequestSettings
 from mumi_gpu._training import growth
 from mumi_gpu._training.bags import PoissonBags
 from mumi_gpu.kernels import Array
@@ -22,67 +22,64 @@ from mumi_gpu.kernels import Array
 CHECK_BITS = 16
 
 
-class State(NamedTuple):
-    n_rows: int  # those that the image trees stand for
-    checksum: int  # the low bits of the sum of their digests
+def plan_images(model: Model, request: Request, settings: RequestSettings) -> Edit:
+    """Add image trees for the request's rows."""
+    return _plan(model, request, settings, replacing=False)
 
 
-class Images(Method):
-    name = "global"
+def plan_compaction(model: Model, request: Request, settings: RequestSettings) -> Edit:
+    """Put image trees for the request's rows in the place of all earlier ones."""
+    return _plan(model, request, settings, replacing=True)
 
-    def new_state(self, n_classes: int) -> State:
-        return State(0, 0)
 
-    def primed(self, model: Model, chosen: bool) -> Model:
-        return Local().primed(model, chosen) if chosen else model
+def _plan(model: Model, request: Request, settings: RequestSettings, replacing: bool) -> Edit:
+    forest = model.forest
+    weight = float(settings.image_weight)
+    if forest.n_classes < 2:
+        raise ValueError(
+            "method='global' needs a second class to flip labels to; use another method."
+        )
+    if isinstance(settings.n_image_trees, str):
+        model = with_calibration(model)
+    voters = forest.first_trees(forest.n_original) if replacing else forest
+    grower = _ImageGrower(model, voters, request, settings.voting == "soft", weight)
+    if isinstance(settings.n_image_trees, str):
+        images = grower.grow_to_out_of_bag_vote()
+    else:
+        images = grower.grow(0, grower.allowed(settings.n_image_trees))
+    earlier = ImageState() if replacing else model.images
+    state = ImageState(
+        earlier.n_rows + len(request.digests), _checksum(request.digests, earlier.checksum)
+    )
 
-    def plan(self, model: Model, request: Request, settings: Any, journal: Journal) -> Edit:
-        return self.plan_images(model, request, settings, replacing=False)
+    def apply(journal: Journal) -> tuple[Model, Changes]:
+        edited = editing.drop_image_trees(forest, journal) if replacing else forest
+        for part in images:
+            edited = editing.add_trees(edited, part, weight, journal)
+        return model._replace(forest=edited, images=state), {
+            "image_trees_added": len(edited.weights) - len(voters.weights),
+            "image_trees_removed": len(forest.weights) - len(voters.weights),
+        }
 
-    def plan_images(self, model: Model, request: Request, settings: Any, replacing: bool) -> Edit:
-        """Add image trees for the request; with `replacing`, in place of all earlier ones."""
-        forest, weight = model.forest, float(settings.image_weight)
-        if forest.n_classes < 2:
-            raise ValueError(
-                "method='global' needs a second class to flip labels to; use another method."
-            )
-        model = self.primed(model, chosen=isinstance(settings.n_image_trees, str))
-        voters = forest.first_trees(forest.n_original) if replacing else forest
-        grower = _ImageGrower(model, voters, request, settings.voting == "soft", weight)
-        if isinstance(settings.n_image_trees, str):
-            images = grower.grow_to_out_of_bag_vote()
-        else:
-            images = grower.grow(0, grower.allowed(settings.n_image_trees))
-        n_rows, check = State(0, 0) if replacing else model.states[self.name]
-        state = State(n_rows + len(request.digests), _checksum(request.digests, check))
+    return apply
 
-        def apply(journal: Journal) -> tuple[Model, Changes]:
-            edited = editing.drop_image_trees(forest, journal) if replacing else forest
-            for part in images:
-                edited = editing.add_trees(edited, part, weight, journal)
-            return model._replace(forest=edited).with_state(self.name, state), {
-                "image_trees_added": len(edited.weights) - len(voters.weights),
-                "image_trees_removed": len(forest.weights) - len(voters.weights),
-            }
 
-        return apply
-
-    def new_rows_among(self, model: Model, request: Request) -> Array:
-        """Check that a request has every row behind the image trees, and return its other rows."""
-        state = model.states[self.name]
-        # A row with a duplicate left in the training set may be either; the caller's order decides.
-        order = np.argsort(request.numbers >= 0, kind="stable")
-        earlier, new = order[: state.n_rows], np.sort(order[state.n_rows :])
-        if len(earlier) < state.n_rows or _checksum(request.digests[earlier]) != state.checksum:
-            raise ValueError(
-                f"compact needs all {state.n_rows:,} rows that method='global' has forgotten, "
-                "followed by any new ones. A row left out would be remembered again."
-            )
-        # A model that has seen its rows keeps no digest of those that it masked before a save.
-        lists_masked = isinstance(model.row_index, MaskedRows) and model.row_set is None
-        if lists_masked and (request.numbers[earlier] >= 0).any():
-            raise ValueError("compact was given rows that this model has not forgotten.")
-        return new
+def rows_new_to_images(model: Model, request: Request) -> Array:
+    """Check that a request has every row behind the image trees, and return its other rows."""
+    state = model.images
+    # A row with a duplicate left in the training set may be either; the caller's order decides.
+    order = np.argsort(request.numbers >= 0, kind="stable")
+    earlier = order[: state.n_rows]
+    if len(earlier) < state.n_rows or _checksum(request.digests[earlier]) != state.checksum:
+        raise ValueError(
+            f"compact needs all {state.n_rows:,} rows that method='global' has forgotten, "
+            "followed by any new ones. A row left out would be remembered again."
+        )
+    # A model that has seen its rows keeps no digest of those that it masked before a save.
+    lists_masked = isinstance(model.row_index, MaskedRows) and model.row_set is None
+    if lists_masked and (request.numbers[earlier] >= 0).any():
+        raise ValueError("compact was given rows that this model has not forgotten.")
+    return np.sort(order[state.n_rows :])
 
 
 def _checksum(digests: Array, start: int = 0) -> int:
@@ -93,13 +90,11 @@ class _ImageGrower:
     def __init__(
         self, model: Model, voters: Forest, request: Request, soft: bool, weight: float
     ) -> None:
-        self.model, self.voters, self.request, self.soft, self.weight = (
-            model,
-            voters,
-            request,
-            soft,
-            weight,
-        )
+        self.model = model
+        self.voters = voters
+        self.request = request
+        self.soft = soft
+        self.weight = weight
         self.spent = float(voters.weights[voters.n_original :].sum())
         self.most = math.ceil((voters.n_original - self.spent) / weight - 1e-9) - 1
         device, n_rows = voters.device, len(request.digests)
@@ -131,8 +126,9 @@ class _ImageGrower:
     def grow(self, first: int, n_trees: int) -> list[Trees]:
         device, params, n_rows = self.voters.device, self.model.tree_params, len(self.rows)
         step = max(1, growth.samples_per_batch(device, self.voters.n_classes) // n_rows)
-        # The forest's least gain is scaled to its own rows, and would stop all growth here.
-        params, parts = params._replace(rule=params.rule._replace(min_gain=0.0)), []
+        # The forest's least gain and weight are scaled to its own rows, and would stop all growth.
+        params = params._replace(rule=params.rule._replace(min_gain=0.0, min_weight=0.0))
+        parts = []
         for start in range(0, n_trees, step):
             seeds = growth.tree_seeds(
                 self.model.next_seed, first + start, min(step, n_trees - start)
@@ -150,8 +146,10 @@ class _ImageGrower:
                 "to a number, or use method='auto' with the remaining rows."
             )
         leaves = self.voters.find_leaves(self.table.compared)
-        draws = Local().draws(self.model, self.request)
-        target = self._mean(Local().estimate(self.model, self.labels, leaves, draws, self.soft)[1])
+        draws = draws_on_device(self.model, self.request)
+        target = self._mean(
+            votes_and_estimates(self.model, self.labels, leaves, draws, self.soft)[1]
+        )
         # In units of one image tree's vote. Each new tree lowers it by the target less its own
         # vote.
         excess = (self._own_vote(self.voters) - target) * self.voters.weights.sum() / self.weight

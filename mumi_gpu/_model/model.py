@@ -1,33 +1,51 @@
 """Everything that a fitted estimator knows about its forest."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from mumi_gpu._data.row_index import MaskedRows, RowIndex
 from mumi_gpu._data.row_set import RowSet
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._forest.forest import Forest
-from mumi_gpu._training.params import TreeParams
+from mumi_gpu._training.params import Sampling, TreeParams
 from mumi_gpu.kernels import Array
 from mumi_gpu.kernels.cpu.common import scramble
 
+if TYPE_CHECKING:
+    from mumi_gpu._model.engine import Engine
+
+
+class LocalState(NamedTuple):
+    """What ``"local"`` keeps between requests."""
+
+    n_votes: int  # the out-of-bag votes behind the calibration; 0 if there is none
+    adjustments: Array  # for each class, what the calibration adds to the default weights
+    relabelled: Array  # (n_classes, 4) the sums of what `leaves.relabel_leaves` has returned
+
+
+class ImageState(NamedTuple):
+    """What ``"global"`` keeps between requests."""
+
+    n_rows: int = 0  # those that the image trees stand for
+    checksum: int = 0  # the low bits of the sum of their digests
+
 
 class Model(NamedTuple):
+    engine: "Engine"
     forest: Forest
     tree_params: TreeParams
     classes: Array
     row_index: RowIndex | MaskedRows
     store: RowStore | None  # the rows, if the model holds them; it then shares `row_index`
     seed: int
-    n_removed: int
     masked: Array  # (n_classes,) the forgotten rows that the trees may still show
-    states: dict[str, Any]  # each method's own, by its name
+    n_removed: int = 0
     fingerprint: str = ""
     # For a model that was loaded without its rows, until it is given them.
     row_set: RowSet | None = None
     # The rows whose held weights may not be in proportion to the user's.
     n_guessed_weights: int = 0
-    # Of the trainer that grew an exact forest, unless that is today's.
-    trainer_version: int | None = None
+    local: LocalState | None = None
+    images: ImageState = ImageState()
 
     @property
     def is_unlisted(self) -> bool:
@@ -49,5 +67,14 @@ class Model(NamedTuple):
         """Return 63 random bits for the next request."""
         return int(scramble(self.seed, self.n_forgotten)) >> 1
 
-    def with_state(self, method: str, state: Any) -> "Model":
-        return self._replace(states=self.states | {method: state})
+    def with_store(self, store: RowStore) -> "Model":
+        """Return the model with its own rows in a store that may be larger or relabelled."""
+        if store is self.store:
+            return self
+        return self._replace(engine=self.engine.carried_over(), store=store, row_index=store.index)
+
+    def with_sampling(self, sampling: Sampling) -> "Model":
+        return self._replace(tree_params=self.tree_params._replace(sampling=sampling))
+
+    def without_rows(self) -> "Model":
+        return self._replace(engine=self.engine.emptied(), store=None)

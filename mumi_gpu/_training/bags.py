@@ -101,6 +101,7 @@ def index_rows(forest: Forest, store: RowStore, sampling: Sampling, seed: int) -
 
 
 def index_new_rows(
+    index: LeafIndex,
     forest: Forest,
     store: RowStore,
     sampling: Sampling,
@@ -111,7 +112,6 @@ def index_new_rows(
     draw_weights: Array,
 ) -> bool:
     """Enter rows as `index_rows` would, or say that it must be called instead."""
-    index: LeafIndex = store.derived["leaf_index"]
     device, step = forest.device, step_for(index.most_weight)
     folds = _folds(rates, store)
     rates, draw_weights = rates / folds, draw_weights * folds

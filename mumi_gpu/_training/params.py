@@ -82,13 +82,18 @@ class Sampling(NamedTuple):
         return known if self.balanced_for is None else known.as_balanced()
 
     def with_classes(self, kept: Array) -> Self:
-        return self._replace(
-            rates=self.rates[kept],
-            draw_weights=self.draw_weights[kept],
-            weight_scales=self.weight_scales[kept],
-            class_rows=self.class_rows[kept],
-            balanced_for=None if self.balanced_for is None else self.balanced_for[kept],
-        )
+        kept_arrays: dict[str, Any] = {name: array[kept] for name, array in self._per_class()}
+        return self._replace(**kept_arrays)
+
+    def with_classes_of(self, other: Self, places: Array) -> Self:
+        """Return this sampling with the classes of another in some of its places."""
+        arrays: dict[str, Any] = {name: array.copy() for name, array in self._per_class()}
+        for name, array in other._per_class():
+            arrays[name][places] = array
+        return self._replace(**arrays)
+
+    def _per_class(self) -> list[tuple[str, Array]]:
+        return [pair for pair in self._asdict().items() if isinstance(pair[1], np.ndarray)]
 
 
 class Shares(NamedTuple):
@@ -129,11 +134,6 @@ class TreeParams(NamedTuple):
     n_rows: int  # the training rows, if the model knows their number but not them; else 0
     max_leaves: int = 0  # 0 is no limit
     shares: Shares = Shares()
-
-    @property
-    def is_exact(self) -> bool:
-        """Whether the forest is the one that our own trainer grows on the remaining rows."""
-        return self.rule.most_sorted > 0
 
 
 def uses_entropy(settings: dict[str, Any]) -> bool:

@@ -3,27 +3,21 @@
 import numpy as np
 
 from mumi_gpu._data.store import RowStore
-from mumi_gpu._data.tables import Encoded
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._training.params import Sampling
 from mumi_gpu._training.verification import WORST_DEVIATION, may_misroute, route, spread_trees
-from mumi_gpu.kernels import Array
 
 _LEAST_DRAWS = 30  # in a leaf whose mean is about normal
 
 
-def find_target_mismatch(
-    forest: Forest, store: RowStore, sampling: Sampling, more: tuple[Encoded, Array] | None = None
-) -> str | None:
-    """Describe a leaf whose mean the rows in it, with `more`, cannot have given."""
+def find_target_mismatch(forest: Forest, store: RowStore, sampling: Sampling) -> str | None:
+    """Describe a leaf whose mean the rows in it cannot have given."""
     if not forest.regression or may_misroute(store):
         return None
-    targets = np.append(store.device.to_host(store.targets), () if more is None else more[1])
-    labels = np.zeros(len(targets), np.int32)
+    labels, targets = store.host_outcomes()
+    assert targets is not None
     rates, draw_weights = sampling.for_rows(labels, store.index.weights)
-    for routed in route(
-        forest, store, spread_trees(forest, len(labels), 8), labels, more and more[0]
-    ):
+    for routed in route(forest, store, spread_trees(forest, len(labels), 8)):
         start, stop = forest.offsets[routed.tree : routed.tree + 2]
         means, leaves = forest.device.to_host(forest.counts[start:stop])[:, 1], routed.cells
         errors, weights = targets - means[leaves], rates * draw_weights

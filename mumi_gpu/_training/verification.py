@@ -8,12 +8,11 @@ from scipy.special import bdtrc
 
 from mumi_gpu._data.replay import Replay
 from mumi_gpu._data.store import RowStore
-from mumi_gpu._data.tables import Encoded
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._training.params import Sampling
 from mumi_gpu._training.trainers import SKLEARN_VERSION
-from mumi_gpu.kernels import Array, walk
+from mumi_gpu.kernels import Array
 
 _CELLS_CHECKED = 1 << 20  # rows times trees
 _LEAST_TREES = 3
@@ -41,17 +40,13 @@ class _Routed(NamedTuple):
         return np.bincount(self.cells, values, self.counts.size).reshape(self.counts.shape)
 
 
-def route(
-    forest: Forest, store: RowStore, trees: Array, labels: Array, more: Encoded | None
-) -> Iterator[_Routed]:
+def route(forest: Forest, store: RowStore, trees: Array) -> Iterator[_Routed]:
+    """Send the store's rows down some trees."""
+    labels = store.host_labels()
     device, step = forest.device, max(2, 16 * _CELLS_CHECKED // len(labels))
     for some in np.split(trees, range(step, len(trees), step)):
         walkable = forest.everything._replace(roots=forest.everything.roots[device.to_device(some)])
         leaves = device.to_host(store.find_leaves(walkable))
-        if more is not None:
-            leaves = np.c_[
-                leaves, device.to_host(walk.find_leaves(device, walkable, more.compared))
-            ]
         for tree, slots in zip(some, leaves, strict=True):
             start, stop = forest.offsets[tree : tree + 2]
             counts = np.maximum(
@@ -84,7 +79,7 @@ def replays(
         else spread_trees(forest, 2 * len(labels), most)
     )
     counts_are_draws, n_free = sampling.weights_draw and (sampling.draw_weights == 1).all(), 0
-    for routed in route(forest, store, trees, labels, None):
+    for routed in route(forest, store, trees):
         sums = routed.sums(replay.draws(routed.tree) * weights)
         expected = sums if counts_are_draws else sums * _fitted_to(routed.counts, sums)
         if (np.abs(routed.counts - expected) > 1e-5 * expected).any() or sums[
@@ -105,22 +100,19 @@ def find_mismatch(
     store: RowStore,
     sampling: Sampling,
     masked: Array,
-    more: tuple[Encoded, Array] | None = None,
     every_tree: bool = False,
     inexact: bool = False,
 ) -> str | None:
-    """Describe how the rows, in any order and with `more`, cannot have given the trees' counts.
+    """Describe how the rows, in any order, cannot have given the trees' counts.
 
     The trees may also show `masked` rows of each class. If they are `inexact`, they do not send all
     their own rows where they counted them.
     """
     labels, weights = store.host_labels(), store.index.weights
-    if more is not None:
-        labels = np.append(labels, more[1])
     trees = np.arange(forest.n_original) if every_tree else spread_trees(forest, len(labels), 64)
     comparable, n_absent = sampling.has_counts and not inexact, np.zeros(len(labels), np.int32)
     verdicts: list[bool] = []
-    for routed in route(forest, store, trees, labels, more and more[0]):
+    for routed in route(forest, store, trees):
         sums, holds = routed.sums(weights), routed.counts > 0
         # A masked row may have had a leaf to itself, and given another to a different class.
         n_unreached = np.count_nonzero(holds & (sums == 0))

@@ -90,9 +90,7 @@ def test_the_index_takes_at_most_four_bytes_a_row_a_tree(params):
     X, y = blobs(2000, 4, 2)
     model = fit(X, y, **params)
     model.unlearn(X[0], y[0])
-    assert model._model.store.derived["leaf_index"].nbytes <= 4 * 2000 * 12 * params.get(
-        "max_samples", 1
-    )
+    assert model._model.engine.index.nbytes <= 4 * 2000 * 12 * params.get("max_samples", 1)
     assert_tidy(model)
 
 

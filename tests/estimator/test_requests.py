@@ -174,7 +174,7 @@ def test_a_late_failure_is_undone_on_either_device(device, monkeypatch, small, m
     X, y = small
     model = fit(X, y, device, method=method, n_image_trees=2, cell_size=10)
     before = snapshot(model)
-    monkeypatch.setattr("mumi_gpu._estimator.requests.Receipt", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("mumi_gpu._estimator.transaction.Receipt", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         model.unlearn(X[:9], y[:9])
     assert_same_state(snapshot(model), before)

@@ -165,7 +165,7 @@ def test_an_exact_fit_holds_its_leaf_index_once(emulated, monkeypatch):
     model, resting, peak = _device_bytes(
         emulated, lambda: fit(X, y, "gpu", method="exact", n_estimators=200, max_depth=1)
     )
-    index_bytes = model._model.store.derived["exact"].index.nbytes
+    index_bytes = model._model.engine.trainer.index.nbytes
     assert index_bytes > resting / 2
     assert peak < resting + index_bytes / 2
 

@@ -6,12 +6,19 @@ import pytest
 from mumi_gpu import MUMIForestClassifier, MUMIForestRegressor
 from mumi_gpu._training import record_pool
 from mumi_gpu.kernels import Cpu, Gpu
-from tests.helpers import assert_same_state, assert_tidy, blobs, fit, noisy_targets, snapshot
+from tests.helpers import (
+    assert_same_state,
+    assert_tidy,
+    blobs,
+    fit,
+    leaf_index_of,
+    noisy_targets,
+    snapshot,
+)
 
 
 def _vacancies(model):
-    derived = model._model.store.derived
-    index = derived["exact"].index if "exact" in derived else derived["leaf_index"]
+    index = leaf_index_of(model)
     return Cpu.to_host(index.entries.entries) == 0xFFFFFFFF
 
 

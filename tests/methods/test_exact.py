@@ -22,8 +22,8 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.tree import DecisionTreeClassifier
 
 from mumi_gpu import CannotForgetError, MUMIForestClassifier, MUMIForestRegressor
-from mumi_gpu._engines.exact import engine as exact
 from mumi_gpu._engines.exact import fitting as exact_fitting
+from mumi_gpu._engines.exact import update
 from mumi_gpu._forest import editing
 from mumi_gpu._sample_data import make_collisions
 from mumi_gpu._training import record_pool
@@ -129,7 +129,7 @@ class Stream(RuleBasedStateMachine):
 def test_any_stream_ends_in_the_file_of_a_fresh_fit(monkeypatch, device, kind, record_bytes):
     # So that small tables have large nodes, with records and without, and are seldom refitted.
     monkeypatch.setattr(exact_fitting, "MOST_SORTED", 12)
-    monkeypatch.setattr(exact, "_REFIT_SHARE", 4)
+    monkeypatch.setattr(update, "_REFIT_SHARE", 4)
     monkeypatch.setattr(record_pool, "_ANY_FOREST_BYTES", record_bytes)
     monkeypatch.setattr(record_pool, "_ROWS_PER_CLASS", 1)
     monkeypatch.setattr(Stream, "device", device)

@@ -92,8 +92,9 @@ def test_local_ends_near_retraining_without_the_other_rows(kind):
 def test_heavy_rows_are_masked_among_many_classes():
     X, y = blobs(3000, 12, 10)
     weights, forgotten = np.where(np.arange(3000) < 200, 15, 1), (X[:40], y[:40])
-    model = without_rows(fit(X, y, sample_weight=weights, n_estimators=100, voting="soft"))
-    model.set_params(method="local").unlearn(*forgotten, sample_weight=weights[:40])
+    settings = {"n_estimators": 100, "voting": "soft", "method": "local"}
+    model = without_rows(fit(X, y, sample_weight=weights, **settings))
+    model.unlearn(*forgotten, sample_weight=weights[:40])
     retrained = RandomForestClassifier(random_state=0).fit(X[40:], y[40:], weights[40:])
     assert abs((confidence(model, forgotten) - confidence(retrained, forgotten)).mean()) < 0.03
 
@@ -131,3 +132,19 @@ def test_a_removal_drops_what_calibration_learned_from_the_rows(small):
     assert snapshot(model)[1]["local.adjustments"].any()
     model.set_params(method="auto").unlearn(X[0], y[0])
     assert not snapshot(without_rows(model))[1]["local.adjustments"].any()
+
+
+def test_saving_a_default_model_trains_no_trees(monkeypatch, small):
+    model = fit(*small, bootstrap=False)
+    monkeypatch.setattr("mumi_gpu._training.growth.grow", lambda *_: pytest.fail("It grew trees."))
+    assert without_rows(model).score(*small) == 1
+
+
+def test_an_exact_model_is_saved_with_the_method_that_was_chosen(small, tmp_path):
+    X, y = small
+    model = fit(X, y, method="exact").set_params(method="local")
+    model.save(tmp_path / "model")
+    loaded = type(model).load(tmp_path / "model")
+    assert loaded.unlearn(X[:9], y[:9]).guarantee == "masked"
+    model.unlearn(X[:9], y[:9])
+    np.testing.assert_array_equal(loaded.predict_proba(X), model.predict_proba(X))

@@ -220,5 +220,5 @@ def test_a_heavy_training_row_counts_as_one():
     table = np.random.default_rng(0).normal(size=(2**17, 1))
     model = MUMIForestClassifier(1, max_depth=1, device="cpu", random_state=0)
     model.fit(table, table[:, 0] > 0, weights).unlearn(table[1], table[1, 0] > 0)
-    index = model._model.store.derived["leaf_index"]
+    index = model._model.engine.index
     assert np.count_nonzero(index.entries.entries % 2**18 == 0) == 1

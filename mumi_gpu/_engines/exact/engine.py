@@ -1,202 +1,220 @@
-"""``"exact"``: change only the nodes that a fresh fit on the new rows would make differently."""
+"""A forest that is always the one that a fresh fit on its remaining rows would give."""
 
-from typing import Any
+from collections.abc import Collection
+from typing import Any, Self
 
 import numpy as np
 
-from mumi_gpu._data.leaf_index import Subtrees, outermost_places
-from mumi_gpu._data.sources import DeviceRows
-from mumi_gpu._engines.exact import trainer as exact
-from mumi_gpu._forest import editing
+from mumi_gpu._data.row_set import RowSet, hash_pairs
+from mumi_gpu._data.store import RowStore
+from mumi_gpu._data.vectors import narrowed
+from mumi_gpu._engines.classes import places_of, with_classes
+from mumi_gpu._engines.exact import trainer as training
+from mumi_gpu._engines.exact import weights
+from mumi_gpu._engines.exact.update import plan_update
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._model import Model
-from mumi_gpu._model.request import Changes, Edit, RemovingMethod, Request
-from mumi_gpu._training import bags
-from mumi_gpu._training.regrowth import Regrowth
-from mumi_gpu.kernels.cpu.binned_split import NO_RECORD
-from mumi_gpu.kernels.exact import Change, Findings, Rows, find_stale_nodes, recount_leaves
+from mumi_gpu._model.engine import Engine
+from mumi_gpu._model.fingerprint import hashed
+from mumi_gpu._model.request import Edit, Request, RequestSettings
+from mumi_gpu._model.saved import Arrays, Header, as_count, require
+from mumi_gpu._training.params import TreeParams, class_weights
+from mumi_gpu.kernels import Array
+from mumi_gpu.kernels.grow import MOST_SORTED
 
-# A request for more than one row in this many costs about as much as a fit.
-_REFIT_SHARE = 64
-# With fewer draws, a tree may have none, and then takes every row.
-_LEAST_DRAWS = 50
+# Released fingerprints hash these fields of the split rule, in this order.
+_HASHED_RULE = (
+    "max_features",
+    "min_split",
+    "min_leaf",
+    "min_gain",
+    "entropy",
+    "random_splits",
+    "most_sorted",
+)
 
 
-class Exact(RemovingMethod):
-    name = guarantee = "exact"
+class ExactEngine(Engine):
+    name = "exact"
+    guarantee = "exact"
+    telling_columns = ("ids", "weights")
+
+    def __init__(self, trainer: training.Trainer | None = None, version: int | None = None) -> None:
+        """`version` is that of the trainer that grew the forest, by default today's."""
+        self.trainer = trainer
+        self.version = training.TRAINER_VERSION if version is None else version
+
+    def emptied(self) -> Self:
+        return type(self)(version=self.version)
+
+    def drop_caches(self) -> None:
+        self.trainer = None
+
+    def row_columns(self) -> dict[str, Array]:
+        return {} if self.trainer is None else self.trainer.row_columns()
+
+    def own_weights(self, sample_weight: Array | None, labels: Array) -> Array | None:
+        with np.errstate(over="ignore"):  # the trainer refuses such a weight
+            return None if sample_weight is None else sample_weight.astype(np.float32)
+
+    def checked_weights(
+        self, model: Model, store: RowStore, given: Array | None, known: Array | None
+    ) -> Array | None:
+        if given is None:
+            weights.check_ids_are_paired(store.index, known)
+            return known
+        weights.check_same(store.index, known)
+        return store.index.weights
+
+    def attached(self, model: Model, sample_weight: Array | None) -> Model:
+        self._refuse_newer_trainer()
+        if self.version != training.TRAINER_VERSION:
+            # A refit could not check an older trainer's trees, so it waits for the first request.
+            return model.with_store(model.rows.on_device())
+        fitted = _refitted(model)
+        if not fitted.forest.has_same_trees(model.forest):
+            raise ValueError("A fit on these rows does not give the model's trees.")
+        return fitted
 
     def choose_copies(self, model: Model, request: Request, journal: Journal) -> Request:
         """Equal rows are drawn by their number among the copies, so the last ones must go."""
-        if model.store is None:
-            return request
-        return request._replace(numbers=model.store.index.last_copies(request.numbers, journal))
+        return request._replace(numbers=model.rows.index.last_copies(request.numbers, journal))
 
-    def prepare(self, model: Model, request: Request) -> Model:
-        _refuse_newer_trainer(model)
-        return model
+    def prepare(self, model: Model, request: Request) -> None:
+        """The trainer is built by a fit, when the rows are attached."""
 
-    def plan(self, model: Model, request: Request, settings: Any, journal: Journal) -> Edit:
-        return self._update(model, request, -1, settings, journal)
+    def plan_removal(
+        self, model: Model, request: Request, settings: RequestSettings, journal: Journal
+    ) -> Edit:
+        return self._update(model, request, -1, journal) or self.plan_all(model, settings, journal)
 
     def plan_learning(
-        self, model: Model, request: Request, settings: Any, journal: Journal
+        self, model: Model, request: Request, settings: RequestSettings, journal: Journal
     ) -> Edit:
-        return self._update(model, request, 1, settings, journal)
+        return self._update(model, request, 1, journal) or self.plan_all(model, settings, journal)
 
-    def plan_all(self, model: Model, settings: Any, journal: Journal) -> Edit:
-        journal.record(model.rows.derived.clear)
-        model.rows.derived.clear()
-        fitted = refitted(model, bool(settings.verbose))
+    def plan_all(self, model: Model, settings: RequestSettings, journal: Journal) -> Edit:
+        self.drop_caches()  # to make room for the new trainer
+        fitted = _refitted(model, bool(settings.verbose))
         return lambda _: (fitted, {"subtrees_regrown": model.forest.n_original})
 
-    def _update(
-        self, model: Model, request: Request, sign: int, settings: Any, journal: Journal
-    ) -> Edit:
-        trainer: exact.Trainer | None = model.rows.derived.get(self.name)
-        # It is changed in place, and only saves time, so after a failure the next request refits.
-        journal.record(model.rows.derived.clear)
-        change = None if trainer is None else _enter(model, trainer, request, sign)
-        if trainer is None or change is None:
-            return self.plan_all(model, settings, journal)
-        forest, store, params = model.forest, model.rows, model.tree_params
-        found = _find_stale(model, trainer, change)
-        stale = found.some(found.records == NO_RECORD)
-        leaves = found.some(found.records != NO_RECORD)
-        job = Regrowth(
-            forest,
-            store,
-            trainer.index,
-            params,
-            Subtrees(*stale[:4]),
-            stale.seeds.astype(np.uint64),
-            [part.astype(np.int32) for part in (stale.links, leaves.slots, leaves.records)],
+    def widened(
+        self,
+        model: Model,
+        classes: Array,
+        labels: Array,
+        sample_weight: Array | None,
+        settings: RequestSettings,
+    ) -> Model:
+        if classes is model.classes:
+            return model
+        old = model.tree_params.sampling
+        new = old._replace(
+            rates=np.full(len(classes), old.rates[0]),
+            draw_weights=class_weights(settings.class_weight, classes),
+            weight_scales=np.ones(len(classes)),
+            class_rows=np.zeros(len(classes)),
         )
-        links, leaf_slots, leaf_records = job.extras
-        new = trainer.regrow(job, links) if len(links) else None
+        sampling = new.with_classes_of(old, places_of(model.classes, classes))
+        return with_classes(model, classes, sampling)
 
-        def apply(journal: Journal) -> tuple[Model, Changes]:
-            edited, pool = forest, trainer.records
-            if len(leaf_slots):
-                recount_leaves(
-                    forest.device,
-                    forest.slots,
-                    leaf_slots,
-                    leaf_records,
-                    pool.records,
-                    journal.record,
-                )
-            if new is not None:
-                edited, (balance,) = editing.replace_subtrees(
-                    forest, new, journal, pool.pool.balance
-                )
-                pool.settle(balance)
-            changes = {"subtrees_regrown": len(links), "leaves_edited": len(leaf_slots)}
-            return model._replace(forest=edited), changes
+    def may_have_lost_classes(self, model: Model) -> bool:
+        """Its file does not tell whether any row was removed."""
+        return True
 
-        return apply
+    def fingerprint(self, model: Model, request: object) -> str:
+        """The forest is decided by its rows, settings and seed, so this is a hash of those."""
+        params = model.tree_params
+        sampling = params.sampling
+        rule = tuple(getattr(params.rule, name) for name in _HASHED_RULE)
+        labels = narrowed(model.classes).tolist()
+        return hashed(
+            (model.seed, model.forest.n_original, rule, params.max_depth, params.max_leaves),
+            (labels, model.forest.regression, sampling.bootstrap, model.row_index.total),
+            sampling.rates,
+            _one_zero(sampling.draw_weights),
+        )
 
+    def refit_seed(self, model: Model) -> int:
+        return model.seed
 
-def refitted(model: Model, progress: bool = False) -> Model:
-    """Return the model with the forest of a fresh fit, whose trainer the store now has."""
-    store = model.rows if model.rows.expects_rows else model.rows.on_device()
-    forest, store.derived[Exact.name] = exact.train(
-        store, model.tree_params, model.forest.n_original, model.seed, progress
-    )
-    return model._replace(forest=forest, store=store, row_index=store.index, trainer_version=None)
-
-
-def _enter(model: Model, trainer: exact.Trainer, request: Request, sign: int) -> Change | None:
-    """Tell the trainer of rows that arrive, or with a `sign` of -1 leave. None calls for a fit."""
-    store, sampling, scale = model.rows, model.tree_params.sampling, trainer.scale
-    rates, weights = bags.rates_and_weights(sampling, request.host_labels, request.weights)
-    old_step, n_before = scale.step, scale.n_rows
-    scale.count(weights, sign)
-    n_rows = min(n_before, scale.n_rows)
-    if len(rates) * _REFIT_SHARE > n_rows or n_rows * sampling.rates[0] < _LEAST_DRAWS:
-        return None
-    if scale.step != old_step:
-        everyone = np.append(bags.rates_of_store(store, sampling)[1], weights)
-        if not np.array_equal(*(bags.rounded(everyone, step) for step in (old_step, scale.step))):
+    def why_no_refit(self) -> str | None:
+        if self.version == training.TRAINER_VERSION:
             return None
-    device, keys = store.device, store.index.row_keys(request.numbers)
-    bag = bags.PoissonBags(device.host, keys, rates, sampling.bootstrap)
-    change = Change(
-        *device.upload(
-            request.rows.single,
-            request.host_labels,
-            bags.rounded(weights, scale.step),
-            keys,
-            np.empty(0) if request.targets is None else request.targets,
-            sign * bag.independent_draws(trainer.draw_seeds),
-        )
-    )
-    if sign < 0:
-        return change
-    numbers = device.to_device(request.numbers)
-    trainer.row_keys[numbers] = change.keys
-    fits = trainer.index.insert(
-        model.forest, change.X_encoded, numbers, change.draws, change.draw_weights
-    )
-    return change if fits else None
-
-
-def _find_stale(model: Model, trainer: exact.Trainer, change: Change) -> Findings:
-    """Return each node at which a row's walk has ended, once."""
-    forest, store, params, index = model.forest, model.rows, model.tree_params, trainer.index
-    assert isinstance(store.source, DeviceRows)
-    targets = store.targets if forest.regression else forest.device.xp.empty(0)
-    rows = Rows(
-        store.source.rows.single, store.labels, index.draw_weights, trainer.row_keys, targets
-    )
-    found = find_stale_nodes(
-        forest.device,
-        forest.slots,
-        forest.original,
-        index.device_offsets,
-        index.entries,
-        rows,
-        change,
-        trainer.device_root_seeds,
-        params.max_depth,
-        params.rule,
-        trainer.records.records,
-        trainer.records.pool,
-    )
-    found = found.some(found.slots >= 0)
-    return found if len(change.labels) == 1 else found.some(outermost_places(Subtrees(*found[:4])))
-
-
-def _refuse_newer_trainer(model: Model) -> None:
-    if model.trainer_version is not None and model.trainer_version > exact.TRAINER_VERSION:
-        raise ValueError(
-            f"The forest was grown by version {model.trainer_version} of the exact trainer, newer "
-            f"than this mumi-gpu's {exact.TRAINER_VERSION}, which cannot fit it again; upgrade "
-            "mumi-gpu."
+        return (
+            f"The forest was grown by version {self.version} of the exact trainer, and a refit by "
+            f"this mumi-gpu's version {training.TRAINER_VERSION} would give other trees. Its next "
+            "unlearn or learn fits it again, and it can then be verified."
         )
 
+    def equals_a_refit(self, model: Model) -> bool:
+        """Fit again from nothing but the values of the rows, and compare the trees."""
+        n_classes = len(model.classes)
+        store = model.rows.relabelled(np.arange(n_classes), n_classes)
+        return _refitted(model.with_store(store)).forest.has_same_trees(model.forest)
 
-def equals_a_refit(model: Model) -> bool:
-    """Fit again from nothing but the values of the rows, and compare the trees."""
-    if model.trainer_version is not None:
-        raise ValueError(
-            f"The forest was grown by version {model.trainer_version} of the exact trainer, and a "
-            f"refit by this mumi-gpu's version {exact.TRAINER_VERSION} would give other trees. Its "
-            "next unlearn or learn fits it again, and it can then be verified."
-        )
-    store = model.rows.relabelled(np.arange(len(model.classes)), len(model.classes))
-    return refitted(model._replace(store=store)).forest.has_same_trees(model.forest)
+    @classmethod
+    def restore(cls, header: Header, arrays: Arrays, params: TreeParams) -> Self:
+        rule = params.rule
+        require(0 < rule.most_sorted <= MOST_SORTED, "its nodes are too large to sort")
+        require(not rule.min_weight, "it is exact, and has a least weight")
+        require(params.sampling.rates.max() <= 1, "its trees draw too many rows")
+        require("rows.indptr" not in arrays, "it is exact, and its rows are sparse")
+        version = as_count(header["trainer_version"])
+        require(version > 0, "its trainer has no version")
+        return cls(version=version)
+
+    def saved_fields(self, model: Model) -> Header:
+        return {"n_removed": 0, "trainer_version": self.version}
+
+    def with_weight_check(self, row_set: RowSet, model: Model, rows: Array) -> RowSet:
+        index = model.row_index
+        assert index.weights is not None
+        return row_set._replace(weights_hash=hash_pairs(index.digests[rows], index.weights[rows]))
+
+    def saved_class_weight(
+        self, class_weight: dict[Any, float], gone_labels: Collection[Any]
+    ) -> dict[Any, float]:
+        """It keeps all its settings, as a fresh fit would."""
+        return class_weight
+
+    def for_file(self, model: Model, params: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
+        """The file does not tell how or where the model was made."""
+        params = params | {"n_jobs": -1, "device": "auto", "verbose": False}
+        params["random_state"] = model.seed
+        if params["method"] in ("auto", self.name):
+            params["method"] = self.name
+            model = model._replace(local=None)
+        if isinstance(named := params.get("class_weight"), dict):
+            params["class_weight"] = {
+                _one_zero(label): _one_zero(float(named[label])) for label in sorted(named)
+            }
+        if model.classes.dtype.kind in "iufO":
+            model = model._replace(classes=narrowed(np.array(model.classes.tolist())))
+        return model, params
+
+    def _update(self, model: Model, request: Request, sign: int, journal: Journal) -> Edit | None:
+        # The trainer is changed in place, so after a failure the next request refits.
+        journal.record(self.drop_caches)
+        return None if self.trainer is None else plan_update(model, self.trainer, request, sign)
+
+    def _refuse_newer_trainer(self) -> None:
+        if self.version > training.TRAINER_VERSION:
+            raise ValueError(
+                f"The forest was grown by version {self.version} of the exact trainer, newer than "
+                f"this mumi-gpu's {training.TRAINER_VERSION}, which cannot fit it again; upgrade "
+                "mumi-gpu."
+            )
 
 
-def with_trainer(model: Model) -> Model:
-    """Make a model that has just been given its rows ready for requests, if it is exact."""
-    if not model.tree_params.is_exact:
-        return model
-    _refuse_newer_trainer(model)
-    if model.trainer_version is not None:
-        # A refit could not check an older trainer's trees, so it waits for the first request.
-        store = model.rows.on_device()
-        return model._replace(store=store, row_index=store.index)
-    fitted = refitted(model)
-    if not fitted.forest.has_same_trees(model.forest):
-        raise ValueError("A fit on these rows does not give the model's trees.")
-    return fitted
+def _refitted(model: Model, progress: bool = False) -> Model:
+    """Return the model with the forest and the trainer of a fresh fit."""
+    store = model.rows if model.rows.expects_rows else model.rows.on_device()
+    n_trees = model.forest.n_original
+    forest, trainer = training.train(store, model.tree_params, n_trees, model.seed, progress)
+    return model.with_store(store)._replace(forest=forest, engine=ExactEngine(trainer))
+
+
+def _one_zero(value: Any) -> Any:
+    """Turn -0.0 into 0.0, which would otherwise give an equal model other bytes."""
+    return value + 0.0 if isinstance(value, float | np.floating | np.ndarray) else value

@@ -3,14 +3,14 @@
 from typing import Any
 
 import numpy as np
+from sklearn.utils import check_random_state
 
+from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.vectors import could_be_classes, narrowed
-from mumi_gpu._engines.exact import trainer as exact
-from mumi_gpu._engines.exact.engine import Exact
-from mumi_gpu._engines.regrow.fitting import Training
-from mumi_gpu._methods import new_states
+from mumi_gpu._engines.exact.engine import ExactEngine
+from mumi_gpu._engines.exact.trainer import train
+from mumi_gpu._engines.training import FitJob, Fitted, read_training
 from mumi_gpu._model import Model
-from mumi_gpu._model import fingerprint as _fingerprint
 from mumi_gpu._training.params import (
     NO_DEPTH_LIMIT,
     Sampling,
@@ -63,13 +63,42 @@ def _class_weights(settings: dict[str, Any], classes: Array, class_rows: Array) 
     return class_weights(class_weight, classes)
 
 
-def train_exact_model(
-    settings: dict[str, Any], training: Training, seed: int, progress: bool
-) -> Model:
-    _check_settings(settings, len(training.supplied.y))
+def fit(job: FitJob) -> Fitted:
+    training = read_training(job)
+    _check_settings(job.settings, len(training.supplied.y))
     classes = training.classes
-    store = training.supplied.stored(training.outcomes, len(classes), exact=True)
-    n_classes, max_leaves = len(classes), int(settings["max_leaf_nodes"] or 0)
+    seed = _seed_of(job.random_state)
+    with job.device.active():
+        store = training.supplied.stored(training.outcomes, len(classes), ExactEngine())
+        params = _tree_params(job.settings, classes, store)
+        store = store.on_device()
+        n_trees = int(job.settings["n_estimators"])
+        forest, trainer = train(store, params, n_trees, seed, bool(job.verbose))
+    model = Model(
+        engine=ExactEngine(trainer),
+        forest=forest,
+        tree_params=params,
+        classes=narrowed(classes),
+        row_index=store.index,
+        store=store,
+        seed=seed,
+        masked=np.zeros(len(classes), np.int64),
+    )
+    fingerprint = model.engine.fingerprint(model, request=None)
+    return Fitted(model._replace(fingerprint=fingerprint), "mumi", training.feature_names)
+
+
+def _seed_of(random_state: int | np.random.RandomState | None) -> int:
+    """Return a seed that is itself a ``random_state``, so that an auditor can fit again."""
+    generator = check_random_state(random_state)
+    if isinstance(random_state, int | np.integer):
+        return int(random_state)
+    return int(generator.randint(2**32, dtype=np.int64))
+
+
+def _tree_params(settings: dict[str, Any], classes: Array, store: RowStore) -> TreeParams:
+    n_classes = len(classes)
+    max_leaves = int(settings["max_leaf_nodes"] or 0)
     sampling = Sampling(
         bootstrap=bool(settings["bootstrap"]),
         has_counts=True,
@@ -93,23 +122,4 @@ def train_exact_model(
     max_depth = min(
         settings["max_depth"] or NO_DEPTH_LIMIT, max_leaves or NO_DEPTH_LIMIT, NO_DEPTH_LIMIT
     )
-    params, store = (
-        TreeParams(rule, int(max_depth), sampling, False, 0, max_leaves),
-        store.on_device(),
-    )
-    forest, store.derived[Exact.name] = exact.train(
-        store, params, int(settings["n_estimators"]), seed, progress
-    )
-    masked = np.zeros(n_classes, np.int64)
-    model = Model(
-        forest,
-        params,
-        narrowed(classes),
-        store.index,
-        store,
-        seed,
-        0,
-        masked,
-        new_states(n_classes),
-    )
-    return model._replace(fingerprint=_fingerprint.of_exact(model))
+    return TreeParams(rule, int(max_depth), sampling, binned=False, n_rows=0, max_leaves=max_leaves)

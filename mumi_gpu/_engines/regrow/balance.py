@@ -41,5 +41,4 @@ def rebalanced(model: Model) -> Model:
         draw_weights = sampling.draw_weights.copy()
         np.divide(levels, sampling.rates, out=draw_weights, where=sampling.rates > 0)
         sampling = sampling._replace(draw_weights=draw_weights)
-    sampling = sampling._replace(balanced_for=sizes * 1.0)
-    return model._replace(tree_params=model.tree_params._replace(sampling=sampling))
+    return model.with_sampling(sampling._replace(balanced_for=sizes * 1.0))

@@ -31,7 +31,10 @@ class Choice(NamedTuple):
 
 
 class Chooser:
-    def __init__(self, model: Model, index: LeafIndex, cell_size: int, seed: int) -> None:
+    def __init__(
+        self, model: Model, index: LeafIndex, cell_size: int, seed: int, has_midpoints: bool
+    ) -> None:
+        self._has_midpoints = has_midpoints
         self._model = model
         self._index = index
         self._size = cell_size * (1 + model.rows.expects_rows / ENTRIES_PER_VACANCY)
@@ -78,8 +81,8 @@ class Chooser:
         if n_drawn * self._size > 2 * index.offsets[-1] / model.forest.n_original:
             return Choice.whole_trees(model, index)  # the subtrees would cover them
         rules = Rules.of(model)
-        if rules.split.random_splits or model.rows.derived.get("grid") is not None:
-            closeness = closeness._replace(n_between=0)  # no threshold is a midpoint
+        if not self._has_midpoints:
+            closeness = closeness._replace(n_between=0)
         found, close = self._find(rows, rules, closeness)
         moves = None
         if len(close.slots):

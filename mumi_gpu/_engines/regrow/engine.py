@@ -1,139 +1,198 @@
-"""Replace the subtrees around the rows that leave or arrive with newly grown ones."""
+"""A forest from any trainer, whose subtrees are regrown around the rows that leave or arrive."""
 
-from functools import partial
-from typing import Any
+from collections.abc import Collection
+from typing import Any, Self
 
 import numpy as np
 
 from mumi_gpu._data.leaf_index import LeafIndex, Subtrees
+from mumi_gpu._data.row_set import RowSet
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.tables import Encoded
-from mumi_gpu._engines.regrow import balance, leaf_limit
+from mumi_gpu._data.vectors import relative_weights
+from mumi_gpu._data.weight_check import WeightCheck
+from mumi_gpu._engines.regrow import balance, weights
 from mumi_gpu._engines.regrow.choice import Choice, Chooser
 from mumi_gpu._engines.regrow.grid import Grid
-from mumi_gpu._engines.regrow.rules import Rules
-from mumi_gpu._forest import editing
+from mumi_gpu._engines.regrow.replacement import plan_replacement
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._model import Model
-from mumi_gpu._model.request import Changes, Edit, RemovingMethod, Request
-from mumi_gpu._training import bags, growth
-from mumi_gpu._training.regrowth import Regrowth
+from mumi_gpu._model.engine import Engine
+from mumi_gpu._model.fingerprint import hashed
+from mumi_gpu._model.request import Edit, Request, RequestSettings
+from mumi_gpu._model.saved import Arrays, Header, require
+from mumi_gpu._training import bags
+from mumi_gpu._training.params import TreeParams
+from mumi_gpu.kernels import Array
 from mumi_gpu.kernels.cpu.common import scramble
 
 
-class Regrow(RemovingMethod):
+class RegrowEngine(Engine):
     name = "regrow"
+    guarantee = "removed"
+    telling_columns = ("ids",)
 
-    def prepare(self, model: Model, request: Request) -> Model:
-        _index(model)
-        _find_grid(model, request.rows)
-        return model
+    def __init__(self) -> None:
+        self.index: LeafIndex | None = None
+        self.grid: Grid | None = None
+        self._has_sought_grid = False
 
-    def plan(self, model: Model, request: Request, settings: Any, journal: Journal) -> Edit:
-        if balance.has_drifted(model):
-            return self.plan_all(model, settings, journal)
-        seed = model.next_seed
-        choice = Chooser(model, _index(model), settings.cell_size, seed).for_removal(request)
-        return _plan_subtrees(model, choice, seed, settings, journal)
+    @classmethod
+    def take_over(cls, model: Model) -> Model:
+        """Return another engine's model as one of ours, whose new splits try every threshold."""
+        params = model.tree_params
+        params = params._replace(rule=params.rule._replace(most_sorted=0))
+        return model._replace(engine=cls(), tree_params=params)
 
-    def plan_learning(
-        self, model: Model, request: Request, settings: Any, journal: Journal
+    def emptied(self) -> Self:
+        return type(self)()
+
+    def carried_over(self) -> Self:
+        """The grid depends on neither the labels nor the number of rows."""
+        engine = self.emptied()
+        engine.grid = self.grid
+        engine._has_sought_grid = self._has_sought_grid
+        return engine
+
+    def drop_caches(self) -> None:
+        self.index = None
+        self._has_sought_grid = False
+        self.grid = None
+
+    def row_columns(self) -> dict[str, Array]:
+        """The grid's edges are in the trees anyway, until the next removal."""
+        return {} if self.index is None else self.index.row_columns()
+
+    def own_weights(self, sample_weight: Array | None, labels: Array) -> Array | None:
+        return relative_weights(sample_weight, labels)
+
+    def checked_weights(
+        self, model: Model, store: RowStore, given: Array | None, known: Array | None
+    ) -> Array | None:
+        return known if given is None else weights.checked(model, store, given, known)
+
+    def attached(self, model: Model, sample_weight: Array | None) -> Model:
+        return model if sample_weight is None else weights.with_scales(model, sample_weight)
+
+    def prepare(self, model: Model, request: Request) -> None:
+        self._index_of(model)
+        self._seek_grid(model, request.rows)
+
+    def plan_removal(
+        self, model: Model, request: Request, settings: RequestSettings, journal: Journal
     ) -> Edit:
         if balance.has_drifted(model):
             return self.plan_all(model, settings, journal)
-        store, sampling, forest = model.rows, model.tree_params.sampling, model.forest
-        rates, weights = bags.rates_and_weights(sampling, request.host_labels, request.weights)
-        if "leaf_index" in store.derived and not bags.index_new_rows(
-            forest, store, sampling, model.seed, request.rows, request.numbers, rates, weights
+        seed = model.next_seed
+        choice = self._chooser(model, settings, seed).for_removal(request)
+        return self._plan(model, choice, seed, settings, journal)
+
+    def plan_learning(
+        self, model: Model, request: Request, settings: RequestSettings, journal: Journal
+    ) -> Edit:
+        if balance.has_drifted(model):
+            return self.plan_all(model, settings, journal)
+        sampling = model.tree_params.sampling
+        rates, draw_weights = bags.rates_and_weights(sampling, request.host_labels, request.weights)
+        if self.index is not None and not bags.index_new_rows(
+            self.index,
+            model.forest,
+            model.rows,
+            sampling,
+            model.seed,
+            request.rows,
+            request.numbers,
+            rates,
+            draw_weights,
         ):
-            del store.derived["leaf_index"]
+            self.index = None
         self.prepare(model, request)
         seed = _seed_for_learning(model)
-        chooser = Chooser(model, _index(model), settings.cell_size, seed)
-        choice = chooser.for_learning(request, rates)
-        return _plan_subtrees(model, choice, seed, settings, journal)
+        choice = self._chooser(model, settings, seed).for_learning(request, rates)
+        return self._plan(model, choice, seed, settings, journal)
 
-    def plan_all(self, model: Model, settings: Any, journal: Journal) -> Edit:
+    def plan_all(self, model: Model, settings: RequestSettings, journal: Journal) -> Edit:
         if model.tree_params.sampling.balanced_for is not None:
             model = balance.rebalanced(model)
-            _draw_again(model, journal)
-        _find_grid(model, model.rows.source.take(np.zeros(0, np.int32)))
-        roots = Choice.whole_trees(model, _index(model))
-        return _plan_subtrees(model, roots, _seed_for_learning(model), settings, journal)
+            self._draw_again(model, journal)
+        self._seek_grid(model, model.rows.source.take(np.zeros(0, np.int32)))
+        roots = Choice.whole_trees(model, self._index_of(model))
+        return self._plan(model, roots, _seed_for_learning(model), settings, journal)
+
+    def widened(
+        self,
+        model: Model,
+        classes: Array,
+        labels: Array,
+        sample_weight: Array | None,
+        settings: RequestSettings,
+    ) -> Model:
+        return weights.widened(model, classes, labels, sample_weight, settings.class_weight)
+
+    def may_have_lost_classes(self, model: Model) -> bool:
+        return model.n_removed > 0
+
+    def fingerprint(self, model: Model, request: object) -> str:
+        """It starts as a hash of the trees, and each request hashes it with what it did."""
+        is_replayed = model.store is not None and model.store.replay is not None
+        return hashed(model.fingerprint, model.seed, model.row_index.total, is_replayed, request)
+
+    @classmethod
+    def restore(cls, header: Header, arrays: Arrays, params: TreeParams) -> Self:
+        require(not params.rule.most_sorted, "its rule for splits is not its engine's")
+        require(params.sampling.draw_weights.min() >= 1e-30, "a class's draws have no weight")
+        return cls()
+
+    def saved_fields(self, model: Model) -> Header:
+        return {"n_removed": model.n_removed}
+
+    def with_weight_check(self, row_set: RowSet, model: Model, rows: Array) -> RowSet:
+        index = model.row_index
+        assert index.weights is not None
+        labels = None if model.store is None else model.store.host_labels()[rows]
+        scales = model.tree_params.sampling.weight_scales
+        check = WeightCheck.of(index.digests[rows], index.weights[rows], labels, scales)
+        return row_set._replace(weight_check=check)
+
+    def saved_class_weight(
+        self, class_weight: dict[Any, float], gone_labels: Collection[Any]
+    ) -> dict[Any, float]:
+        return {label: weight for label, weight in class_weight.items() if label not in gone_labels}
+
+    def _index_of(self, model: Model) -> LeafIndex:
+        if self.index is None:
+            sampling = model.tree_params.sampling
+            self.index = bags.index_rows(model.forest, model.rows, sampling, model.seed)
+        return self.index
+
+    def _seek_grid(self, model: Model, requested: Encoded) -> None:
+        if model.tree_params.binned and not self._has_sought_grid:
+            self.grid = Grid.of_forest(model.forest, model.rows, requested)
+            self._has_sought_grid = True
+
+    def _chooser(self, model: Model, settings: RequestSettings, seed: int) -> Chooser:
+        has_midpoints = self.grid is None and not model.tree_params.rule.random_splits
+        return Chooser(model, self._index_of(model), settings.cell_size, seed, has_midpoints)
+
+    def _plan(
+        self, model: Model, choice: Choice, seed: int, settings: RequestSettings, journal: Journal
+    ) -> Edit:
+        if _has_an_empty_tree(model.rows, self._index_of(model), choice.subtrees):
+            self._draw_again(model, journal)
+            choice = Choice.whole_trees(model, self._index_of(model))
+        index = self._index_of(model)
+        progress = bool(settings.verbose)
+        return plan_replacement(model, index, self.grid, choice, seed, progress, journal)
+
+    def _draw_again(self, model: Model, journal: Journal) -> None:
+        """Give all trees new draws, because the rates have changed or one has lost all its rows."""
+        journal.record(self.drop_caches)
+        journal.assign(model.rows, "replay", None)
+        self.index = None
 
 
 def _seed_for_learning(model: Model) -> int:
     return int(scramble(model.next_seed, model.rows.index.n_remaining)) >> 1
-
-
-def _index(model: Model) -> LeafIndex:
-    derived, sampling = model.rows.derived, model.tree_params.sampling
-    if "leaf_index" not in derived:
-        derived["leaf_index"] = bags.index_rows(model.forest, model.rows, sampling, model.seed)
-    index: LeafIndex = derived["leaf_index"]
-    return index
-
-
-def _find_grid(model: Model, requested: Encoded) -> None:
-    if model.tree_params.binned and "grid" not in model.rows.derived:
-        model.rows.derived["grid"] = Grid.of_forest(model.forest, model.rows, requested)
-
-
-def _plan_subtrees(
-    model: Model, choice: Choice, seed: int, settings: Any, journal: Journal
-) -> Edit:
-    forest, store, index = model.forest, model.rows, _index(model)
-    if _has_an_empty_tree(store, index, choice.subtrees):
-        choice = Choice.whole_trees(model, _draw_again(model, journal))
-    grid: Grid | None = store.derived.get("grid")
-    if grid is not None:
-        grid.take_new_values(store, journal)
-    move_thresholds = None if grid is None else grid.drop_forgotten_values(store, journal)
-    rules = Rules.of(model)
-    n_subtrees = len(choice.subtrees.slots)
-    regrowth = _regrowth(model, choice, rules, seed)
-    new = None
-    if n_subtrees:
-        new = regrowth.grow(
-            journal,
-            grid=None if grid is None else grid.device_edges,
-            progress=bool(settings.verbose),
-            limits=rules.limits if rules.prune else None,
-        )
-
-    def apply(journal: Journal) -> tuple[Model, Changes]:
-        edited = forest
-        if move_thresholds is not None:
-            move_thresholds(forest, journal)
-        if choice.moves is not None:
-            slots, old_keys, new_keys = regrowth.extras
-            editing.replace_thresholds(forest, slots, old_keys, new_keys, journal)
-        if new is not None:
-            edited, _ = editing.replace_subtrees(
-                forest, new, journal, merging=not forest.regression
-            )
-        if rules.limits.most_leaves:
-            edited = leaf_limit.within_limit(edited, rules.limits, journal)
-        return model._replace(forest=edited), {"subtrees_regrown": n_subtrees}
-
-    return apply
-
-
-def _regrowth(model: Model, choice: Choice, rules: Rules, seed: int) -> Regrowth:
-    """Any moves of thresholds go to the device in the same copy, as its `extras`."""
-    params = model.tree_params._replace(rule=rules.split)
-    if rules.limits.most_leaves:
-        least_gain = max(
-            rules.split.min_gain, leaf_limit.least_useful_gain(model.forest, rules.limits)
-        )
-        params = params._replace(rule=rules.split._replace(min_gain=least_gain))
-    # A node at the greatest depth is not split.
-    depths = np.where(choice.stay_leaves, params.max_depth, choice.subtrees.depths)
-    subtrees = choice.subtrees._replace(depths=depths)
-    seeds = growth.tree_seeds(seed, 0, len(depths))
-    return Regrowth(
-        model.forest, model.rows, _index(model), params, subtrees, seeds, choice.moves or ()
-    )
 
 
 def _has_an_empty_tree(store: RowStore, index: LeafIndex, subtrees: Subtrees) -> bool:
@@ -141,11 +200,3 @@ def _has_an_empty_tree(store: RowStore, index: LeafIndex, subtrees: Subtrees) ->
     most = index.most_entries(len(store.labels) - int(store.class_rows.sum()))
     roots = subtrees.some((subtrees.depths == 0) & (subtrees.stops - subtrees.starts <= most))
     return len(roots.slots) > 0 and not index.count_remaining(store, roots).all()
-
-
-def _draw_again(model: Model, journal: Journal) -> LeafIndex:
-    """Give all trees new draws, because the rates have changed or one has lost all its rows."""
-    journal.record(partial(model.rows.derived.pop, "leaf_index", None))
-    journal.assign(model.rows, "replay", None)
-    model.rows.derived.pop("leaf_index", None)
-    return _index(model)

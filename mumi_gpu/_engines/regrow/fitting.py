@@ -1,28 +1,26 @@
 """Assemble a model from a trained forest and, if they are at hand, its training rows."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils import check_random_state
 
 from mumi_gpu._data.row_index import MaskedRows
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.tables import feature_names_of, is_dask
 from mumi_gpu._data.vectors import (
-    ONE_CLASS,
-    Outcomes,
     class_means,
     encode_outcomes,
     relative_weights,
 )
-from mumi_gpu._engines.supplied import Supplied, example_of, read_supplied
-from mumi_gpu._forest.forest import Forest, check_limits
+from mumi_gpu._engines.regrow.engine import RegrowEngine
+from mumi_gpu._engines.supplied import Supplied, UserRows, example_of, read_supplied
+from mumi_gpu._engines.training import FitJob, Fitted, Training, read_training
+from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.trees import Trees
-from mumi_gpu._methods import new_states
 from mumi_gpu._model import Model
-from mumi_gpu._model import fingerprint as _fingerprint
+from mumi_gpu._model.fingerprint import hashed
 from mumi_gpu._readers.inference import has_whole_counts, infer_params
 from mumi_gpu._readers.readers import read_forest
 from mumi_gpu._readers.source import Source
@@ -33,102 +31,72 @@ from mumi_gpu._training.target_check import find_target_mismatch
 from mumi_gpu.kernels import Array, Device
 
 
-class Training(NamedTuple):
-    """Checked training rows."""
-
-    table: Any
-    feature_names: Array | None
-    supplied: Supplied
-    classes: Array
-    outcomes: Outcomes
+def draw_seed(random_state: int | np.random.RandomState | None) -> int:
+    """Return the seed of a model's requests."""
+    return int(check_random_state(random_state).randint(2**62, dtype=np.int64))
 
 
-def read_training(
-    device: Device, regression: bool, X: Any, y: Any, sample_weight: Any, ids: Any
-) -> Training:
-    table = example_of(X)
-    if not is_dask(X) and 0 in table.shape:
-        raise ValueError(
-            f"Found {table.shape[0]} sample(s) and {table.shape[1]} feature(s) "
-            f"(shape={table.shape}) while a minimum of 1 is required."
-        )
-    names = feature_names_of(table)
-    check_limits(table.shape[1], 1)
-    with device.active():
-        supplied = read_supplied(device, X, table, y, False, sample_weight, ids)
-    if not regression:
-        check_classification_targets(supplied.y)
-    classes = ONE_CLASS if regression else np.unique(supplied.y)
-    check_limits(table.shape[1], len(classes))
-    return Training(
-        table, names, supplied, classes, encode_outcomes(supplied.y, classes, regression)
-    )
-
-
-def train_model(
-    settings: dict[str, Any],
-    run: dict[str, Any],
-    device: Device,
-    regression: bool,
-    seed: Callable[[], int],
-    X: Any,
-    y: Any,
-    sample_weight: Any,
-    ids: Any,
-) -> tuple[Source, Model]:
-    """Check the rows, then train on them. The trainer gets `run`, and `seed` is called after it."""
-    if is_dask(X):
+def fit(job: FitJob) -> Fitted:
+    """Check the rows, train on them with cuML or scikit-learn, and adopt that forest."""
+    device = job.device
+    if is_dask(job.rows.X):
         from mumi_gpu._training import distributed
 
         distributed.require_cuml(device)
-        if sample_weight is not None:
+        if job.rows.sample_weight is not None:
             raise ValueError("cuML's multi-GPU forest does not take sample_weight.")
-    table, names, supplied, classes, outcomes = read_training(
-        device, regression, X, y, sample_weight, ids
-    )
-    scaled, own = outcomes, settings
-    if regression:
-        scaling = Scaling.of_targets(outcomes.targets)
-        targets, own = scaling.for_trainer(outcomes.targets, settings)
-        scaled = outcomes._replace(targets=targets)
-    # cuML cannot be imported while our allocator is in use.
-    if is_dask(X):
-        trained = distributed.train(own, supplied.source, scaled, classes, run["random_state"])
-    else:
-        trained = trainers.train(own, table, scaled, classes, supplied.weights, device, run)
-    source = replace(read_forest(trained, device, regression), classes=classes, feature_names=names)
-    if regression:
-        source.trees = [scaling.restored(tree) for tree in source.trees]
+    training = read_training(job)
+    source = _train(job, training)
     with device.active():
-        store = supplied.stored(outcomes, len(classes))
-        forest, params = (
-            _build_forest(source, device),
-            _params_for(source, settings, store, supplied),
-        )
+        store = training.supplied.stored(training.outcomes, len(training.classes), RegrowEngine())
+        forest = _build_forest(source, device)
+        params = _params_for(source, job.settings, store, training.supplied)
         _keep_replay(source, forest, store, params, most=3)
-    return source, _assemble(source, forest, params, store, seed())
+    # The seed is drawn last, so that a RandomState gives the forest that scikit-learn would.
+    model = _assemble(source, forest, params, store, draw_seed(job.random_state))
+    return Fitted(model, source.library, source.feature_names)
+
+
+def _train(job: FitJob, training: Training) -> Source:
+    """cuML cannot be imported while our allocator is in use, so the device must not be active."""
+    table, names, supplied, classes, outcomes = training
+    settings = job.settings
+    if job.regression:
+        scaling = Scaling.of_targets(outcomes.targets)
+        targets, settings = scaling.for_trainer(outcomes.targets, settings)
+        outcomes = outcomes._replace(targets=targets)
+    if is_dask(job.rows.X):
+        from mumi_gpu._training import distributed
+
+        trained = distributed.train(settings, supplied.source, outcomes, classes, job.random_state)
+    else:
+        run = {
+            "n_jobs": job.device.n_jobs,
+            "random_state": job.random_state,
+            "verbose": job.verbose,
+        }
+        trained = trainers.train(
+            settings, table, outcomes, classes, supplied.weights, job.device, run
+        )
+    source = read_forest(trained, job.device, job.regression)
+    if job.regression:
+        source.trees = [scaling.restored(tree) for tree in source.trees]
+    return replace(source, classes=classes, feature_names=names)
 
 
 def adopt_model(
-    source: Source,
-    settings: dict[str, Any],
-    device: Device,
-    seed: int,
-    X: Any,
-    y: Any,
-    sample_weight: Any,
-    ids: Any,
+    source: Source, settings: dict[str, Any], device: Device, seed: int, rows: UserRows
 ) -> Model:
     """Check a forest, and any rows against it. `source` gets the names that it lacks."""
     counts_rows = source.binned and source.has_counts and not settings["bootstrap"]
     if counts_rows and (
-        source.weighted or sample_weight is not None or not has_whole_counts(source)
+        source.weighted or rows.sample_weight is not None or not has_whole_counts(source)
     ):
         raise ValueError(
             "Cannot adopt a cuML forest that was trained with weights and bootstrap=False: its "
             "leaves do not tell how much weight they hold."
         )
-    if X is None:
+    if rows.X is None:
         if source.warm_start:
             raise ValueError(
                 "The trees of a warm_start forest may have seen different rows. Adopt it with its "
@@ -137,18 +105,18 @@ def adopt_model(
         with device.active():
             forest = _build_forest(source, device)
         return _assemble(source, forest, infer_params(source, settings, None), None, seed)
-    table = example_of(X)
+    table = example_of(rows.X)
     _match_columns(source, table)
     with device.active():
         double = source.trees[0].threshold.dtype == np.float64
-        supplied = read_supplied(device, X, table, y, double, sample_weight, ids)
+        supplied = read_supplied(device, rows, table, double)
         if not (n_rows := len(supplied.y)) or source.n_rows not in (None, n_rows):
             trained_on = f"{source.n_rows:,}" if source.n_rows else "some"
             raise ValueError(f"X has {n_rows:,} rows, but the forest was trained on {trained_on}.")
         _name_classes(source, supplied.y)
         forest = _build_forest(source, device)
         outcomes = encode_outcomes(supplied.y, source.classes, source.regression)
-        store = supplied.stored(outcomes, forest.n_classes)
+        store = supplied.stored(outcomes, forest.n_classes, RegrowEngine())
         params = _verified_params(source, settings, forest, store, supplied)
         if cause := find_target_mismatch(forest, store, params.sampling):
             raise ValueError(f"X and y cannot be the forest's training rows: {cause}.")
@@ -264,14 +232,13 @@ def _assemble(
 ) -> Model:
     n_classes = forest.n_classes
     return Model(
-        forest,
-        params,
-        np.arange(n_classes) if source.classes is None else source.classes,
-        MaskedRows() if store is None else store.index,
-        store,
-        seed,
-        n_removed=0,
+        engine=RegrowEngine(),
+        forest=forest,
+        tree_params=params,
+        classes=np.arange(n_classes) if source.classes is None else source.classes,
+        row_index=MaskedRows() if store is None else store.index,
+        store=store,
+        seed=seed,
         masked=np.zeros(n_classes, np.int64),
-        states=new_states(n_classes),
-        fingerprint=_fingerprint.of_trees(source.trees),
+        fingerprint=hashed(*(field for tree in source.trees for field in tree)),
     )

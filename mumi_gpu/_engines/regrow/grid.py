@@ -23,8 +23,6 @@ _QUANTILES = 128  # cuML's default
 
 
 class Grid:
-    outlasts_store = True  # it depends on neither labels nor the number of rows
-
     def __init__(self, features: Array, keys: Array, store: RowStore) -> None:
         largest = np.finfo(np.float32).max
         self.lowest, self.highest = encode_rows(
@@ -76,10 +74,6 @@ class Grid:
         moved = np.where(old == self.highest, old, below)
         self._set_edges(moved, store, journal)
         return None if (moved == old).all() else partial(_move_thresholds, old, moved)
-
-    def row_columns(self) -> dict[str, Array]:
-        """Return none: the edges are in the trees anyway, until the next removal."""
-        return {}
 
     def _lay_out(self, features: Array, keys: Array, n_features: int) -> Array:
         real = (self.lowest < keys) & (keys < self.highest)

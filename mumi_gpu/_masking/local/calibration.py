@@ -17,8 +17,8 @@ from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._masking.local import out_of_bag
-from mumi_gpu._masking.local.out_of_bag import DEFAULTS, Draws, State
-from mumi_gpu._model import Model
+from mumi_gpu._masking.local.out_of_bag import DEFAULTS, Draws
+from mumi_gpu._model.model import LocalState, Model
 from mumi_gpu._training import bags, growth
 from mumi_gpu.kernels import Array
 from mumi_gpu.kernels.cpu.features import N_FEATURES
@@ -34,16 +34,17 @@ _LEFT_OUT_EVERY = 12
 _FOREST_PRIOR, _CLASS_PRIOR = 20.0, 40.0
 
 
-def is_needed(model: Model) -> bool:
-    """Say whether the defaults would be far off, because some rows are in nearly every tree."""
-    labels, weights = model.rows.host_labels(), model.rows.index.weights
-    if weights is None:
-        labels = np.flatnonzero(model.rows.class_rows)
-    draws = out_of_bag.draws_of(model.tree_params.sampling, labels, weights)
-    return bool((_is_heavy(draws) & (labels >= 0)).any())
+def with_calibration(model: Model) -> Model:
+    """Calibrate the estimate, if the rows are here and no leaf has been relabelled yet."""
+    state = out_of_bag.state_of(model)
+    if state.n_votes or state.relabelled.any():
+        return model
+    if model.store is None or not model.tree_params.sampling.has_counts:
+        return model
+    return model._replace(local=calibrated(model, state))
 
 
-def calibrated(model: Model, state: State) -> State:
+def calibrated(model: Model, state: LocalState) -> LocalState:
     if (moments := measure(model, state)) is None or not (total := moments.sum(axis=0))[-1, -1]:
         return state
     scales = np.diag(np.diag(total)[:N_FEATURES] / total[-1, -1] + 1e-6)
@@ -58,7 +59,7 @@ def _ridge(moments: Array, prior: Array, penalty: Array) -> Array:
     return np.linalg.solve(features + penalty, drops + penalty @ prior.T).T
 
 
-def measure(model: Model, state: State) -> Array | None:
+def measure(model: Model, state: LocalState) -> Array | None:
     """Return each class's sums of products, over the out-of-bag votes of a sample of its rows.
 
     The factors are a row's features, how far its hard and its soft vote lie above the probe trees',
@@ -113,6 +114,7 @@ def _is_heavy(draws: Draws) -> Array:
 def _grow(model: Model, n_trees: int, draws: Draws, chosen: Array) -> tuple[Forest, Array]:
     """Return probe trees, and for each which of the `chosen` rows it missed."""
     forest, store, params = model.forest, model.rows, model.tree_params
+    params = params._replace(rule=params.rule._replace(most_sorted=0))  # as after masking
     device, seeds = forest.device, growth.tree_seeds(~model.seed & (1 << 63) - 1, 0, n_trees)
     rates, draw_weights = bags.rates_of_store(store, params.sampling)
     step = bags.step_for(bags.most_weight(draw_weights, rates))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mumi_gpu._model import Model
+from mumi_gpu._model.model import LocalState, Model
 from mumi_gpu._training.params import Sampling
 from mumi_gpu.kernels import Array, features
 from mumi_gpu.kernels.cpu.features import N_FEATURES
@@ -32,12 +32,6 @@ _LOST_SIGNS = 2.6 * (np.arange(N_FEATURES) < 6)
 _HARM, _UNCALIBRATED_HARM, _HELP = 0.5, 1.5, 2.3
 
 
-class State(NamedTuple):
-    n_votes: int  # the out-of-bag votes behind the calibration; 0 if there is none
-    adjustments: Array  # (n_classes, *DEFAULTS.shape) what the calibration adds to the defaults
-    relabelled: Array  # (n_classes, 4) the sums of what `leaves.relabel_leaves` has returned
-
-
 class Draws(NamedTuple):
     """How trees draw some rows."""
 
@@ -45,6 +39,14 @@ class Draws(NamedTuple):
     spreads: Array  # the standard deviation of the weight that it adds
     sizes: Array  # the mean of that weight, in the trees that draw it
     misses: Array  # its chance not to be drawn
+
+
+def blank_state(n_classes: int) -> LocalState:
+    return LocalState(0, np.zeros((n_classes, *DEFAULTS.shape)), np.zeros((n_classes, 4)))
+
+
+def state_of(model: Model) -> LocalState:
+    return model.local or blank_state(model.forest.n_classes)
 
 
 def obstacle(sampling: Sampling) -> str | None:
@@ -71,7 +73,7 @@ def draws_of(sampling: Sampling, labels: Array, weights: Array | None) -> Draws:
 
 
 def estimate(
-    model: Model, state: State, leaves: Array, labels: Array, draws: Draws, soft: bool
+    model: Model, state: LocalState, leaves: Array, labels: Array, draws: Draws, soft: bool
 ) -> tuple[Array, Array]:
     """Return what `features.estimate_votes` does. `labels` and `draws` are on the device."""
     forest, sampling = model.forest, model.tree_params.sampling

@@ -1,0 +1,66 @@
+"""A request that has been worked out for one forest, and is yet to be applied."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from mumi_gpu import _masking
+from mumi_gpu._estimator.base import FittedForest
+from mumi_gpu._estimator.picking import Skipped
+from mumi_gpu._forest.journal import Journal
+from mumi_gpu._model import Model
+from mumi_gpu._model.request import Changes, Edit, Request, RequestSettings
+
+
+@dataclass(kw_only=True)
+class Plan:
+    """Without an `edit`, the request changes nothing."""
+
+    method: str
+    edit: Edit | None = None
+    guarantee: str | None = None
+    n_forgotten: int = 0
+    n_learned: int = 0
+    skipped: Skipped = field(default_factory=Skipped)
+
+    def apply(self, old: Model, journal: Journal) -> tuple[Model, Changes]:
+        """Edit the trees, while no prediction runs."""
+        assert self.edit is not None
+        journal.record(old.forest.drop_numbers)
+        model, changes = self.edit(journal)
+        model.forest.drop_numbers()
+        if model.classes is not old.classes:
+            changes["image_trees_removed"] = len(old.forest.weights) - old.forest.n_original
+        return model, changes
+
+
+@dataclass(kw_only=True)
+class Removal(Plan):
+    request: Request
+    holder: Model  # whose index lists the request's rows, also if they are only lent to it
+    loses_a_class: bool
+
+    def apply(self, old: Model, journal: Journal) -> tuple[Model, Changes]:
+        self.holder.row_index.forget(self.request.numbers, self.request.digests, journal)
+        model, changes = super().apply(old, journal)
+        if old.store is None:
+            model = model.without_rows()
+        return _masking.after_removal(model), changes
+
+
+@dataclass(kw_only=True)
+class Masking(Plan):
+    request: Request
+
+    def apply(self, old: Model, journal: Journal) -> tuple[Model, Changes]:
+        old.row_index.forget(self.request.numbers, self.request.digests, journal)
+        model, changes = super().apply(old, journal)  # last, since it may end in a wait
+        return model._replace(masked=model.masked + self.request.class_rows), changes
+
+
+class Call(Protocol):
+    """The arguments of a public call that changes a forest."""
+
+    def plan(
+        self, estimator: FittedForest, model: Model, settings: RequestSettings, journal: Journal
+    ) -> Plan:
+        """Work out the request while predictions go on, so without changing what they read."""

@@ -1,0 +1,152 @@
+"""Change one forest or several, all or not at all."""
+
+import contextlib
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from typing import Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+
+from mumi_gpu._estimator.base import FittedForest
+from mumi_gpu._estimator.plans import Call, Plan
+from mumi_gpu._forest.journal import Journal
+from mumi_gpu._model.receipt import Receipt
+from mumi_gpu._model.request import Changes
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class Transaction:
+    """Plans a request in each forest while predictions go on, and then commits them together.
+
+    It is not a context manager, because an interrupt can land at the start of ``__exit__``, and
+    would leave the locks held and the edit half done. `run` has no such gap.
+    """
+
+    def __init__(self, estimators: Iterable[FittedForest], request_id: object = None) -> None:
+        self._started = time.perf_counter()
+        self.request_id = _as_request_id(request_id)
+        # Once each, and in the order in which a fork locks them.
+        parts = map(_Part, dict.fromkeys(estimators))
+        self._parts = sorted(parts, key=lambda part: id(part.lock))
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
+
+    def run(
+        self,
+        work: Callable[Concatenate["Transaction", Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        """Return ``work(self, ...)``, which plans and commits. If this raises, nothing changed."""
+        try:
+            self._lock()
+            result = work(self, *args, **kwargs)
+            self._unlock()
+            return result
+        except BaseException:
+            self._abort()
+            raise
+
+    def plan(self, call: Call) -> list[Plan]:
+        return [part.plan(call) for part in self._parts]
+
+    def commit(self, plans: list[Plan]) -> list[Receipt]:
+        """Apply the plans. Predictions wait from here to the end of the transaction."""
+        for part, plan in zip(self._parts, plans, strict=True):
+            if plan.edit is not None:
+                part.lock.shut_out_readers()
+        return [
+            self._receipt(part, plan, part.apply(plan))
+            for part, plan in zip(self._parts, plans, strict=True)
+        ]
+
+    def carry_out(self, call: Call) -> Receipt:
+        """The `work` of a transaction on one forest."""
+        (receipt,) = self.commit(self.plan(call))
+        return receipt
+
+    def _receipt(self, part: "_Part", plan: Plan, changes: Changes) -> Receipt:
+        return Receipt(
+            method=plan.method,
+            guarantee=plan.guarantee,
+            n_forgotten=plan.n_forgotten,
+            n_learned=plan.n_learned,
+            n_skipped=plan.skipped.n_skipped,
+            skipped=plan.skipped.positions,
+            seconds=self.seconds,
+            request_id=self.request_id,
+            fingerprint_before=part.before.fingerprint,
+            fingerprint_after=part.estimator._model.fingerprint,
+            **changes,  # type: ignore[arg-type]
+        )
+
+    def _lock(self) -> None:
+        for part in self._parts:
+            part.lock.begin_request()
+
+    def _unlock(self) -> None:
+        for part in self._parts:
+            part.lock.end_request()
+
+    def _abort(self) -> None:
+        """Undo everything, however often the user interrupts that too."""
+        try:
+            while any(part.journal for part in self._parts):
+                with contextlib.suppress(KeyboardInterrupt):
+                    self._lock()  # the failure may have come as the locks were released
+                    for part in self._parts:
+                        part.roll_back()
+        finally:
+            self._unlock()
+
+
+class _Part:
+    """One forest's share of a transaction."""
+
+    def __init__(self, estimator: FittedForest) -> None:
+        self.estimator = estimator
+        self.settings = estimator._request_settings()
+        self.lock = estimator._lock
+        self.device = estimator._model.forest.device
+        self.journal = Journal()
+        self.before = self.after = estimator._model
+
+    def plan(self, call: Call) -> Plan:
+        self.before = self.after = self.estimator._model
+        with self.device.active():
+            return call.plan(self.estimator, self.before, self.settings, self.journal)
+
+    def apply(self, plan: Plan) -> Changes:
+        if plan.edit is None:
+            return {}
+        with self.device.active():
+            model, changes = plan.apply(self.before, self.journal)
+        done = plan.method, sorted(changes.items()), self.settings.as_text()
+        self.after = model._replace(fingerprint=model.engine.fingerprint(model, done))
+        self.estimator._replace_model(self.after, self.journal)
+        return changes
+
+    def roll_back(self) -> None:
+        current = self.estimator._model
+        if current is not self.before and current is not self.after:
+            # Another thread has built on the request since it ended, so it must stand.
+            self.journal = Journal()
+            return
+        self.lock.shut_out_readers()
+        with self.device.active():
+            self.journal.roll_back()
+
+
+def _as_request_id(request_id: object) -> str | int | None:
+    if isinstance(request_id, uuid.UUID):
+        return str(request_id)
+    if isinstance(request_id, np.integer):
+        return int(request_id)
+    if not isinstance(request_id, str | int | None):
+        raise ValueError(f"request_id must be text, an int or a UUID, got {request_id!r}.")
+    return request_id
