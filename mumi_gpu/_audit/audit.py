@@ -17,8 +17,8 @@ from mumi_gpu._audit.statistics import Measure
 from mumi_gpu._audit.views import Basis
 from mumi_gpu._data.row_index import Overlap
 from mumi_gpu._data.vectors import as_weights
-from mumi_gpu._estimator.calibrated import forests_in
 from mumi_gpu._estimator.calls import MUMIForest
+from mumi_gpu._estimator.wrappers import forests_in
 
 # Held-out rows may equal training rows this much more often than those equal each other.
 _HELD_OUT_ALLOWANCE = 0.05

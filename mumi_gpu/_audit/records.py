@@ -7,12 +7,11 @@ import pandas as pd
 from scipy import sparse
 
 from mumi_gpu._audit.rows import Rows
-from mumi_gpu._audit.views import forests_with_input
 from mumi_gpu._data.row_index import Overlap, RowIndex
 from mumi_gpu._engines import matching
-from mumi_gpu._estimator.calibrated import forests_in
 from mumi_gpu._estimator.calls import MUMIForest
 from mumi_gpu._estimator.picking import by_value
+from mumi_gpu._estimator.wrappers import forests_in, forests_with_input
 from mumi_gpu._model.request import Request
 from mumi_gpu.kernels import Array
 

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import is_regressor
-from sklearn.frozen import FrozenEstimator
 
 from mumi_gpu._audit.rows import Rows
 from mumi_gpu._data.vectors import as_targets, could_be_classes, encode_labels, on_host
 from mumi_gpu._estimator.calls import MUMIForest
 from mumi_gpu._estimator.composites import estimator_for
+from mumi_gpu._estimator.wrappers import forests_with_input
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._readers.read_sklearn import is_converted, is_sklearn_forest
 from mumi_gpu.kernels import Array
@@ -56,22 +56,6 @@ def view_of(model: Any, rows: Rows, name: str, basis: Basis) -> View:
     shares[:, np.searchsorted(basis.classes, model.classes_)] = on_host(model.predict_proba(rows.X))
     accuracy = float(np.mean(shares.argmax(axis=1) == labels))
     return View(labels, shares[np.arange(len(labels)), labels], accuracy, small_leaves)
-
-
-def forests_with_input(model: Any, X: Any) -> list[tuple[Any, Any]]:
-    """Return what stands at the ends of wrappers, each with the table as it arrives there."""
-    if isinstance(model, FrozenEstimator):
-        return forests_with_input(model.estimator, X)
-    if hasattr(model, "steps"):
-        for _, step in model.steps[:-1]:
-            X = step.transform(X) if hasattr(step, "transform") else X
-        return forests_with_input(model.steps[-1][1], X)
-    if hasattr(model, "best_estimator_"):
-        return forests_with_input(model.best_estimator_, X)
-    members = getattr(model, "calibrated_classifiers_", ())
-    return [found for member in members for found in forests_with_input(member.estimator, X)] or [
-        (model, X)
-    ]
 
 
 def _errors(model: Any, rows: Rows) -> Array:

@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 import numpy as np
 from sklearn.calibration import CalibratedClassifierCV
-from sklearn.frozen import FrozenEstimator
 
 from mumi_gpu._data.ids import as_ids
 from mumi_gpu._estimator import picking
@@ -13,6 +12,7 @@ from mumi_gpu._estimator.forgetting import Forgetting
 from mumi_gpu._estimator.plans import Removal
 from mumi_gpu._estimator.settings import check
 from mumi_gpu._estimator.transaction import Transaction
+from mumi_gpu._estimator.wrappers import forests_in
 from mumi_gpu._model.fingerprint import hashed
 from mumi_gpu._model.receipt import Receipt
 from mumi_gpu.kernels import Array
@@ -63,15 +63,3 @@ def _forget(transaction: Transaction, forests: list[Any], ids: Array, errors: st
 
 def _joined(fingerprints: Iterable[str]) -> str:
     return hashed(sorted(fingerprints))
-
-
-def forests_in(estimator: Any) -> list[Any]:
-    """Return what stands at the ends of nested pipelines, searches and calibrated classifiers."""
-    if isinstance(estimator, FrozenEstimator):
-        return forests_in(estimator.estimator)
-    if hasattr(estimator, "steps"):
-        return forests_in(estimator.steps[-1][1])
-    if hasattr(estimator, "best_estimator_"):
-        return forests_in(estimator.best_estimator_)
-    members = getattr(estimator, "calibrated_classifiers_", ())
-    return [forest for member in members for forest in forests_in(member.estimator)] or [estimator]

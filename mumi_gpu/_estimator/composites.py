@@ -8,7 +8,6 @@ from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import check_cv
-from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import check_is_fitted
 
@@ -17,11 +16,12 @@ from mumi_gpu._data.tables import is_dask
 from mumi_gpu._data.vectors import as_labels, as_weights
 from mumi_gpu._engines.matching import OtherRowsError
 from mumi_gpu._estimator import folds
-from mumi_gpu._estimator.calibrated import MUMICalibratedClassifierCV, forests_in
+from mumi_gpu._estimator.calibrated import MUMICalibratedClassifierCV
 from mumi_gpu._estimator.calls import MUMIForest
 from mumi_gpu._estimator.classifier import MUMIForestClassifier
 from mumi_gpu._estimator.picking import by_value, find_ids
 from mumi_gpu._estimator.regressor import MUMIForestRegressor
+from mumi_gpu._estimator.wrappers import Wrapper, forests_in, unwrap
 from mumi_gpu._readers.readers import is_regression_forest
 
 
@@ -87,6 +87,14 @@ def estimator_for(forest: Any) -> type[MUMIForestClassifier] | type[MUMIForestRe
     return MUMIForestRegressor if is_regression_forest(forest) else MUMIForestClassifier
 
 
+def _refuse_empty_wrapper(estimator: Any) -> None:
+    is_search = hasattr(estimator, "refit") and hasattr(estimator, "cv")
+    if is_search or isinstance(estimator, CalibratedClassifierCV):
+        check_is_fitted(estimator)
+    if is_search:
+        raise ValueError("This search has no forest to adopt, since it has refit=False.")
+
+
 def _is_unlisted(forest: Any) -> bool:
     return isinstance(forest, MUMIForest) and forest._fitted().is_unlisted
 
@@ -106,27 +114,26 @@ class _Adoption:
 
     def visit(self, estimator: Any, rows: _Rows, uses: Any = None) -> None:
         """With `uses`, a model of ours picks its own rows out, and counts them there."""
-        if isinstance(estimator, FrozenEstimator):
-            self.visit(estimator.estimator, rows, uses)
-        elif isinstance(estimator, Pipeline):
-            self._visit_pipeline(estimator, rows, uses)
-        elif isinstance(estimator, CalibratedClassifierCV):
-            self._visit_calibrated(estimator, rows, uses)
-        elif hasattr(estimator, "refit") and hasattr(estimator, "cv"):
-            check_is_fitted(estimator)
-            if not hasattr(estimator, "best_estimator_"):
-                raise ValueError("This search has no forest to adopt, since it has refit=False.")
-            self.visit(estimator.best_estimator_, rows, uses)
-            candidates = (
-                value for params in estimator.cv_results_["params"] for value in params.values()
-            )
-            self._unfit(estimator.estimator, *candidates)
-            for column in filter(np.ma.isMaskedArray, estimator.cv_results_.values()):
-                # A masked array's own copy would share the candidates.
-                values = copy.deepcopy(column.data, self.replacements)
-                self.replacements[id(column)] = np.ma.array(values, mask=column.mask.copy())
-        else:
+        wrapper = unwrap(estimator)
+        if wrapper is None:
+            _refuse_empty_wrapper(estimator)
             self.replacements[id(estimator)] = self._adopted(estimator, rows, uses)
+        elif wrapper.kind == "pipeline":
+            self._visit_pipeline(estimator, wrapper, rows, uses)
+        elif wrapper.kind == "calibrated":
+            self._visit_calibrated(estimator, wrapper.members, rows, uses)
+        else:
+            self.visit(wrapper.members[0], rows, uses)
+            if wrapper.kind == "search":
+                self._unfit_candidates(estimator)
+
+    def _unfit_candidates(self, search: Any) -> None:
+        candidates = (value for params in search.cv_results_["params"] for value in params.values())
+        self._unfit(search.estimator, *candidates)
+        for column in filter(np.ma.isMaskedArray, search.cv_results_.values()):
+            # A masked array's own copy would share the candidates.
+            values = copy.deepcopy(column.data, self.replacements)
+            self.replacements[id(column)] = np.ma.array(values, mask=column.mask.copy())
 
     def _adopted(self, forest: Any, rows: _Rows, uses: Any) -> MUMIForest:
         if not isinstance(forest, MUMIForest):
@@ -150,22 +157,17 @@ class _Adoption:
             rows = rows._replace(sample_weight=None).take(own)
         return model.attach(rows.X, rows.y, ids=rows.ids, sample_weight=rows.sample_weight)
 
-    def _visit_pipeline(self, pipeline: Any, rows: _Rows, uses: Any) -> None:
-        X, steps = (
-            rows.X,
-            [step for step in pipeline.steps[:-1] if step[1] not in (None, "passthrough")],
-        )
-        for name, step in steps:
+    def _visit_pipeline(self, pipeline: Any, wrapper: Wrapper, rows: _Rows, uses: Any) -> None:
+        for name, step in wrapper.steps:
             if hasattr(step, "fit_resample"):
                 raise ValueError(
                     f"Cannot adopt a pipeline with the resampling step {name!r} "
                     f"({type(step).__name__}): the forest was trained on other rows than X, and "
                     "copies made from a forgotten row would stay. Train with class_weight instead."
                 )
-        for _, step in steps:
-            X = step.transform(X)
+        rows = rows._replace(X=wrapper.transform(rows.X))
         try:
-            self.visit(pipeline.steps[-1][1], rows._replace(X=X), uses)
+            self.visit(wrapper.members[0], rows, uses)
         except ValueError as error:
             if "TargetEncoder" not in {
                 type(value).__name__ for value in pipeline.get_params().values()
@@ -177,9 +179,9 @@ class _Adoption:
                 "transform."
             ) from error
 
-    def _visit_calibrated(self, calibrated: Any, rows: _Rows, uses: Any) -> None:
-        check_is_fitted(calibrated)
-        members = [member.estimator for member in calibrated.calibrated_classifiers_]
+    def _visit_calibrated(
+        self, calibrated: Any, members: list[Any], rows: _Rows, uses: Any
+    ) -> None:
         prefit = isinstance(members[0], FrozenEstimator) or calibrated.cv == "prefit"
         if prefit or (len(members) == 1 and calibrated.ensemble is False):
             self.visit(members[0], rows, uses)
@@ -208,7 +210,7 @@ class _Adoption:
     def _visit_loaded_members(self, calibrated: Any, members: list[Any], rows: _Rows) -> None:
         """A pickle does not say which rows each forest has, so try the likely splits."""
         cause = ""
-        for split in folds.likely_splits(calibrated, rows.X, rows.y, self.groups):
+        for split in folds.likely_splits(calibrated, members, rows.X, rows.y, self.groups):
             try:
                 for member, training in zip(members, split, strict=True):
                     self.visit(member, rows.take(training))

@@ -5,20 +5,21 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import check_cv
 
+from mumi_gpu._estimator.wrappers import unwrap
 from mumi_gpu.kernels import Array
 
 
-def likely_splits(calibrated: Any, X: Any, y: Array, groups: Any) -> Iterator[list[Array]]:
+def likely_splits(
+    calibrated: Any, members: list[Any], X: Any, y: Array, groups: Any
+) -> Iterator[list[Array]]:
     """Yield ways to give each member its training rows, if these are in the order of training.
 
     The sizes of each member's classes hold the folds in place after rows have gone, as long as
     the folds were not shuffled. Drawing the folds again is right until then, for any ``cv``.
     """
     labels, classes = pd.factorize(y)
-    members = [member.estimator for member in calibrated.calibrated_classifiers_]
     sizes = np.array([_class_sizes(member, classes) for member in members])
     totals = np.bincount(labels)
     ranks = pd.Series(labels).groupby(labels).cumcount().to_numpy()
@@ -48,16 +49,9 @@ def likely_splits(calibrated: Any, X: Any, y: Array, groups: Any) -> Iterator[li
 
 def _class_sizes(estimator: Any, classes: Array) -> Array:
     """Count the remaining rows with each of these labels that an estimator was trained on."""
-    if isinstance(estimator, FrozenEstimator):
-        return _class_sizes(estimator.estimator, classes)
-    if hasattr(estimator, "steps"):
-        return _class_sizes(estimator.steps[-1][1], classes)
-    if hasattr(estimator, "best_estimator_"):
-        return _class_sizes(estimator.best_estimator_, classes)
-    if members := getattr(estimator, "calibrated_classifiers_", ()):
-        # In K folds, a row is in all members but one.
-        total = sum(_class_sizes(member.estimator, classes) for member in members)
-        return total // max(len(members) - 1, 1)
+    if wrapper := unwrap(estimator):
+        total = sum(_class_sizes(member, classes) for member in wrapper.members)
+        return total // max(len(wrapper.members) - 1, 1)  # in K folds, all but one have a row
     model = estimator._fitted()
     sizes = np.rint(model.tree_params.sampling.class_rows - model.masked).astype(np.int64)
     return pd.Series(sizes, model.classes).reindex(classes, fill_value=0).to_numpy()
