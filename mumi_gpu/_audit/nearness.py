@@ -32,10 +32,11 @@ class Neighbourhood:
         values = _as_numbers(rows, table)
         asked, known = np.split(values, [len(rows.y)])
         sample = np.random.default_rng(0).permutation(len(known))[:_N_SAMPLED]
-        scales = _scales(asked, known)
-        rounding = np.minimum(_rounding(asked, known[sample]) / scales, _MOST_ROUNDING)
+        rounding = _rounding(asked, known[sample])
+        # A column that is rounded coarsely must count for less, or it would hide a copy.
+        scales = np.maximum(_scales(asked, known), rounding / _MOST_ROUNDING)
         largest = np.abs(asked).max(axis=0) / scales
-        self._tolerances = rounding + _ARITHMETIC_ERROR + _FLOAT32_ERROR * largest
+        self._tolerances = rounding / scales + _ARITHMETIC_ERROR + _FLOAT32_ERROR * largest
         values -= known.mean(axis=0)
         values /= scales
         self._asked = _distinct(asked)[0]

@@ -4,7 +4,7 @@ References that have the rows behave like a model that kept them, and a refit on
 its trees. So neither is evidence until the rows are known to be absent.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from mumi_gpu._audit import records
 from mumi_gpu._audit.copies import Copies
@@ -25,17 +25,20 @@ _NO_RECORD = Finding(
     "the forest has no record of forgetting so many rows, and the steps before it may give them "
     "other values than in training. Pass retained=(X, y), or ids=",
 )
-_ALTERED = Finding(
-    "inconclusive",
-    "the model has no record of forgetting so many rows, and has near copies of them that differ "
-    "in the label or in whole columns. Audit them with the labels and values of training",
-)
 _OTHER_SET = Finding(
     "inconclusive",
     "the model was loaded without rows, and retained does not match its hash of them, so it may "
     "still have these. Pass all the remaining rows and no others, with the values of training, or "
     "audit the model while it holds its rows",
 )
+
+
+class _Record(NamedTuple):
+    """What a model's count of forgotten rows, and its ids, say of the audited rows."""
+
+    is_too_short: bool
+    disproves: bool  # it is too short, and no file has lost a part of it
+    went_by_id: bool
 
 
 def find_objection(
@@ -45,14 +48,19 @@ def find_objection(
     ours = [pair for pair in records.ours_in(model, forgotten) if records.lists_rows(pair[0])]
     forgot_too_few = records.forgot_too_few(model, forgotten)
     have_ids = bool(ours) and all(_have_ids(forest, rows) for forest, rows in ours)
+    # Ids that name nobody would look like a removal, unless something else speaks for one.
+    is_disproved = forgot_too_few and records.has_whole_record(model)
+    went_by_id = have_ids and not is_disproved and (retained is not None or not forgot_too_few)
     should_remain = {} if retained is None else dict(records.ours_in(model, retained))
     found = []
     for forest, rows in ours:
         remaining = should_remain.get(forest)
         found.append(_among_listed(forest, rows, remaining))
-        found.append(_among_copies(forest, rows, remaining, forgot_too_few))
+        if forest.holds_rows_:  # any other can pass only with `retained`, which is searched instead
+            record = _Record(forgot_too_few, is_disproved, went_by_id)
+            found.append(_among_copies(forest, rows, remaining, record))
     if retained is not None:
-        found.append(_among_retained(forgotten, retained, have_ids and not forgot_too_few))
+        found.append(_among_retained(forgotten, retained, went_by_id))
         found.append(_in_sets(model, forgotten, retained, weights))
     elif ours and forgot_too_few and not have_ids and records.has_steps(model, forgotten):
         # A step can change a row beyond recognition, as TargetEncoder does.
@@ -110,22 +118,20 @@ def _in_sets(model: Any, forgotten: Rows, retained: Rows, weights: Array | None)
 
 
 def _among_copies(
-    forest: MUMIForest, forgotten: Rows, retained: Rows | None, forgot_too_few: bool
+    forest: MUMIForest, forgotten: Rows, retained: Rows | None, record: _Record
 ) -> Finding | None:
-    """Look for copies among the rows that a forest holds, if it does."""
-    if not forest.holds_rows_:
-        return None  # it can pass only with `retained`, which is searched instead
+    """Look for copies among the rows that a forest holds."""
     held = records.held_rows(forest)
     copies = Copies.of(forgotten, held)
-    if copies.are_certain and forgot_too_few:
+    if copies.are_certain and record.disproves:
         return Finding("fail", "the model still has these rows, or near copies of them")
     if copies.are_suspect:
         return _near_copies_in("the model")
-    if copies.are_all_equal and forgot_too_few:
-        # Ids that name nobody, or a wrong `retained`, would make this look like a removal.
+    if copies.are_all_equal and record.is_too_short and not record.went_by_id:
         return Finding(
             "inconclusive",
-            "the model has rows equal to all of these, and no record of forgetting so many",
+            "the model has rows equal to all of these, and no record of forgetting so many. A "
+            "loaded exact model has no record, and needs both ids= and retained=",
         )
     if copies.n_equal and not _tells_copies_apart(forest, forgotten, retained):
         return Finding(
@@ -133,9 +139,7 @@ def _among_copies(
             f"the model has rows equal to {copies.n_equal:,} of these, which may be other "
             f"people's. {_USE_IDS}, or pass retained=(X, y)",
         )
-    if forgot_too_few and Copies.of(*comparable_features(forgotten, held)).are_certain:
-        return _ALTERED
-    return None
+    return None if record.went_by_id else _altered_copies(forgotten, held, "the model")
 
 
 def _tells_copies_apart(forest: MUMIForest, forgotten: Rows, retained: Rows | None) -> bool:
@@ -154,7 +158,18 @@ def _among_retained(forgotten: Rows, retained: Rows, went_by_id: bool) -> Findin
             "inconclusive",
             f"retained has rows equal to all of these, which may be other people's. {_USE_IDS}",
         )
-    return None
+    return None if went_by_id else _altered_copies(forgotten, retained, "retained")
+
+
+def _altered_copies(forgotten: Rows, table: Rows, holder: str) -> Finding | None:
+    if not Copies.of(*comparable_features(forgotten, table)).are_suspect:
+        return None
+    return Finding(
+        "inconclusive",
+        f"{holder} has near copies of these rows that differ in the label or in whole columns. "
+        "Audit the rows with the labels and values of training. If those copies are corrections "
+        "under new ids, pass ids=, and for a loaded exact model retained= too",
+    )
 
 
 def _still_among(n_rows: int) -> Finding:

@@ -100,6 +100,12 @@ def forgot_too_few(model: Any, forgotten: Rows) -> bool:
     return bool(counts) and sum(counts) < len(forgotten.y)
 
 
+def has_whole_record(model: Any) -> bool:
+    """Say whether its count of forgotten rows is whole. An exact model's file does not keep it."""
+    forests = [each for each in forests_in(model) if isinstance(each, MUMIForest)]
+    return all(forest._model.knows_earlier_removals for forest in forests)
+
+
 def has_masked(model: Any, forgotten: Rows) -> bool:
     """Say whether a forest has removed too few rows for none of these to be merely masked."""
     states = [forest._model for forest, _ in ours_in(model, forgotten)]

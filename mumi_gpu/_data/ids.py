@@ -131,7 +131,7 @@ def _lookalikes(value: Any) -> dict[str, list[Any]]:
         lookalikes["how the UUID is written"] = forms
     if isinstance(value, bytes):
         stripped = value.rstrip(b"\0")
-        padded = [stripped.ljust(n, b"\0") for n in range(_FIXED_WIDTH)]
+        padded = [stripped.ljust(n, b"\0") for n in range(_FIXED_WIDTH + 1)]
         lookalikes["zero bytes at its end, which NumPy drops"] = padded
     return lookalikes
 
@@ -193,7 +193,7 @@ def _plain(value: Any) -> int | str:
     if isinstance(value, decimal.Decimal):
         return _of_text(_without_final_zeros(value))
     if (raw := _bytes_of(value)) is not None:
-        return _of_bytes(raw.rstrip(b"\0") if len(raw) >= _FIXED_WIDTH else raw)
+        return _of_bytes(_without_padding(raw))
     if isinstance(value, str):
         return _of_text(value)
     if isinstance(value, uuid.UUID):
@@ -230,6 +230,14 @@ def _uuid_as_bytes(value: Any) -> int | str:
 
 def _bytes_of(value: Any) -> bytes | None:
     return bytes(value) if isinstance(value, bytes) or _is_buffer(value) else None
+
+
+def _without_padding(raw: bytes) -> bytes:
+    if len(raw) < _FIXED_WIDTH:
+        return raw
+    stripped = raw.rstrip(b"\0")
+    # The number 55 in little-endian bytes would otherwise become b"7", and so person 7.
+    return stripped.ljust(_FIXED_WIDTH, b"\0") if isinstance(_of_bytes(stripped), int) else stripped
 
 
 def _of_bytes(raw: bytes) -> int | str:

@@ -41,6 +41,12 @@ class RowSet(NamedTuple):
     def has_weights(self) -> bool:
         return self.weights_hash is not None or self.weight_check is not None
 
+    def can_try(self, n_candidates: int, n_strangers: int) -> bool:
+        """Say whether there are few enough ways for so many of some rows not to be in the set."""
+        n_chosen = min(n_strangers, n_candidates - n_strangers)
+        most_tried = min(max(_MOST_HASHED // self.n_rows, 1), _MOST_TRIED)
+        return 0 <= n_chosen <= most_tried and math.comb(n_candidates, n_chosen) <= most_tried
+
     def completed(self, digests: Array, candidates: Array) -> Array | None:
         """Return the whole set, if it is `digests` and some of the `candidates`.
 
@@ -49,9 +55,7 @@ class RowSet(NamedTuple):
         """
         both = np.concatenate([candidates, digests])
         n_strangers = len(both) - self.n_rows
-        n_chosen = min(n_strangers, len(candidates) - n_strangers)
-        most_tried = min(max(_MOST_HASHED // self.n_rows, 1), _MOST_TRIED)
-        if not 0 <= n_chosen <= most_tried or math.comb(len(candidates), n_chosen) > most_tried:
+        if not self.can_try(len(candidates), n_strangers):
             return None
         order = both.argsort()
         ordered = both[order]

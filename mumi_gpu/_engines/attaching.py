@@ -30,7 +30,8 @@ def matched(model: Model, supplied: Supplied, outcomes: Outcomes) -> Model:
         _match_index(model, model.row_index, store, supplied)
     else:
         model = _match_trees(model, store, supplied)
-    return model.without_rows()._replace(store=store, row_index=store.index, row_set=None)
+    model = model.without_rows()._replace(row_set=None, has_lost_ids=False)
+    return model._replace(store=store, row_index=store.index)
 
 
 def refuse_empty(supplied: Supplied) -> None:

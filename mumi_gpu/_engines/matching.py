@@ -16,6 +16,11 @@ _OTHER_WEIGHTS = (
 )
 KNOWS_WEIGHTS = f"{_OTHER_WEIGHTS} The model knows its rows' weights, so you can leave it out."
 _CHANGE_IDS = "To give the rows other ids on purpose, attach them once without ids, and then with."
+_UNCHECKED_IDS = (
+    "The model has forgotten rows while it did not have their ids, so it cannot check that these "
+    "ids are paired with the rows as before. If you are sure of them, attach the rows once without "
+    "ids, and then with."
+)
 _ROUNDED = (
     "If a step such as PCA rounds them differently than it did, save the model with its rows "
     "instead."
@@ -49,6 +54,7 @@ def with_listed_rows(model: Model, digests: Array, asked: Request | None, name: 
 def _why_not_the_set(model: Model, digests: Array, forgotten: Array, name: str) -> str:
     assert model.row_set is not None
     n_expected = model.row_set.n_rows - len(forgotten)
+    n_strangers = len(digests) - n_expected
     if len(digests) < n_expected:
         return _too_few(name, len(digests), n_expected)
     strays = np.flatnonzero(is_among(digests, forgotten))
@@ -56,6 +62,13 @@ def _why_not_the_set(model: Model, digests: Array, forgotten: Array, name: str) 
         return (
             f"{name} holds {len(strays):,} rows that are forgotten, now or earlier, first at "
             f"positions {strays[:5].tolist()}. Regrowing would teach them to the model."
+        )
+    if 0 < n_strangers < len(forgotten) and not model.row_set.can_try(len(forgotten), n_strangers):
+        return (
+            f"If {name} is right, then {n_strangers:,} of the {len(forgotten):,} rows that were "
+            "asked for since the model was loaded were not among its rows. It has only a hash of "
+            "them all, and there are too many ways to try. Load the model again, attach the rows "
+            "that it had then, and repeat the requests."
         )
     if len(digests) > n_expected:
         cause = (
@@ -104,13 +117,11 @@ def check_ids(model: Model, digests: Array, ids: Array) -> None:
         rows = np.flatnonzero(known.digests)
         expected = hash_pairs(known.digests[rows], known.ids[rows])
         spellings = iter([digests_as_held(ids, known.holds_ids)])
+    elif model.has_lost_ids:
+        raise ValueError(_UNCHECKED_IDS)
     elif row_set is not None and row_set.ids_hash is not None:
         if len(digests) < row_set.n_rows:
-            raise ValueError(
-                "The model has masked rows since it was loaded, and without their ids it cannot "
-                "check that these are paired with the rows as before. If you are sure of them, "
-                "attach the rows once without ids, and then with."
-            )
+            raise ValueError(_UNCHECKED_IDS)
         expected = row_set.ids_hash
         spellings = digests_by_spelling(ids)
     else:

@@ -216,12 +216,12 @@ class _Adoption:
                     self.visit(member, rows.take(training))
                 return
             except OtherRowsError as error:
-                cause = cause or f"{error} "
+                cause = cause or f" The likeliest split gave: {error}"
         raise OtherRowsError(
-            f"{cause}Each forest of a calibrated classifier has a part of the rows, and a pickle "
+            "Each forest of a calibrated classifier has a part of the rows, and a pickle "
             "does not say which. Pass all the remaining rows, in the order of training. If its cv "
             "shuffled or used groups, and rows have been forgotten, first set its cv to a list "
-            "with each forest's (training, test) positions among the remaining rows."
+            f"with each forest's (training, test) positions among the remaining rows.{cause}"
         )
 
     def _unfit(self, *templates: Any) -> None:

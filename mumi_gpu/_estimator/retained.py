@@ -38,7 +38,8 @@ class Retained:
         if model.store is not None:  # it goes on with its own rows, so these are only checked
             attaching.matched(model, supplied, outcomes)
             return model, request
-        model = attaching.attached(model, supplied, outcomes)
+        had_ids = model.has_lost_ids or (model.row_set is not None and bool(model.row_set.ids_hash))
+        model = attaching.attached(model, supplied, outcomes)._replace(has_lost_ids=had_ids)
         numbers = model.row_index.find(request.digests)
         weights = model.row_index.weights
         return model, request._replace(

@@ -88,12 +88,13 @@ def _from_4(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
         "version": 5,
         "row_set": None,
         "n_guessed_weights": 0,
+        "has_lost_ids": False,
         "rule": header["rule"] | {"min_weight": 0.0},
         "shares": Shares()._asdict(),
     }
     header, arrays = header | new_fields, _renamed(arrays, names)
     if header["rule"]["most_sorted"]:
-        return header | {"engine": "exact", "trainer_version": 1}, arrays
+        return header | {"engine": "exact", "trainer_version": 1, "n_removed": None}, arrays
     return _with_limits_of_settings(header | {"engine": "regrow"}, arrays)
 
 

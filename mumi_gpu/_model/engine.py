@@ -132,7 +132,7 @@ class Engine(ABC):
 
     @abstractmethod
     def saved_fields(self, model: Model) -> Header:
-        """Return ``n_removed``, and any fields of its own for the header."""
+        """Return ``n_removed``, which may be None, and any fields of its own for the header."""
 
     @abstractmethod
     def with_weight_check(self, row_set: RowSet, model: Model, rows: Array) -> RowSet:

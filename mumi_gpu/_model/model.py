@@ -39,11 +39,14 @@ class Model(NamedTuple):
     seed: int
     masked: Array  # (n_classes,) the forgotten rows that the trees may still show
     n_removed: int = 0
+    knows_earlier_removals: bool = True  # or else `n_removed` counts only those since its load
     fingerprint: str = ""
     # For a model that was loaded without its rows, until it is given them.
     row_set: RowSet | None = None
     # The rows whose held weights may not be in proportion to the user's.
     n_guessed_weights: int = 0
+    # Whether its rows had ids, and it can no longer check which row had which.
+    has_lost_ids: bool = False
     local: LocalState | None = None
     images: ImageState = ImageState()
 

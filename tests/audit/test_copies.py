@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 from scipy import sparse
 from sklearn.base import BaseEstimator, TransformerMixin
-from sklearn.datasets import make_classification
+from sklearn.datasets import load_breast_cancer, make_classification
 from sklearn.decomposition import PCA
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.neighbors import KNeighborsClassifier
@@ -204,12 +204,35 @@ def test_hard_rows_pass_once_they_are_known_to_be_gone():
 
 @METHODS
 def test_other_labels_do_not_hide_the_rows_and_a_correction_passes(method):
-    model = fit(X, y, method=method)
-    assert not audit(model, (X[:200], 1 - y[:200]), HELD_OUT).passed
-    model.unlearn(X[0], y[0])
-    model.learn(X[0], 1 - y[0])
-    verdict = audit(model, (X[0], y[0]), HELD_OUT).verdict
+    model = fit(X, y, method=method, ids=range(1200))
+    model.unlearn(ids=range(900, 1200))
+    for rows in (slice(0, 200), slice(0, 1)):
+        assert "differ in the label" in audit(model, (X[rows], 1 - y[rows]), HELD_OUT).reason
+    model.unlearn(ids=[0])
+    model.learn(X[0], 1 - y[0], ids=[5000])
+    verdict = audit(model, (X[0], y[0]), HELD_OUT, ids=[0]).verdict
     assert verdict == ("pass" if method == "exact" else "inconclusive")
+
+
+def test_one_row_is_found_though_rounding_erases_its_small_columns():
+    table, labels = load_breast_cancer(return_X_y=True)
+    held_out = table[450:], labels[450:]
+    model = fit(table[:450], labels[:450], method="exact", n_estimators=3)
+    model.unlearn(table[10:20], labels[10:20])
+    for row in range(20):
+        report = audit(model, (table[row].round(2), labels[row]), held_out)
+        assert report.passed == (row >= 10)
+
+
+def test_a_loaded_exact_model_needs_no_record_beside_ids_and_retained():
+    table = (A > 0) * 1.0
+    model = fit(table[:1200], y, method="exact", ids=range(1200))
+    model.unlearn(ids=[0])
+    retained = table[1:1200], y[1:]
+    loaded = without_rows(model).attach(*retained, ids=range(1, 1200))
+    rows = (table[0], y[0]), (table[1200:], b[1200:])
+    assert "both ids= and retained=" in audit(loaded, *rows, ids=[0]).reason
+    assert audit(loaded, *rows, ids=[0], retained=retained).passed
 
 
 def test_ids_that_name_nobody_give_no_pass_where_every_row_has_copies():

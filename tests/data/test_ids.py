@@ -12,7 +12,7 @@ import pytest
 import mumi_gpu
 from mumi_gpu._data.ids import as_ids, digest_ids
 from mumi_gpu._io import container
-from tests.helpers import assert_same_state, blobs, fit, snapshot
+from tests.helpers import assert_same_state, blobs, fit, snapshot, without
 
 X, y = blobs(130, 3, 2)
 RELEASED = Path(__file__).parents[1] / "io" / "released" / "format_4"
@@ -181,3 +181,14 @@ def test_a_person_keeps_the_spelling_of_a_released_file(tmp_path):
     model.learn(X[20:23], y[20:23], ids=people)
     model = _saved_again(model, path)
     assert [model.unlearn(ids=person).n_forgotten for person in people] == [2, 2, 2]
+
+
+def test_padded_bytes_are_not_the_number_that_their_first_byte_spells():
+    X, y = blobs(200, 3, 2)
+    ids = [row.to_bytes(8, "little") for row in range(200)]
+    model = fit(X, y, ids=ids, n_estimators=2)
+    for wrong in (7, "7", b"7"):
+        with pytest.raises(ValueError, match="unknown"):
+            model.unlearn(ids=[wrong])
+    model.unlearn(ids=[ids[55]])
+    model.attach(*without(X, y, [55]))

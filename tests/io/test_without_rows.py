@@ -285,3 +285,19 @@ def test_shuffled_folds_must_be_given_once_rows_have_gone():
     loaded.cv = [tuple(part[part > 0] - 1 for part in split) for split in cv.split(X)]
     restarted = mumi_gpu.adopt(loaded, X[1:], y[1:], ids=IDS[1:] + 1000)
     assert restarted.unlearn(ids=[1001]).n_forgotten == 2
+
+
+def test_a_removal_with_retained_does_not_turn_off_the_check_of_ids():
+    loaded = without_rows(small_fit(ids=range(len(y))))
+    loaded.unlearn(X[0], y[0], retained=(X[1:], y[1:]))
+    for model in (without_rows(loaded), loaded):
+        with pytest.raises(ValueError, match="cannot check that these ids"):
+            model.attach(X[1:], y[1:], ids=range(len(y) - 1))
+        model.attach(X[1:], y[1:]).attach(X[1:], y[1:], ids=range(1, len(y)))
+
+
+def test_a_retry_with_too_many_rows_to_skip_says_so():
+    model = small_fit()
+    model.unlearn(X[:50], y[:50])
+    with pytest.raises(ValueError, match=r"50 of the 60 rows .* too many ways"):
+        without_rows(model).unlearn(X[:60], y[:60], retained=(X[60:], y[60:]), errors="ignore")

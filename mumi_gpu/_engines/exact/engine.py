@@ -165,7 +165,7 @@ class ExactEngine(Engine):
         return cls(version=version)
 
     def saved_fields(self, model: Model) -> Header:
-        return {"n_removed": 0, "trainer_version": self.version}
+        return {"n_removed": None, "trainer_version": self.version}
 
     def with_weight_check(self, row_set: RowSet, model: Model, rows: Array) -> RowSet:
         index = model.row_index
@@ -184,7 +184,7 @@ class ExactEngine(Engine):
         params["random_state"] = model.seed
         if params["method"] in ("auto", self.name):
             params["method"] = self.name
-            model = model._replace(local=None)
+            model = model._replace(local=None, has_lost_ids=False)
         if isinstance(named := params.get("class_weight"), dict):
             params["class_weight"] = {
                 _one_zero(label): _one_zero(float(named[label])) for label in sorted(named)
