@@ -12,7 +12,8 @@ from pathlib import Path
 
 from bench import datasets, gpu_checks, gpu_timings
 from bench.steps import Report, Step
-from bench.timing import hardware
+from bench.timing import hardware, wall_clock
+from mumi_gpu import MUMIForestClassifier
 from mumi_gpu.kernels import gpu_problem
 
 METHODS = ("auto", "exact")
@@ -28,7 +29,20 @@ def describe_card() -> Iterator[str]:
     yield "half the interquartile range, unless marked as one run. A first call includes compiling."
 
 
-def small_steps(args: argparse.Namespace) -> Iterator[Step]:
+def compile_for_cpu() -> Iterator[str]:
+    """Numba keeps what it compiles on disk, so later steps do not spend their time on that."""
+    X, y, _, _ = datasets.higgs_shaped(2000)
+
+    def use(method: str) -> None:
+        model = MUMIForestClassifier(2, method=method, device="cpu").fit(X, y)
+        model.unlearn(X[0], y[0])
+        model.learn(X[0], y[0])
+        model.predict(X)
+
+    yield f"It took {sum(wall_clock(partial(use, method)) for method in METHODS):.0f} s."
+
+
+def main_jobs(args: argparse.Namespace) -> Iterator[Step]:
     """The main job goes first, since it says the most about a first run on a card."""
     if args.data is None:
         data, kind = datasets.higgs_shaped(min(args.rows, 26_000)), "generated"
@@ -39,13 +53,17 @@ def small_steps(args: argparse.Namespace) -> Iterator[Step]:
         yield Step(
             title, partial(gpu_checks.main_job, data, args.trees, method, args.repeats), 0.25
         )
+
+
+def kernel_checks(args: argparse.Namespace) -> Iterator[Step]:
     for title, check in gpu_checks.KERNEL_CHECKS.items():
         yield Step(title, check, 0.15)
 
 
 def large_steps(args: argparse.Namespace) -> Iterator[Step]:
     X, y, _, _ = datasets.higgs_shaped(args.rows)
-    job = gpu_timings.Job(X, y, args.trees, args.repeats)
+    job = gpu_timings.Job(X, y, args.trees, args.repeats, args.out.with_suffix(".checksums"))
+    job.checksums.unlink(missing_ok=True)
     size = f"{args.rows:,} x 28, {args.trees} trees of depth 20"
     for method in reversed(METHODS):
         yield Step(f"GPU, {size}, method={method!r}", partial(job.removal, "gpu", method), 0.2)
@@ -55,6 +73,18 @@ def large_steps(args: argparse.Namespace) -> Iterator[Step]:
         yield Step(f"Retraining with cuML, {size}", job.retraining, 0.15)
     for method in reversed(METHODS):
         yield Step(f"CPU, {size}, method={method!r}", partial(job.removal, "cpu", method), 0.3)
+
+
+def all_steps(args: argparse.Namespace, report: Report) -> list[Step]:
+    """The steps share their rows, which are read here. If that fails, the other steps still run."""
+    steps = [Step("Compiling for the CPU", compile_for_cpu, 0.25)]
+    for some_steps in (main_jobs, kernel_checks, large_steps):
+        try:
+            steps += some_steps(args)
+        except Exception as error:
+            report.say(f"\nFAILED to get the rows for {some_steps.__name__}: {error!r}")
+            report.unfinished.append(some_steps.__name__)
+    return steps
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -74,9 +104,7 @@ def main(argv: list[str] | None = None) -> None:
     report = Report(args.out, 60 * args.minutes)
     report.say("# mumi-gpu on a GPU")
     if report.run(Step("The card", describe_card, 0.1)):
-        for steps in (small_steps, large_steps):
-            for step in steps(args):
-                report.run(step)
+        report.run_all(all_steps(args, report))
     if report.unfinished:
         report.say(f"\nThese steps did not finish: {'; '.join(report.unfinished)}.")
         parser.exit(1)

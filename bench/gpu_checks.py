@@ -157,6 +157,7 @@ def _fit_both(data: Split, n_trees: int, method: str) -> tuple[list[Any], str]:
     if models[1].trainer_ == "cuml":  # the CPU cannot train that forest, so both start from it
         pickles = [pickle.dumps(models[1].set_params(device=name)) for name in DEVICES]
         models = [pickle.loads(each).attach(X, y, ids=ids) for each in pickles]
+        trainers += "; both go on from a pickle of cuML's"
     return models, f"| fit, the first call | {times[0]} | {times[1]} | trained by {trainers} |"
 
 

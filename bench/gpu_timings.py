@@ -13,12 +13,14 @@ import numpy as np
 
 from bench.timing import Timing, measure, wall_clock
 from mumi_gpu import MUMIForestClassifier
+from mumi_gpu._model.fingerprint import hashed
 from mumi_gpu._training import trainers
 from mumi_gpu.kernels.rows import encode_rows
 
 _DEPTH = 20
 _MOST_SKLEARN_DRAWS = 100_000
 _N_CHECKED = 20_000
+_N_TREES_CHECKED = 12
 
 
 def _finished(call: Callable[[], object]) -> None:
@@ -31,12 +33,27 @@ def _once(call: Callable[[], object]) -> str:
     return f"{Timing.of([wall_clock(call)])}, one run"
 
 
+def _checksum(model: MUMIForestClassifier) -> str:
+    """Hash some trees from first to last. A fingerprint would not do, as it is of the rows."""
+    forest = model._model.forest
+    sample = np.unique(np.linspace(0, forest.n_original - 1, _N_TREES_CHECKED).astype(int))
+    return model._read(
+        lambda _: hashed(*(part for tree in sample for part in forest.read(tree)[0]))
+    )
+
+
+def _note_on_draws(model: MUMIForestClassifier) -> Iterator[str]:
+    if model.max_samples:
+        yield f"scikit-learn trains, so each tree has only {model.max_samples:,} draws.\n"
+
+
 @dataclass
 class Job:
     X: Any
     y: Any
     n_trees: int
     repeats: int
+    checksums: Path  # where a step on the GPU leaves those of its exact trees, for the CPU's step
 
     def _on(self, device: str) -> tuple[Any, Any]:
         xp = importlib.import_module("cupy") if device == "gpu" else np
@@ -60,11 +77,15 @@ class Job:
         """Successive requests go to one model, since copying it would take longer than they do."""
         self._warm_up(device, method)
         model, (X, y) = self._new_model(device, method), self._on(device)
-        if model.max_samples:
-            yield f"scikit-learn trains, so each tree has only {model.max_samples:,} draws.\n"
+        yield from _note_on_draws(model)
         yield "| task | time |\n| --- | ---: |"
         seconds = _once(partial(model.fit, X, y))
         yield f"| fit by {model.trainer_}, with our checks and set-up | {seconds} |"
+        fitted = _checksum(model)
+        if device == "gpu":
+            pool = model._model.forest.device.card.pool  # type: ignore[attr-defined]
+            used, held = (n_bytes / 1e6 for n_bytes in (pool.used_bytes(), pool.total_bytes()))
+            yield f"| our memory on the card, in use / held | {used:,.0f} / {held:,.0f} MB |"
         n_gone = 0
 
         def next_rows(size: int) -> tuple[Any, Any]:
@@ -81,12 +102,23 @@ class Job:
         n_many = min(1000, max(2, len(self.y) // 1000))
         yield f"| remove {n_many:,} rows | {timed(n_many, 3)} |"
         if method == "exact":
+            yield self._compare(device, f"{fitted} {_checksum(model)}")
             return
         # Light image votes let every repeat through; the weight does not change the work.
         model.set_params(n_image_trees=max(1, self.n_trees // 2), image_weight=0.01)
         for masking in ("local", "global"):
             model.set_params(method=masking)
             yield f"| mask {n_many:,} rows by {masking!r} | {timed(n_many, 3)} |"
+
+    def _compare(self, device: str, checksums: str) -> str:
+        """Both devices have the same rows, seed and requests, so they must have the same trees."""
+        if device == "gpu":
+            self.checksums.write_text(checksums)
+            return "\nThe step on the CPU checks these trees."
+        if not self.checksums.exists():
+            return "\nThe trees are not compared, since the step on the GPU did not finish."
+        np.testing.assert_equal(self.checksums.read_text(), checksums, "the devices' trees differ")
+        return "\nAfter the fit and after the removals, the sampled trees equal the GPU's."
 
     def retraining(self) -> Iterator[str]:
         """cuML alone, on rows that are on the card already."""
@@ -114,6 +146,7 @@ class Job:
         on_cpu = pickle.loads(pickle.dumps(model.set_params(device="cpu")))
         model.set_params(device="gpu")
         np.testing.assert_array_equal(labels[:_N_CHECKED], on_cpu.predict(self.X[:_N_CHECKED]))
+        yield from _note_on_draws(model)
         yield "| task | time | over our predict |\n| --- | ---: | ---: |"
         yield f"| predict | {ours} | |"
         yield row("predict_proba", partial(model.predict_proba, X))

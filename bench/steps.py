@@ -5,12 +5,13 @@ import multiprocessing
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
 _SECONDS_TO_DIE = 5
+_RESERVED = 0.75  # of the time, which is shared out among the steps in advance
 
 
 class Step(NamedTuple):
@@ -35,10 +36,17 @@ class Report:
         with self._path.open("a") as file:
             print(line, file=file)
 
-    def run(self, step: Step) -> bool:
-        """Run a step, and say whether it finished."""
+    def run_all(self, steps: Sequence[Step]) -> None:
+        """Run steps in turn. However many hang, each of the others gets a part of its share."""
+        all_shares = sum(step.share for step in steps)
+        per_share = _RESERVED * (self._deadline - time.monotonic()) / all_shares
+        for place, step in enumerate(steps):
+            self.run(step, reserved=per_share * sum(later.share for later in steps[place + 1 :]))
+
+    def run(self, step: Step, reserved: float = 0.0) -> bool:
+        """Run a step, leaving so many seconds for later ones, and say whether it finished."""
         self.say(f"\n## {step.title}\n")
-        seconds = min(step.share * self._seconds, self._deadline - time.monotonic())
+        seconds = min(step.share * self._seconds, self._deadline - reserved - time.monotonic())
         problem = self._follow(step, seconds) if seconds > 0 else "SKIPPED: no time was left."
         if problem:
             self.say(f"\n{problem}")

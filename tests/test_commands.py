@@ -124,6 +124,7 @@ def test_the_gpu_benchmark_runs_the_main_job(emulated, tmp_path):
         assert "| remove 2 rows |" in sections[f"GPU, {size}"]
         assert "| remove 2 rows |" in sections[f"CPU, {size}"]
         assert "a plain kernel" in sections[f"Prediction, {size}"]
+    assert "equal the GPU's" in sections[f"CPU, {size}"]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
@@ -154,6 +155,15 @@ def test_a_benchmark_goes_on_after_a_step_that_fails_dies_or_hangs(tmp_path):
     for expected in ("hangs began", "ZeroDivisionError", "exit code 7", "not finished after 2 s"):
         assert expected in text
     assert not steps.Report(path, seconds=0).run(step("late", print))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_steps_that_all_hang_leave_time_for_the_last(tmp_path):
+    hanging = [steps.Step(f"hangs {n}", lambda: time.sleep(1000), share=0.5) for n in range(3)]
+    report = steps.Report(tmp_path / "report.md", seconds=4)
+    report.run_all([*hanging, steps.Step("ends", lambda: ["done"], share=1)])
+    assert report.unfinished == [step.title for step in hanging]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
