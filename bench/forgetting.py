@@ -13,12 +13,11 @@ import pandas as pd
 from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
 from tqdm.auto import tqdm
 
-from bench import datasets
+from bench import cuml_like, datasets
 from bench.measures import Labelled, compare, metric_for, near_copies
 from bench.results import ResultLog
 from bench.shadow import shadow_test
 from mumi_gpu import MUMIForestClassifier
-from tests.harness import cuml
 
 SETS = ["higgs", "adult", "bank_marketing", "vaccine", "surgical", "letter"]
 _forest = functools.partial(RandomForestClassifier, n_jobs=-1)
@@ -30,7 +29,7 @@ TRAINERS: dict[str, Any] = {
     "min_samples_split=40": functools.partial(_forest, min_samples_split=40),
     "max_leaf_nodes=100": functools.partial(_forest, max_leaf_nodes=100),
     "extra trees": functools.partial(ExtraTreesClassifier, n_jobs=-1),
-    "cuML-style": cuml.RandomForestClassifier,
+    "cuML-style": cuml_like.RandomForestClassifier,
 }
 
 

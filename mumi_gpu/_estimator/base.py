@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from inspect import signature
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
@@ -20,8 +21,6 @@ from mumi_gpu._model.request import RequestSettings
 from mumi_gpu.kernels import Array, gpu_problem, select_device
 
 Result = TypeVar("Result")
-# Earlier pickles lack these.
-_SETTINGS_SINCE_FORMAT_4 = {"min_weight_fraction_leaf": 0.0, "ccp_alpha": 0.0}
 
 
 class FittedForest(BaseEstimator):
@@ -56,10 +55,13 @@ class FittedForest(BaseEstimator):
         return fields
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        fields = _SETTINGS_SINCE_FORMAT_4 | {  # copy.copy hands these over as they are
+        fields = {  # copy.copy hands these over as they are
             name: value.in_memory if isinstance(value, _Private) else value
             for name, value in fields.items()
         }
+        # A pickle may be older than a setting, which then has its default.
+        parameters = signature(type(self)).parameters
+        fields = {name: each.default for name, each in parameters.items()} | fields
         super().__setstate__(fields)
         model: Any = fields.get("_model")
         if isinstance(model, _ModelOf):  # from copy.copy; two locks must not guard one model
@@ -69,7 +71,7 @@ class FittedForest(BaseEstimator):
             classes = model[2] if len(model) > 2 else self.classes_  # as in format 1
             on_cpu = self.device == "cpu" or gpu_problem() is not None
             device = select_device("cpu" if on_cpu else "gpu", self.n_jobs)
-            params = {name: fields[name] for name in self._get_param_names() if name in fields}
+            params = {name: fields[name] for name in self._get_param_names()}
             header = header | {"trainer": self.trainer_, "params": params}
             model = state.restore(header, arrays, classes, device)
         if model is not None:
@@ -129,7 +131,7 @@ class FittedForest(BaseEstimator):
 
     def _request_settings(self) -> RequestSettings:
         self._apply_settings()
-        check_settings(self, ("method", "n_image_trees", "image_weight", "cell_size"))
+        check_settings(self, RequestSettings._fields)
         own = vars(self)
         return RequestSettings(
             **{name: own[name] for name in RequestSettings._fields if name in own}

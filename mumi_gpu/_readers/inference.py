@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from mumi_gpu._forest.trees import full_trees, weakest_split
 from mumi_gpu._readers.source import Source
 from mumi_gpu._training.params import (
     NO_DEPTH_LIMIT,
+    Basis,
     Sampling,
     Shares,
     TreeParams,
@@ -22,6 +23,7 @@ from mumi_gpu.kernels.grow import SplitRule
 
 
 def infer_params(source: Source, settings: dict[str, Any], class_rows: Array | None) -> TreeParams:
+    """`class_rows` has the size of each class, if the rows were given."""
     drawn = replace(source, trees=[tree.as_classes() for tree in source.trees])
     totals = np.array([np.ones(len(tree.left)) @ tree.counts for tree in drawn.trees])
     sampling = _infer_sampling(drawn, settings["bootstrap"], totals, class_rows)
@@ -38,7 +40,7 @@ def infer_params(source: Source, settings: dict[str, Any], class_rows: Array | N
         random_splits=settings["splitter"] == "random",
         min_weight=float(settings["min_weight_fraction_leaf"] * tree_weight),
     )
-    unseen_rows = source.n_rows or 0 if class_rows is None else 0
+    unseen_rows = (source.n_rows or 0) if class_rows is None else 0
     return TreeParams(
         rule,
         max_depth=int(min(settings["max_depth"] or NO_DEPTH_LIMIT, NO_DEPTH_LIMIT)),
@@ -62,56 +64,102 @@ def _least_decrease(source: Source, settings: dict[str, Any]) -> float:
 
 
 def has_whole_counts(source: Source) -> bool:
+    """Say whether the leaves count draws, and not weights."""
     return not any((tree.as_classes().counts % 1).any() for tree in source.trees[:3])
 
 
 def _infer_sampling(
     source: Source, bootstrap: bool, totals: Array, class_rows: Array | None
 ) -> Sampling:
-    """Work out rates and weights per draw from `totals`, the weight of each class in each tree."""
-    mean, ones = totals.mean(axis=0), np.ones(totals.shape[1])
-    scales = ones * (not source.has_row_weights)
-    scales = scales if source.weight_scales is None else source.weight_scales
+    """Work out rates and weights per draw from `totals`, the weight of each class in each tree.
+
+    `class_rows` has the size of each class, if the rows were given.
+    """
+    class_weights = totals.mean(axis=0)
+    ones = np.ones(len(class_weights))
+    scales = source.weight_scales
+    if scales is None:
+        scales = np.zeros(len(ones)) if source.has_row_weights else ones
+    sampling = Sampling(
+        bootstrap=bootstrap,
+        has_counts=source.has_counts,
+        basis="unknown",
+        weights_draw=True,
+        lacks_weights=False,
+        rates=ones,
+        draw_weights=ones,
+        weight_scales=scales,
+        class_rows=class_weights if class_rows is None else class_rows,
+    )
     if not source.has_counts:
-        sizes = mean if class_rows is None else class_rows
-        return Sampling(bootstrap, False, "unknown", True, False, ones, ones, scales, sizes)
+        return sampling
+
+    # If weights only decide the draws, then every tree has the same whole number of them.
     weights_draw = bool(bootstrap and np.ptp(totals.sum(axis=1)) == 0 and has_whole_counts(source))
+    sampling = sampling._replace(weights_draw=weights_draw, basis="known")
     rate = source.draw_rate if bootstrap else 1.0
-    lacks_weights = class_rows is None and source.has_row_weights
-    basis: Literal["known", "assumed", "unknown"] = "known"
     if class_rows is not None:
-        per_row = mean / np.maximum(class_rows, 1)
-    elif weights_draw and rate and source.weighted is False:
-        per_row = rate * ones
-    elif source.leaf_rows is not None:
-        per_row = _weight_per_drawn_row(source)
-        if weights_draw:
-            per_row = _rate_for(per_row)
-        elif bootstrap:
-            per_row *= -math.expm1(-(rate or 1.0))
+        per_row = class_weights / np.maximum(class_rows, 1)
     else:
-        per_row, basis = (rate or 1.0) * ones, "unknown" if source.weighted else "assumed"
-    if class_rows is None:
-        class_rows = mean / np.maximum(per_row, 1e-9)
-    link = bootstrap, True, "unknown" if lacks_weights else basis, weights_draw, lacks_weights
+        per_row, basis = _guess_weight_per_row(source, sampling, rate)
+        sampling = sampling._replace(
+            basis="unknown" if source.has_row_weights else basis,
+            lacks_weights=source.has_row_weights,
+            class_rows=class_weights / np.maximum(per_row, 1e-9),
+        )
 
     if weights_draw:
-        pooled = (rate if source.weighted is False else None) or mean.sum() / class_rows.sum()
-        uniform = source.weighted is False or np.allclose(per_row, pooled, rtol=0.05)
-        return Sampling(*link, pooled * ones if uniform else per_row, ones, scales, class_rows)
-    rate = rate or 1.0
+        mean_rate = class_weights.sum() / sampling.class_rows.sum()
+        return sampling._replace(rates=_rates_of_draws(source, per_row, rate, mean_rate))
     if source.replay is not None and source.replay.chances is not None:
-        # With "balanced_subsample", rows are drawn by weight and the classes are weighted on top.
-        rates = rate * (ones if source.class_chances is None else source.class_chances)
-        draw_weights = np.divide(per_row, rates, ones, where=per_row * rates > 0)
-        return Sampling(*link[:3], True, lacks_weights, rates, draw_weights, scales, class_rows)
+        return _as_balanced_subsample(source, sampling, per_row, rate or 1.0)
+    return _with_weighted_draws(source, sampling, per_row, rate or 1.0)
+
+
+def _guess_weight_per_row(
+    source: Source, sampling: Sampling, rate: float | None
+) -> tuple[Array, Basis]:
+    """Return what a row of each class adds to a tree on average, and how sure that is."""
+    n_classes = len(sampling.rates)
+    if sampling.weights_draw and rate and source.weighted is False:
+        return np.full(n_classes, rate), "known"
+    if source.leaf_rows is None:
+        return np.full(n_classes, rate or 1.0), "unknown" if source.weighted else "assumed"
+    per_drawn_row = _weight_per_drawn_row(source)
+    if sampling.weights_draw:
+        return _rate_for(per_drawn_row), "known"
+    chance_of_a_draw = -math.expm1(-(rate or 1.0)) if sampling.bootstrap else 1.0
+    return per_drawn_row * chance_of_a_draw, "known"
+
+
+def _rates_of_draws(source: Source, per_row: Array, rate: float | None, mean_rate: float) -> Array:
+    """Take the classes' rates to be equal, unless they differ by more than luck would make them."""
+    if source.weighted is False:
+        return np.full(len(per_row), rate or mean_rate)
+    return np.full(len(per_row), mean_rate) if np.allclose(per_row, mean_rate, 0.05) else per_row
+
+
+def _as_balanced_subsample(
+    source: Source, sampling: Sampling, per_row: Array, rate: float
+) -> Sampling:
+    """Rows are drawn by their sample weights, and the classes are weighted on top of that."""
+    ones = np.ones(len(per_row))
+    rates = rate * (ones if source.class_chances is None else source.class_chances)
+    draw_weights = np.divide(per_row, rates, out=ones, where=per_row * rates > 0)
+    return sampling._replace(weights_draw=True, rates=rates, draw_weights=draw_weights)
+
+
+def _with_weighted_draws(
+    source: Source, sampling: Sampling, per_row: Array, rate: float
+) -> Sampling:
+    """All rows are drawn alike, and weights scale what a draw adds to its leaf."""
     draw_weights = np.where(per_row > 0, per_row / rate, 1)
     if not source.has_row_weights:
         # Some leaf nearly always holds a single draw of a class, which gives its weight exactly.
         counts = np.concatenate([tree.counts for tree in source.trees[:10]])
         single = np.where(counts > 0, counts, np.inf).min(axis=0)
         draw_weights = np.where(np.abs(single / draw_weights - 1) < 0.2, single, draw_weights)
-    return Sampling(*link, rate * (per_row > 0), draw_weights, scales, class_rows)
+    return sampling._replace(rates=rate * (per_row > 0), draw_weights=draw_weights)
 
 
 def _weight_per_drawn_row(source: Source) -> Array:

@@ -9,6 +9,7 @@ from mumi_gpu.kernels import Array
 from mumi_gpu.kernels.grow import SplitRule
 
 NO_DEPTH_LIMIT = np.iinfo(np.int32).max
+Basis = Literal["known", "assumed", "unknown"]
 
 
 class Sampling(NamedTuple):
@@ -21,7 +22,7 @@ class Sampling(NamedTuple):
 
     bootstrap: bool
     has_counts: bool
-    basis: Literal["known", "assumed", "unknown"]  # of the rates and of `class_rows`
+    basis: Basis  # of the rates and of `class_rows`
     weights_draw: bool  # whether a row's own weight scales its rate, and not its draws' weight
     lacks_weights: bool  # whether rows had weights of their own that the model was not given
     rates: Array

@@ -18,8 +18,8 @@ from sklearn.ensemble import (
 )
 from sklearn.pipeline import make_pipeline
 
+from bench.cuml_like import new_builder
 from mumi_gpu import CannotForgetError, MUMIForestClassifier
-from tests.harness.cuml import new_builder
 from tests.helpers import adopt, assert_tidy, blobs, hard_shares
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
