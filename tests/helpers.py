@@ -7,7 +7,7 @@ import numpy as np
 from mumi_gpu import MUMIForestClassifier, MUMIForestRegressor
 from mumi_gpu._estimator.composites import estimator_for
 from mumi_gpu._io import state
-from mumi_gpu.kernels.cpu.nodes import FREE, left_size
+from mumi_gpu.kernels.core.nodes import FREE, left_size
 
 
 def fit(X, y, device="cpu", ids=None, sample_weight=None, kind=MUMIForestClassifier, **params):

@@ -7,7 +7,9 @@ import numpy as np
 from scipy.special import bdtrc
 
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu.kernels.cpu.common import Array, at, compiled, inlined, integer, scramble
+from mumi_gpu.kernels import Array
+from mumi_gpu.kernels.core.hashing import scramble
+from mumi_gpu.kernels.core.jit import compiled, inlined, integer, unsigned
 
 _END, _UNCHAINED = -1, -2
 
@@ -251,7 +253,7 @@ def _probe(value: int, values: Array, n_seen: Array) -> int:
 
 @inlined
 def _bucket(value: int, heads: Array) -> int:
-    return integer(((scramble(value, 0) >> at(32)) * at(len(heads))) >> at(32))
+    return integer(((scramble(value, 0) >> unsigned(32)) * unsigned(len(heads))) >> unsigned(32))
 
 
 @compiled

@@ -20,7 +20,7 @@ from mumi_gpu._data.tables import (
 )
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu.kernels import Array, Device
-from mumi_gpu.kernels.cpu.common import decode
+from mumi_gpu.kernels.core.keys import decode
 
 _ALWAYS_FITS = 1 << 24
 _DENSE_BYTES = 256 << 20

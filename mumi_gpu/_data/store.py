@@ -14,7 +14,7 @@ from mumi_gpu._data.tables import Encoded
 from mumi_gpu._data.vectors import Outcomes
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu.kernels import Array, Device, walk
-from mumi_gpu.kernels.cpu.common import MISSING
+from mumi_gpu.kernels.core.keys import MISSING
 from mumi_gpu.kernels.rows import hash_rows, take_out_rows
 
 

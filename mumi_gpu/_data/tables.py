@@ -13,7 +13,7 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
 from mumi_gpu.kernels import Array, Device, is_cupy
-from mumi_gpu.kernels.cpu.common import FLOATS
+from mumi_gpu.kernels.core.keys import FLOATS
 from mumi_gpu.kernels.rows import encode_rows
 
 

@@ -11,7 +11,7 @@ from mumi_gpu._forest.forest import Forest, with_slack
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.trees import Trees, offsets_of
 from mumi_gpu.kernels import Array, edit
-from mumi_gpu.kernels.cpu import nodes as node_format
+from mumi_gpu.kernels.core import nodes as node_format
 from mumi_gpu.kernels.edit import MergeLog
 from mumi_gpu.kernels.replace import NewSubtrees, Replacement
 

@@ -2,7 +2,7 @@
 
 Each tree owns a range of slots with some to spare, and there is room after the last tree, so that
 an edit writes only the nodes that it changes. All links are relative, so a tree can move as a
-block. `kernels.cpu.nodes` describes the slots.
+block. `kernels.core.nodes` describes the slots.
 """
 
 from dataclasses import dataclass, replace
@@ -13,8 +13,8 @@ import numpy as np
 
 from mumi_gpu._forest.trees import Trees, offsets_of
 from mumi_gpu.kernels import Array, Device, edit, walk
-from mumi_gpu.kernels.cpu import nodes as node_format
-from mumi_gpu.kernels.cpu.common import FLOATS, decode
+from mumi_gpu.kernels.core import nodes as node_format
+from mumi_gpu.kernels.core.keys import FLOATS, decode
 from mumi_gpu.kernels.edit import Slots
 from mumi_gpu.kernels.rows import encode_rows
 from mumi_gpu.kernels.walk import Walkable

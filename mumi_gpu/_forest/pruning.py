@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mumi_gpu._forest.trees import Trees, offsets_of, split_gains
-from mumi_gpu.kernels.cpu.common import Array, compiled
+from mumi_gpu.kernels import Array
+from mumi_gpu.kernels.core.jit import compiled
 
 
 class Limits(NamedTuple):

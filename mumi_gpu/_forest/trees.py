@@ -5,7 +5,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from mumi_gpu.kernels.cpu.common import Array, compiled
+from mumi_gpu.kernels import Array
+from mumi_gpu.kernels.core.jit import compiled
 from mumi_gpu.kernels.edit import NewTrees
 
 

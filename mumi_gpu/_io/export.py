@@ -9,7 +9,7 @@ import numpy as np
 
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.trees import Trees, impurity, split_gains
-from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels import Array
 
 _MOST_COPIES = 20
 

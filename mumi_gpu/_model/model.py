@@ -8,7 +8,7 @@ from mumi_gpu._data.store import RowStore
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._training.params import Sampling, TreeParams
 from mumi_gpu.kernels import Array
-from mumi_gpu.kernels.cpu.common import scramble
+from mumi_gpu.kernels.core.hashing import scramble
 
 if TYPE_CHECKING:
     from mumi_gpu._model.engine import Engine

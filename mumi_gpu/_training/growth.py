@@ -9,7 +9,7 @@ from mumi_gpu._forest.trees import Trees, offsets_of
 from mumi_gpu._training.params import TreeParams
 from mumi_gpu.kernels import Array, Device
 from mumi_gpu.kernels.bins import bin_rows
-from mumi_gpu.kernels.cpu.common import GOLDEN
+from mumi_gpu.kernels.core.hashing import GOLDEN
 from mumi_gpu.kernels.grow import Recording, Samples, SplitRule, grow_trees
 
 

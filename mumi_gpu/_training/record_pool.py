@@ -5,10 +5,9 @@ import numpy as np
 from mumi_gpu._data.tables import Encoded
 from mumi_gpu._training import growth
 from mumi_gpu.kernels import Array, Device
-from mumi_gpu.kernels.cpu.binned_split import NO_RECORD, Pool, Records
 from mumi_gpu.kernels.exact import release_records
 from mumi_gpu.kernels.grow import Recording, SplitRule
-from mumi_gpu.kernels.records import new_records, record_bytes
+from mumi_gpu.kernels.records import NO_RECORD, Pool, Records, new_records, record_bytes
 
 # Records save time and change no tree, so their memory can be chosen: the larger of these.
 _ANY_FOREST_BYTES = 512 << 20

@@ -1,10 +1,11 @@
 """The primitives that everything else is built on.
 
 A family of primitives, such as `walk`, has three files: `walk.py` describes the kernels and
-allocates their outputs, `cpu/walk.py` has them in Numba, and `cuda/walk.cu` in CUDA.
+allocates their outputs, `cpu/walk.py` has them in Numba, and `cuda/walk.cu` in CUDA. The layers
+above import the first of these, and `core`, but nothing from `cpu`.
 """
 
-from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.devices.cpu import Cpu
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.gpu import Gpu, gpu_problem, is_cupy

@@ -5,8 +5,8 @@ A grid is (n_features, n_edges) keys. Each feature's ascend, and end in one abov
 
 import numpy as np
 
+from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.cpu import bins as cpu
-from mumi_gpu.kernels.cpu.common import Array
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel
 

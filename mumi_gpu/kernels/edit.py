@@ -1,11 +1,11 @@
-"""Write and merge the nodes of a forest. `cpu.nodes` describes the arrays."""
+"""Write and merge the nodes of a forest. `core.nodes` describes the arrays."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.cpu import edit as cpu
-from mumi_gpu.kernels.cpu.common import Array
 from mumi_gpu.kernels.cpu.edit import NewTrees, Slots
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel

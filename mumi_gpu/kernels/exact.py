@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mumi_gpu.kernels import edit, tiling
+from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.cpu import exact as cpu
 from mumi_gpu.kernels.cpu.binned_split import Pool, Records
-from mumi_gpu.kernels.cpu.common import Array
 from mumi_gpu.kernels.cpu.exact import Change, Rows
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel

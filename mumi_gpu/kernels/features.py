@@ -1,9 +1,12 @@
 """Estimate the vote that a training row would get from trees that never saw it."""
 
+from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.cpu import features as cpu
-from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels.cpu.features import N_FEATURES
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel
+
+__all__ = ["N_FEATURES", "estimate_votes"]
 
 ESTIMATE_VOTES = Kernel(
     cpu.estimate_votes,
@@ -36,7 +39,7 @@ def estimate_votes(
     Also returns, for each row, its hard vote, its soft vote and then `cpu.FEATURES`.
     """
     n_trees, n_rows = leaves.shape
-    estimates, pooled = device.xp.empty(n_rows), device.xp.empty((n_rows, 2 + cpu.N_FEATURES))
+    estimates, pooled = device.xp.empty(n_rows), device.xp.empty((n_rows, 2 + N_FEATURES))
     device.run(
         ESTIMATE_VOTES,
         (n_rows, 1, 6 * n_trees * counts.shape[1]),

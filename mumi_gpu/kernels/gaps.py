@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.cpu import gaps as cpu
-from mumi_gpu.kernels.cpu.common import Array
 from mumi_gpu.kernels.cpu.gaps import Gap
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mumi_gpu.kernels import grow_launches
+from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.cpu import grow as cpu
-from mumi_gpu.kernels.cpu.common import Array
 from mumi_gpu.kernels.cpu.grow import Recording
 from mumi_gpu.kernels.cpu.leaf_index import Samples
 from mumi_gpu.kernels.cpu.split import SplitRule

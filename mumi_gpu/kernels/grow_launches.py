@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mumi_gpu.kernels import tiling
-from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.devices.launching import GpuCall
 from mumi_gpu.kernels.devices.structs import Struct
 from mumi_gpu.kernels.records import EXTENT_WORDS, FILLING_FIELDS, Filler

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mumi_gpu.kernels import tiling
+from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.cpu import leaf_index as cpu
-from mumi_gpu.kernels.cpu.common import Array
 from mumi_gpu.kernels.cpu.leaf_index import Samples
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel

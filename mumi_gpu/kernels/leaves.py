@@ -4,11 +4,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.cpu import leaves as cpu
-from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels.cpu.leaves import PARTS
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel
 from mumi_gpu.kernels.devices.launching import GpuCall
+
+__all__ = [
+    "PARTS",
+    "LeafCopies",
+    "copy_leaves",
+    "decrement_counts",
+    "propose_relabels",
+    "relabel_leaves",
+]
 
 
 def _launch_copy(call: GpuCall) -> None:

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mumi_gpu.kernels import tiling
-from mumi_gpu.kernels.cpu.binned_split import STRATA, TOTALS, Records
-from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.cpu.binned_split import NO_RECORD, STRATA, TOTALS, Pool, Records
 from mumi_gpu.kernels.cpu.edge_vectors import EDGES
 from mumi_gpu.kernels.devices.launching import GpuCall
 from mumi_gpu.kernels.devices.structs import Struct
+
+__all__ = ["NO_RECORD", "Pool", "Records", "new_records", "record_bytes"]
 
 _SPARE_BYTES = 1 << 30
 EXTENT_WORDS = 3

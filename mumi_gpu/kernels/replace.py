@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mumi_gpu.kernels import tiling
+from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.nodes import FREE
 from mumi_gpu.kernels.cpu import edit as cpu
-from mumi_gpu.kernels.cpu.common import Array
 from mumi_gpu.kernels.cpu.edit import Claims, NewTrees, Places, SlotLog
-from mumi_gpu.kernels.cpu.nodes import FREE
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel
 from mumi_gpu.kernels.devices.launching import BLOCK, GpuCall

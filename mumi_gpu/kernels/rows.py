@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.cpu import rows as cpu
-from mumi_gpu.kernels.cpu.common import Array
 from mumi_gpu.kernels.cpu.rows import RowColumns
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel

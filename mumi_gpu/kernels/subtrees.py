@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mumi_gpu.kernels import tiling
+from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.cpu import subtrees as cpu
-from mumi_gpu.kernels.cpu.common import Array
 from mumi_gpu.kernels.cpu.subtrees import (
     DRAWN,
     IS_DRAWN,

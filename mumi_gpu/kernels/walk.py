@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.cpu import walk as cpu
-from mumi_gpu.kernels.cpu.common import Array
 from mumi_gpu.kernels.cpu.rows import encode_rows
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel
@@ -16,7 +16,7 @@ _TILE_BYTES = 40 << 10
 
 
 class Walkable(NamedTuple):
-    """What it takes to send a row down trees. `cpu.nodes` describes the layout."""
+    """What it takes to send a row down trees. `core.nodes` describes the layout."""
 
     nodes: Array
     shift: int

@@ -204,10 +204,10 @@ def refuse_writes(event, args):
             raise OSError(errno.EROFS, "Read-only file system")
 sys.addaudithook(refuse_writes)
 import numpy as np
-from mumi_gpu.kernels.cpu import common
+from mumi_gpu.kernels.core import jit
 from mumi_gpu._data.row_index import digests_of
 digests_of(np.ones(1, np.uint64), np.ones(1, np.int32))
-print(common.__file__.startswith(os.getcwd()), len(digests_of.stats.cache_hits))
+print(jit.__file__.startswith(os.getcwd()), len(digests_of.stats.cache_hits))
 """
 
 

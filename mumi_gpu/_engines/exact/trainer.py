@@ -16,7 +16,7 @@ from mumi_gpu._training.params import TreeParams
 from mumi_gpu._training.record_pool import RecordPool
 from mumi_gpu._training.regrowth import Grower, Regrowth
 from mumi_gpu.kernels import Array
-from mumi_gpu.kernels.cpu.common import scramble
+from mumi_gpu.kernels.core.hashing import scramble
 from mumi_gpu.kernels.replace import NewSubtrees
 
 # Raise this with any change to the trees that the same rows, settings and seed give. Files record

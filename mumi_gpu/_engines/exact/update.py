@@ -11,8 +11,8 @@ from mumi_gpu._model import Model
 from mumi_gpu._model.request import Changes, Edit, Request
 from mumi_gpu._training import bags
 from mumi_gpu._training.regrowth import Regrowth
-from mumi_gpu.kernels.cpu.binned_split import NO_RECORD
 from mumi_gpu.kernels.exact import Change, Findings, Rows, find_stale_nodes, recount_leaves
+from mumi_gpu.kernels.records import NO_RECORD
 
 # A request for more than one row in this many costs about as much as a fit.
 _REFIT_SHARE = 64

@@ -24,7 +24,7 @@ from mumi_gpu._model.saved import Arrays, Header, require
 from mumi_gpu._training import bags
 from mumi_gpu._training.params import TreeParams
 from mumi_gpu.kernels import Array
-from mumi_gpu.kernels.cpu.common import scramble
+from mumi_gpu.kernels.core.hashing import scramble
 
 
 class RegrowEngine(Engine):

@@ -18,7 +18,7 @@ from mumi_gpu._data.tables import Encoded
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.trees import offsets_of
 from mumi_gpu.kernels import Array, Cpu, Device
-from mumi_gpu.kernels.cpu.common import MISSING, decode
+from mumi_gpu.kernels.core.keys import MISSING, decode
 from mumi_gpu.kernels.gaps import Gap, narrow_gap
 from mumi_gpu.kernels.rows import encode_rows
 from mumi_gpu.kernels.subtrees import Closeness, CloseSplits

@@ -21,7 +21,7 @@ from mumi_gpu._masking.local.out_of_bag import DEFAULTS, Draws
 from mumi_gpu._model.model import LocalState, Model
 from mumi_gpu._training import bags, growth
 from mumi_gpu.kernels import Array
-from mumi_gpu.kernels.cpu.features import N_FEATURES
+from mumi_gpu.kernels.features import N_FEATURES
 
 _ROWS_IN_ALL_TREES = 400_000
 _LEAST_TREES, _MOST_TREES = 2, 96

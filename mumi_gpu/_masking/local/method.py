@@ -9,7 +9,7 @@ from mumi_gpu._masking.local.out_of_bag import Draws, state_of
 from mumi_gpu._model import Model
 from mumi_gpu._model.request import CannotForgetError, Changes, Edit, Request, RequestSettings
 from mumi_gpu.kernels import Array, leaves
-from mumi_gpu.kernels.cpu.leaves import PARTS
+from mumi_gpu.kernels.leaves import PARTS
 
 # Relabelling a leaf that many rows hold up would cost them more than it gains for one. In the hard
 # vote only its lead has to move.

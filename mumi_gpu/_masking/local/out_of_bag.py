@@ -13,7 +13,7 @@ import numpy as np
 from mumi_gpu._model.model import LocalState, Model
 from mumi_gpu._training.params import Sampling
 from mumi_gpu.kernels import Array, features
-from mumi_gpu.kernels.cpu.features import N_FEATURES
+from mumi_gpu.kernels.features import N_FEATURES
 
 # For the hard and the soft vote, in the order of `kernels.cpu.features.FEATURES`. They are what
 # `python -m bench.calibrate` prints, from generated problems only.

@@ -13,16 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.cpu.common import (
-    MISSING,
-    Array,
-    at,
-    compiled,
-    helper,
-    inlined,
-    integer,
-    prefetch,
-)
+from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.intrinsics import prefetch
+from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer, unsigned
+from mumi_gpu.kernels.core.keys import MISSING
 from mumi_gpu.kernels.cpu.edge_vectors import EDGES, add_up_to_edges, edges_below
 from mumi_gpu.kernels.cpu.small_node import pack, unpack
 from mumi_gpu.kernels.cpu.split import (
@@ -110,15 +104,15 @@ def child_link(pool: Pool, record: int, side: int) -> int:
 @inlined
 def rank_row(seed: Any, row_key: Any) -> tuple[int, float]:
     """Return a row's stratum, and its priority, which is positive."""
-    bits = row_key * (seed | at(1))  # both are already well mixed
-    return integer(bits & at(0x7FF)) * STRATA >> 11, float(integer(bits >> at(11)) + 1)
+    bits = row_key * (seed | unsigned(1))  # both are already well mixed
+    return integer(bits & unsigned(0x7FF)) * STRATA >> 11, float(integer(bits >> unsigned(11)) + 1)
 
 
 @inlined
 def bin_of(record: Records, column: int, key: Any) -> Any:
     """Return where the bin of a key begins."""
     width = len(record.head) - TOTALS
-    return at((column * EDGES + edges_below(record.edges, column * EDGES, key)) * width)
+    return unsigned((column * EDGES + edges_below(record.edges, column * EDGES, key)) * width)
 
 
 @inlined
@@ -126,13 +120,16 @@ def _open_column(
     samples: Samples, record: Records, column: int, feature: int, scratch: Scratch
 ) -> None:
     keys, ranked, copies = scratch.keys[0], scratch.keys[1], scratch.keys[2]
-    cells, edges = samples.cells[at(feature * samples.stride) :], record.edges[column * EDGES :]
+    cells, edges = (
+        samples.cells[unsigned(feature * samples.stride) :],
+        record.edges[column * EDGES :],
+    )
     for lane in range(EDGES):
         is_taken = lane < STRATA and record.head[lane] > 0
-        keys[lane] = cells[at(scratch.starts[lane])] if is_taken else MISSING
+        keys[lane] = cells[unsigned(scratch.starts[lane])] if is_taken else MISSING
         copies[lane], edges[lane] = 0, HIGHEST - 1
     for lane in range(EDGES):
-        rank = at(edges_below(keys, 0, keys[lane]))
+        rank = unsigned(edges_below(keys, 0, keys[lane]))
         ranked[rank] = keys[lane]
         copies[rank] += 1
     edges[0], n_edges, rank = MISSING, 1, integer(copies[0])
@@ -154,14 +151,32 @@ def _open_column(
 def _add_packed(
     samples: Samples, lo: int, n: int, record: Records, column: int, scratch: Scratch
 ) -> None:
-    cells, sums = samples.cells[at(record.features[column] * samples.stride) :], scratch.keys[0]
-    edges, bins = record.edges[at(column * EDGES) :], record.bins[at(column * EDGES * 3) :]
-    starts, firsts, regression = samples.starts[at(lo) :], scratch.left, len(samples.targets) > 0
+    cells, sums = (
+        samples.cells[unsigned(record.features[column] * samples.stride) :],
+        scratch.keys[0],
+    )
+    edges, bins = (
+        record.edges[unsigned(column * EDGES) :],
+        record.bins[unsigned(column * EDGES * 3) :],
+    )
+    starts, firsts, regression = (
+        samples.starts[unsigned(lo) :],
+        scratch.left,
+        len(samples.targets) > 0,
+    )
     following = record.features[min(column + 1, len(record.features) - 1)]
     ahead = (following - record.features[column]) * samples.stride
     if regression:
         add_up_to_edges(
-            edges, cells, starts, n, ahead, scratch.packed, sums, samples.firsts[at(lo) :], firsts
+            edges,
+            cells,
+            starts,
+            n,
+            ahead,
+            scratch.packed,
+            sums,
+            samples.firsts[unsigned(lo) :],
+            firsts,
         )
     else:
         add_up_to_edges(edges, cells, starts, n, ahead, scratch.packed, sums, None, None)
@@ -171,9 +186,9 @@ def _add_packed(
         if regression:  # every label is 0
             part, first_before = firsts[edge] - first_before, firsts[edge]
             first, second = part, first - part
-        bins[at(3 * edge)] += first
-        bins[at(3 * edge + 1)] += second
-        bins[at(3 * edge + 2)] += size
+        bins[unsigned(3 * edge)] += first
+        bins[unsigned(3 * edge + 1)] += second
+        bins[unsigned(3 * edge + 2)] += size
         before = integer(sums[edge])
         if before == sums[EDGES - 1]:
             break
@@ -183,7 +198,7 @@ def _add_packed(
 def _fill_columns(
     samples: Samples, lo: int, n: int, record: Records, n_columns: int, scratch: Scratch
 ) -> None:
-    bins, n_classes = record.bins, at(len(record.head) - TOTALS - 1)
+    bins, n_classes = record.bins, unsigned(len(record.head) - TOTALS - 1)
     for first in range(lo, lo + n, _CHUNK):
         size = min(_CHUNK, lo + n - first)
         if n_classes == 2 and pack(samples, first, size, 0, scratch.packed)[0] >= 0:
@@ -192,17 +207,20 @@ def _fill_columns(
             continue
         for sample in range(first, first + size):
             start, ahead = (
-                samples.starts[at(sample)],
-                samples.starts[at(min(sample + 12, lo + n - 1))],
+                samples.starts[unsigned(sample)],
+                samples.starts[unsigned(min(sample + 12, lo + n - 1))],
             )
-            label, weight = at(samples.labels[at(sample)]), np.float64(samples.weights[at(sample)])
+            label, weight = (
+                unsigned(samples.labels[unsigned(sample)]),
+                np.float64(samples.weights[unsigned(sample)]),
+            )
             for column in range(n_columns):
                 offset = record.features[column] * samples.stride
                 prefetch(samples.cells, ahead + offset)
-                cell = bin_of(record, column, samples.cells[at(start + offset)])
+                cell = bin_of(record, column, samples.cells[unsigned(start + offset)])
                 if len(samples.targets):
-                    bins[cell] += samples.firsts[at(sample)]
-                    bins[cell + at(1)] += weight - samples.firsts[at(sample)]
+                    bins[cell] += samples.firsts[unsigned(sample)]
+                    bins[cell + unsigned(1)] += weight - samples.firsts[unsigned(sample)]
                 else:
                     bins[cell + label] += weight
                 bins[cell + n_classes] += 1
@@ -212,7 +230,7 @@ def _fill_columns(
 def any_varies(record: Records, n_columns: int) -> bool:
     width, n = len(record.head) - TOTALS, record.head[-1]
     for cell in range(width - 1, n_columns * EDGES * width, width):
-        if 0 < record.bins[at(cell)] < n:
+        if 0 < record.bins[unsigned(cell)] < n:
             return True
     return False
 
@@ -226,9 +244,12 @@ def fill_record(
     for stratum in range(STRATA):
         head[stratum] = 0
     for sample in range(lo, lo + n):
-        stratum, priority = rank_row(seed, samples.keys[at(sample)])
-        if priority > head[at(stratum)]:
-            head[at(stratum)], scratch.starts[at(stratum)] = priority, samples.starts[at(sample)]
+        stratum, priority = rank_row(seed, samples.keys[unsigned(sample)])
+        if priority > head[unsigned(stratum)]:
+            head[unsigned(stratum)], scratch.starts[unsigned(stratum)] = (
+                priority,
+                samples.starts[unsigned(sample)],
+            )
     for column in range(n_visited):
         _open_column(samples, record, column, shuffled(seed, column, n_features), scratch)
     _fill_columns(samples, lo, n, record, n_visited, scratch)
@@ -253,14 +274,14 @@ def _scan_bins(
     best, best_feature, best_key, best_right = -np.inf, -1, 0, False
     totals, width, n = record.head[TOTALS:], n_classes + 1, record.head[-1]
     for column in range(len(record.features)):
-        bins = record.bins[at(column * EDGES * width) :]
+        bins = record.bins[unsigned(column * EDGES * width) :]
         n_missing = bins[n_classes]
         for side in range(2 if n_missing else 1):  # missing values go right, and then left
             size = n_missing * side
             for label in range(n_classes):
                 left[label] = bins[label] * side
             for edge in range(1, EDGES):
-                own = bins[at(edge * width) :]
+                own = bins[unsigned(edge * width) :]
                 size += own[n_classes]
                 if size > n - min_leaf:
                     break

@@ -4,22 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from mumi_gpu.kernels.cpu.common import (
-    MISSING,
-    Array,
-    at,
-    atomic_max,
-    compiled,
-    inlined,
-    single_key,
-)
+from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.intrinsics import atomic_max
+from mumi_gpu.kernels.core.jit import compiled, inlined, unsigned
+from mumi_gpu.kernels.core.keys import MISSING, single_key
 
 
 @inlined
 def _bin_of(edges: Array, key: Any) -> int:
     low, n = 0, len(edges)
     while n > 1:  # without a branch on the key, which could not be predicted
-        low += (n // 2) * (edges[at(low + n // 2 - 1)] < key)
+        low += (n // 2) * (edges[unsigned(low + n // 2 - 1)] < key)
         n -= n // 2
     return low
 
@@ -31,7 +26,7 @@ def bin_rows(
     for place in range(start, stop):
         numbers[place] = place
         for feature in range(len(grid)):
-            key = X_encoded[at(rows[place]), feature]
+            key = X_encoded[unsigned(rows[place]), feature]
             binned[place, feature] = single_key(_bin_of(grid[feature], key)) * (key != MISSING)
 
 

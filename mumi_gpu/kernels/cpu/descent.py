@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.intrinsics import prefetch
+from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer, unsigned
 from mumi_gpu.kernels.cpu import steps
-from mumi_gpu.kernels.cpu.common import Array, at, compiled, helper, inlined, integer, prefetch
 from mumi_gpu.kernels.cpu.lanes import LANES, REGISTER_ROWS, copy_lanes, count_bits, fits_registers
 
 WALKS = 1024
@@ -104,7 +106,7 @@ def _step(walker: Walker, cells: Array, places: Array, n_walks: int, length: int
             moved = steps.step_one_row(walk, shift, words, places, rows, cells, length)
         else:
             moved = steps.step_any_rows(walk, shift, walker.read, places, walker.tested, cells)
-        walker.moved[at(vector)] = moved
+        walker.moved[unsigned(vector)] = moved
         n_moved += count_bits(moved)
     return n_moved
 
@@ -112,9 +114,9 @@ def _step(walker: Walker, cells: Array, places: Array, n_walks: int, length: int
 @helper
 def _advance(walker: Walker, cells: Array, places: Array, n_walks: int, length: int) -> int:
     """Step until few walks are moving, and return their number."""
-    rows, n_moving, last = walker.rows, n_walks, at(n_walks - 1)
+    rows, n_moving, last = walker.rows, n_walks, unsigned(n_walks - 1)
     for spare in range(n_walks, n_walks + -n_walks % LANES):
-        places[at(spare)], rows[at(spare)] = places[last], rows[last]
+        places[unsigned(spare)], rows[unsigned(spare)] = places[last], rows[last]
     enough = n_walks // (4 if length else 2) if n_walks > 2 * LANES else 0
     while n_moving > enough:
         if length == _SHORTEST:  # a constant gives each case its own loop
@@ -132,8 +134,8 @@ def _pack(walker: Walker, places: Array, n_walks: int, is_first: bool) -> int:
     for vector in range(-(-n_walks // LANES)):
         moved = integer(walker.moved[vector]) & (1 << min(n_walks - vector * LANES, LANES)) - 1
         while moved:
-            old, new = at(vector * LANES + count_bits(~moved & moved - 1)), at(n_packed)
-            walker.walks[new] = old if is_first else at(walker.walks[old])
+            old, new = unsigned(vector * LANES + count_bits(~moved & moved - 1)), unsigned(n_packed)
+            walker.walks[new] = old if is_first else unsigned(walker.walks[old])
             walker.places[new], walker.rows[new] = places[old], walker.rows[old]
             moved, n_packed = moved & moved - 1, n_packed + 1
     return n_packed
@@ -146,7 +148,7 @@ def _stage(walker: Walker, start: int, place: int) -> None:
             copy_lanes(walker.cells, start + column, walker.staged, place + column)
     else:
         for column in range(walker.n_features):
-            walker.staged[at(place + column)] = walker.cells[at(start + column)]
+            walker.staged[unsigned(place + column)] = walker.cells[unsigned(start + column)]
 
 
 @helper
@@ -163,7 +165,7 @@ def descend(walker: Walker, roots: Array, starts: Array) -> None:
         for tree in range(0, n_trees, LANES):
             copy_lanes(leaves, tree, leaves, first + tree)
             for lane in range(LANES):
-                walker.rows[at(first + tree + lane)] = row * length if length else start
+                walker.rows[unsigned(first + tree + lane)] = row * length if length else start
     cells = walker.staged if length else walker.cells
     if not _advance(walker, cells, leaves, n_walks, length):
         return

@@ -5,7 +5,10 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from mumi_gpu.kernels.cpu.common import add_where, data_of, emit_prefetch, intrinsic, spread
+from mumi_gpu.kernels.core.intrinsics import emit_prefetch
+from mumi_gpu.kernels.core.jit import intrinsic
+from mumi_gpu.kernels.core.numba_internals import data_of
+from mumi_gpu.kernels.cpu.vectors import add_where, spread
 
 EDGES = 32
 

@@ -4,19 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.cpu.common import (
-    Array,
-    at,
-    atomic_add,
-    compiled,
-    double_key,
-    helper,
-    inlined,
-    integer,
-    prefetch,
-    single_key,
-)
-from mumi_gpu.kernels.cpu.nodes import (
+from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.intrinsics import atomic_add, prefetch
+from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer, unsigned
+from mumi_gpu.kernels.core.keys import double_key, single_key
+from mumi_gpu.kernels.core.nodes import (
     FREE,
     ROOT,
     is_pure_pair,
@@ -96,15 +88,15 @@ def _write_node(
     key: Any,
 ) -> int:
     """Write the node that is `within` a tree, whose root goes to `top` and the rest to `pairs`."""
-    slot = 2 * pairs[at((within - 1) >> 1)] + ((within - 1) & 1) if within else top
+    slot = 2 * pairs[unsigned((within - 1) >> 1)] + ((within - 1) & 1) if within else top
     if not trees.left[node]:
         write_leaf(words, forest.counts, slot, trees.counts, node)
         return slot
-    child = 2 * integer(pairs[at(trees.left[node] >> 1)])
+    child = 2 * integer(pairs[unsigned(trees.left[node] >> 1)])
     write_split(words, shift, slot, child, trees.feature[node], trees.missing_right[node], key)
-    forest.parents[at(child >> 1)] = slot - child
+    forest.parents[unsigned(child >> 1)] = slot - child
     for label in range(forest.counts.shape[1]):
-        forest.counts[at(slot), at(label)] = 0
+        forest.counts[unsigned(slot), unsigned(label)] = 0
     return slot
 
 
@@ -129,28 +121,28 @@ def write_trees(
 
 @inlined
 def _blank(words: Array, counts: Array, slot: int) -> None:
-    words[at(2 * slot)] = words[at(2 * slot + 1)] = 0
+    words[unsigned(2 * slot)] = words[unsigned(2 * slot + 1)] = 0
     for label in range(counts.shape[1]):
-        counts[at(slot), at(label)] = 0
+        counts[unsigned(slot), unsigned(label)] = 0
 
 
 @inlined
 def _reserve(log: SlotLog, n_slots: int) -> int:
-    return integer(atomic_add(log.n_slots, 0, at(n_slots)))
+    return integer(atomic_add(log.n_slots, 0, unsigned(n_slots)))
 
 
 @inlined
 def _move_to_log(words: Array, forest: Slots, log: SlotLog, place: int, is_top: bool) -> None:
     slot = integer(log.slots[place])
     for word in range(2):
-        log.nodes[place, word] = words[at(2 * slot + word)]
+        log.nodes[place, word] = words[unsigned(2 * slot + word)]
     for label in range(forest.counts.shape[1]):
-        log.counts[place, label] = forest.counts[at(slot), label]
+        log.counts[place, label] = forest.counts[unsigned(slot), label]
     _blank(words, forest.counts, slot)
     log.parents[place] = FREE
     if not is_top and not slot & 1:  # a top shares its pair with a node that stays
-        log.parents[place] = forest.parents[at(slot >> 1)]
-        forest.parents[at(slot >> 1)] = FREE
+        log.parents[place] = forest.parents[unsigned(slot >> 1)]
+        forest.parents[unsigned(slot >> 1)] = FREE
 
 
 @helper
@@ -192,8 +184,8 @@ def _claim_pairs(
         if n_found == n_wanted:
             break
         cursor = cursor + 1 if cursor < size else 1
-        pairs[at(n_found)] = end - cursor
-        n_found += parents[at(end - cursor)] == FREE
+        pairs[unsigned(n_found)] = end - cursor
+        n_found += parents[unsigned(end - cursor)] == FREE
     cursors[tree] = cursor
     return n_found
 
@@ -202,8 +194,8 @@ def _claim_pairs(
 def _key_of(threshold: float, feature: int, grid: Array, is_double: bool) -> Any:
     if len(grid):
         # Halfway between two bins is the middle one of the edges that part them, which cuML takes.
-        return at(grid[feature, integer(min(threshold, grid.shape[1] - 1))])
-    return double_key(threshold) if is_double else at(single_key(threshold))
+        return unsigned(grid[feature, integer(min(threshold, grid.shape[1] - 1))])
+    return double_key(threshold) if is_double else unsigned(single_key(threshold))
 
 
 @compiled
@@ -271,7 +263,7 @@ def merge_siblings(
             leaf = leaves[tree, place]
             mergeable = (leaf >= 0) & is_pure_pair(words, max(integer(leaf), 0) >> 1)
             prefetch(parents, (integer(leaf) >> 1) * mergeable)
-            places[at(n_places)], leaves[tree, place] = place, leaf if mergeable else -1
+            places[unsigned(n_places)], leaves[tree, place] = place, leaf if mergeable else -1
             n_places += mergeable
         for place in places[:n_places]:
             leaf = integer(leaves[tree, place])

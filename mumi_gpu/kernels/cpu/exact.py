@@ -2,6 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.intrinsics import prefetch
+from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer, unsigned
+from mumi_gpu.kernels.core.nodes import has_split, is_regression, is_split, next_slot, write_leaf
 from mumi_gpu.kernels.cpu.binned_split import (
     ADJUSTED,
     N_VISITED,
@@ -23,9 +27,7 @@ from mumi_gpu.kernels.cpu.binned_split import (
     rank_row,
     record_at,
 )
-from mumi_gpu.kernels.cpu.common import Array, at, compiled, helper, inlined, integer, prefetch
 from mumi_gpu.kernels.cpu.leaf_index import remains, row_of, step_down, weight_of
-from mumi_gpu.kernels.cpu.nodes import has_split, is_regression, is_split, next_slot, write_leaf
 from mumi_gpu.kernels.cpu.split import (
     Samples,
     SplitRule,
@@ -111,8 +113,8 @@ def _adjust(record: Records, change: Change, row: int, draws: int, seed: Any) ->
     for column in range(len(record.features) if head[N_VISITED] else 0):
         cell = bin_of(record, column, change.X_encoded[row, record.features[column]])
         record.bins[cell] += first
-        record.bins[cell + at(label)] += weight - first
-        record.bins[cell + at(n_classes)] += sign
+        record.bins[cell + unsigned(label)] += weight - first
+        record.bins[cell + unsigned(n_classes)] += sign
 
 
 @helper
@@ -121,20 +123,22 @@ def _read_node(rows: Rows, entries: Array, row_bits: int, samples: Samples, head
     for cell in range(len(totals)):
         totals[cell] = 0
     for place in range(len(entries)):
-        ahead = row_of(entries[at(min(place + 16, len(entries) - 1))], row_bits)
+        ahead = row_of(entries[unsigned(min(place + 16, len(entries) - 1))], row_bits)
         prefetch(rows.labels, ahead)
         prefetch(rows.draw_weights, ahead)
         prefetch(rows.keys, ahead)
         row = row_of(entries[place], row_bits)
         if remains(row, rows.labels):
             draws = (integer(entries[place]) >> row_bits) + 1
-            weight = samples.weights[at(n)] = weight_of(draws, rows.draw_weights[at(row)])
-            label = samples.labels[at(n)] = rows.labels[at(row)]
-            samples.starts[at(n)] = row * rows.X_encoded.shape[1]
-            samples.keys[at(n)] = rows.keys[at(row)]
-            totals[at(label)] += weight
+            weight = samples.weights[unsigned(n)] = weight_of(
+                draws, rows.draw_weights[unsigned(row)]
+            )
+            label = samples.labels[unsigned(n)] = rows.labels[unsigned(row)]
+            samples.starts[unsigned(n)] = row * rows.X_encoded.shape[1]
+            samples.keys[unsigned(n)] = rows.keys[unsigned(row)]
+            totals[unsigned(label)] += weight
             if len(rows.targets):
-                samples.targets[at(n)] = rows.targets[at(row)]
+                samples.targets[unsigned(n)] = rows.targets[unsigned(row)]
             n += 1
     if len(rows.targets) and n:
         measure_targets(

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from mumi_gpu.kernels.cpu.common import Array, compiled, helper, inlined, integer
+from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer
 from mumi_gpu.kernels.cpu.leaves import summarise, wins
 
 # The signs, in a row's leaves, of how much of its vote it owes to itself. Each is a mean over the

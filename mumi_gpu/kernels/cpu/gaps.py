@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.cpu.common import Array, at, compiled, integer
-from mumi_gpu.kernels.cpu.nodes import is_split, next_slot
+from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.jit import compiled, integer, unsigned
+from mumi_gpu.kernels.core.nodes import is_split, next_slot
 
 
 class Gap(NamedTuple):
@@ -37,14 +38,14 @@ def narrow_gap(
     above = np.uint64(gap.above)
     for tile in range(start, stop):
         for row in range(tile * tile_size, min((tile + 1) * tile_size, len(labels))):
-            key = np.uint64(X_encoded[at(row), at(gap.feature)])
+            key = np.uint64(X_encoded[unsigned(row), unsigned(gap.feature)])
             # One comparison tests both ends, so that the branch is nearly always foreseen.
-            if key - below >= above - below or labels[at(row)] < 0:
+            if key - below >= above - below or labels[unsigned(row)] < 0:
                 continue
             slot = integer(0)
             for _ in range(gap.depth):
                 if is_split(words, slot):
-                    slot = next_slot(words, shift, slot, X_encoded[at(row)])
+                    slot = next_slot(words, shift, slot, X_encoded[unsigned(row)])
             if slot != gap.slot:
                 continue
             if key <= threshold:

@@ -4,6 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.intrinsics import atomic_add, atomic_max, prefetch
+from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer, unsigned
+from mumi_gpu.kernels.core.keys import MISSING, single_value
 from mumi_gpu.kernels.cpu.binned_split import (
     N_VISITED,
     NO_RECORD,
@@ -19,19 +23,6 @@ from mumi_gpu.kernels.cpu.binned_split import (
     fill_record,
     new_binned_scratch,
     record_at,
-)
-from mumi_gpu.kernels.cpu.common import (
-    MISSING,
-    Array,
-    at,
-    atomic_add,
-    atomic_max,
-    compiled,
-    helper,
-    inlined,
-    integer,
-    prefetch,
-    single_value,
 )
 from mumi_gpu.kernels.cpu.small_node import NOT_SMALL, best_small_split, new_scratch
 from mumi_gpu.kernels.cpu.split import (
@@ -90,15 +81,19 @@ def _partition(
 ) -> int:
     """Move the samples that go left to the front, and return where the others begin."""
     feature, cut, missing_right = split
-    cells, lefts, rights = samples.cells[at(feature * samples.stride) :], node.column, node.labels
+    cells, lefts, rights = (
+        samples.cells[unsigned(feature * samples.stride) :],
+        node.column,
+        node.labels,
+    )
     n_left = n_right = 0
     for sample in range(lo, hi):
-        key = cells[at(samples.starts[at(sample)])]
-        lefts[at(n_left)] = rights[at(n_right)] = sample
+        key = cells[unsigned(samples.starts[unsigned(sample)])]
+        lefts[unsigned(n_left)] = rights[unsigned(n_right)] = sample
         goes_left = integer((key <= cut) & ((key != MISSING) | (not missing_right)))
         n_left, n_right = n_left + goes_left, n_right + 1 - goes_left
     for pair in range(min(n_left, n_right)):
-        here, there = rights[pair], lefts[at(n_left - 1 - pair)]
+        here, there = rights[pair], lefts[unsigned(n_left - 1 - pair)]
         if here > there:
             break
         _swap(samples.starts, here, there)
@@ -117,13 +112,13 @@ def _cache_rows(samples: Samples, lo: int, hi: int, n_features: int, cache: Arra
     """Copy a node's rows into `cache`, column by column, and point its samples there."""
     stride = (hi - lo) | 1  # a power of two would crowd into a few sets of the processor's cache
     for sample in range(lo, hi):
-        ahead = samples.starts[at(min(sample + 12, hi - 1))]
+        ahead = samples.starts[unsigned(min(sample + 12, hi - 1))]
         for feature in range(0, n_features + 15, 16):
             prefetch(samples.cells, ahead + min(feature, n_features - 1))
-        row = samples.cells[at(samples.starts[at(sample)]) :]
+        row = samples.cells[unsigned(samples.starts[unsigned(sample)]) :]
         for feature in range(n_features):
-            cache[at(feature * stride + sample - lo)] = row[feature]
-        samples.starts[at(sample)] = sample - lo
+            cache[unsigned(feature * stride + sample - lo)] = row[feature]
+        samples.starts[unsigned(sample)] = sample - lo
 
 
 @inlined
@@ -230,7 +225,7 @@ def _transposed(X_encoded: Array) -> Array:
     for first in range(0, n_rows, 64):
         for feature in range(X_encoded.shape[1]):
             for row in range(first, min(first + 64, n_rows)):
-                cells[at(feature * n_rows + row)] = X_encoded[at(row), feature]
+                cells[unsigned(feature * n_rows + row)] = X_encoded[unsigned(row), feature]
     return cells
 
 

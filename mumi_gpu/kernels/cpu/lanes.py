@@ -5,7 +5,9 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from mumi_gpu.kernels.cpu.common import data_of, intrinsic, spread
+from mumi_gpu.kernels.core.jit import intrinsic
+from mumi_gpu.kernels.core.numba_internals import data_of
+from mumi_gpu.kernels.cpu.vectors import spread
 
 LANES = 16
 INDICES = ir.VectorType(cgutils.int32_t, LANES)

@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.cpu.common import Array, at, compiled, inlined, integer, prefetch
-from mumi_gpu.kernels.cpu.nodes import (
+from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.intrinsics import prefetch
+from mumi_gpu.kernels.core.jit import compiled, inlined, integer, unsigned
+from mumi_gpu.kernels.core.nodes import (
     is_split,
     left_child,
     left_size,
@@ -38,7 +40,7 @@ def row_of(entry: int, row_bits: int) -> int:
 
 @inlined
 def remains(row: int, labels: Array) -> bool:
-    return row < len(labels) and labels[at(row)] >= 0
+    return row < len(labels) and labels[unsigned(row)] >= 0
 
 
 @inlined
@@ -105,9 +107,9 @@ def sort_by_leaf(
     padded = range(0, len(rows), vacancy_step) if vacancy_step else range(0)
     for tree in range(start, stop):
         for place in range(len(rows)):
-            cursors[at(leaves[tree, place])] += _entries_for(draws[tree, place], row_bits)
+            cursors[unsigned(leaves[tree, place])] += _entries_for(draws[tree, place], row_bits)
         for place in padded:
-            cursors[at(leaves[tree, place])] += draws[tree, place] > 0
+            cursors[unsigned(leaves[tree, place])] += draws[tree, place] > 0
         # From left to right, turn each node's cursor into the start of its range.
         slot, n_before = integer(roots[tree]), 0
         while True:
@@ -125,16 +127,16 @@ def sort_by_leaf(
             slot += 1
         own = entries[offsets[tree] :]
         for place in range(len(rows)):
-            n_draws, leaf = integer(draws[tree, place]), at(leaves[tree, place])
+            n_draws, leaf = integer(draws[tree, place]), unsigned(leaves[tree, place])
             while n_draws > 0:
-                own[at(cursors[leaf])] = (
+                own[unsigned(cursors[leaf])] = (
                     rows[place] | (min(n_draws, 1 << draw_bits) - 1) << row_bits
                 )
                 cursors[leaf] += 1
                 n_draws -= 1 << draw_bits
         for place in padded:
             if draws[tree, place]:
-                own[at(cursors[leaves[tree, place]])] = VACANT
+                own[unsigned(cursors[leaves[tree, place]])] = VACANT
                 cursors[leaves[tree, place]] += 1
 
 
@@ -158,25 +160,25 @@ def read_ranges(
         sample, n = offsets[item], offsets[item + 1] - offsets[item]
         own = entries[starts[item] :]
         for place in range(n):
-            ahead = row_of(own[at(min(place + 16, n - 1))], row_bits)
+            ahead = row_of(own[unsigned(min(place + 16, n - 1))], row_bits)
             prefetch(labels, ahead)
             prefetch(draw_weights, ahead)
             entry = own[place]
             if len(old_entries):
-                old_entries[at(offsets[item] + place)] = entry
+                old_entries[unsigned(offsets[item] + place)] = entry
             row = row_of(entry, row_bits)
             if remains(row, labels):
-                rows[at(sample)], sample_labels[at(sample)] = row, labels[at(row)]
+                rows[unsigned(sample)], sample_labels[unsigned(sample)] = row, labels[unsigned(row)]
                 draws = (integer(entry) >> row_bits) + 1
-                weights[at(sample)] = weight_of(draws, draw_weights[at(row)])
-                kept_entries[at(sample)] = entry
+                weights[unsigned(sample)] = weight_of(draws, draw_weights[unsigned(row)])
+                kept_entries[unsigned(sample)] = entry
                 sample += 1
         sizes[item] = sample - offsets[item]
         for place in range(sample, offsets[item + 1]):
             rows[place], sample_labels[place] = 0, -1
         if len(targets):
             for place in range(offsets[item], offsets[item + 1]):
-                sample_targets[place] = targets[at(rows[place])] if place < sample else 0
+                sample_targets[place] = targets[unsigned(rows[place])] if place < sample else 0
 
 
 @compiled
@@ -196,8 +198,8 @@ def write_ranges(
         for place in range(n_entries):
             own[place] = VACANT
         for sample in range(sizes[item]):
-            source = order[at(first + sample)] if len(order) else first + sample
-            own[at(sample * n_entries // sizes[item])] = new_entries[at(source)]
+            source = order[unsigned(first + sample)] if len(order) else first + sample
+            own[unsigned(sample * n_entries // sizes[item])] = new_entries[unsigned(source)]
 
 
 @inlined
@@ -238,7 +240,7 @@ def insert_entries(
                 place, vacant = leaf[2], -1
                 for step in range(2 * len(own) + 1):  # outwards, on both sides in turn
                     other = place + (-(step + 1) // 2 if step & 1 else step // 2)
-                    if 0 <= other < len(own) and own[at(other)] == VACANT:
+                    if 0 <= other < len(own) and own[unsigned(other)] == VACANT:
                         vacant = other
                         break
                 if vacant < 0:
@@ -248,7 +250,7 @@ def insert_entries(
                 place -= vacant < place
                 way = 1 if vacant < place else -1
                 for other in range(vacant, place, way):
-                    own[at(other)] = own[at(other + way)]
+                    own[unsigned(other)] = own[unsigned(other + way)]
                 own[place], slot = numbers[row] | (min(n_draws, most) - 1) << row_bits, root
                 while is_split(words, slot):
                     child = next_slot(words, shift, slot, X_encoded[row])

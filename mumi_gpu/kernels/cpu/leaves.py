@@ -6,19 +6,10 @@ tree's slots are used in order, so that the passes over them read memory nearly 
 
 import numpy as np
 
-from mumi_gpu.kernels.cpu.common import (
-    GOLDEN,
-    Array,
-    at,
-    atomic_add,
-    atomic_max,
-    compiled,
-    inlined,
-    integer,
-    prefetch,
-    scramble,
-    uniform,
-)
+from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.hashing import GOLDEN, scramble, uniform
+from mumi_gpu.kernels.core.intrinsics import atomic_add, atomic_max, prefetch
+from mumi_gpu.kernels.core.jit import compiled, inlined, integer, unsigned
 
 _NO_RELABEL = np.iinfo(np.int64).max
 TREE_BITS = 20
@@ -34,12 +25,12 @@ def summarise(
     """Return a leaf's count of `label`, its total, and its strongest other count and class."""
     total, rival, rival_label = 0.0, 0.0, -1
     for other in range(n_classes):
-        count = np.float64(counts[at(leaf), at(other)])
+        count = np.float64(counts[unsigned(leaf), unsigned(other)])
         total += count
         stronger = (other != label) & (count > rival)
         rival_label += int(stronger) * (other - rival_label)  # a branch would be unpredictable
         rival = max(rival, count * (other != label))
-    return np.float64(counts[at(leaf), at(label)]), total, rival, rival_label
+    return np.float64(counts[unsigned(leaf), unsigned(label)]), total, rival, rival_label
 
 
 @inlined
@@ -68,21 +59,29 @@ def copy_leaves(
         for row in range(leaves.shape[1]):
             leaf = leaves[tree, row]
             prefetch(counts, integer(leaf) * counts.shape[1])
-            probe = ((at(leaf) * GOLDEN >> at(32)) * at(len(table))) >> at(32)
+            probe = ((unsigned(leaf) * GOLDEN >> unsigned(32)) * unsigned(len(table))) >> unsigned(
+                32
+            )
             while (table[probe, 0] >= 0) & (table[probe, 0] != leaf):
-                probe = at(integer(probe) + 1 if probe + 1 < len(table) else 0)
+                probe = unsigned(integer(probe) + 1 if probe + 1 < len(table) else 0)
             is_new = table[probe, 0] < 0
             slot = slots[tree, row] = table[probe, 1] + is_new * (n_used + 1)
-            table[probe, 0], table[probe, 1], places[at(slot)] = leaf, slot, leaf
-            requested[at(slot), at(labels[row])] += integer(amounts[row] * PARTS + 0.5)
+            table[probe, 0], table[probe, 1], places[unsigned(slot)] = leaf, slot, leaf
+            requested[unsigned(slot), unsigned(labels[row])] += integer(amounts[row] * PARTS + 0.5)
             n_used += is_new
         for slot in range(tree * size, n_used):
-            leaf, most, beside[at(slot)] = integer(places[at(slot)]), 0.0, -1
+            leaf, most, beside[unsigned(slot)] = integer(places[unsigned(slot)]), 0.0, -1
             for label in range(counts.shape[1]):
-                copies[at(slot), at(label)] = counts[at(leaf), at(label)]
+                copies[unsigned(slot), unsigned(label)] = counts[unsigned(leaf), unsigned(label)]
             for label in range(counts.shape[1] if counts.shape[1] > 2 else 0):
-                if counts[at(leaf ^ 1), at(label)] > most and not counts[at(leaf), at(label)]:
-                    most, beside[at(slot)] = counts[at(leaf ^ 1), at(label)], label
+                if (
+                    counts[unsigned(leaf ^ 1), unsigned(label)] > most
+                    and not counts[unsigned(leaf), unsigned(label)]
+                ):
+                    most, beside[unsigned(slot)] = (
+                        counts[unsigned(leaf ^ 1), unsigned(label)],
+                        label,
+                    )
 
 
 @compiled
@@ -106,17 +105,19 @@ def decrement_counts(
         for row in range(slots.shape[1]):
             last = max(last, slots[tree, row])
         for index in range(slots[tree, 0], last + 1):
-            slot, spare = at(index), -float(least_draws)
+            slot, spare = unsigned(index), -float(least_draws)
             for label in range(n_classes):
-                spare += np.ceil(copies[slot, at(label)] / draw_weights[label] - 0.01)
+                spare += np.ceil(copies[slot, unsigned(label)] / draw_weights[label] - 0.01)
             for label in range(n_classes):
-                count = np.float64(copies[slot, at(label)])
+                count = np.float64(copies[slot, unsigned(label)])
                 draws = np.ceil(count / draw_weights[label] - 0.01)
-                wanted = np.floor(requested[slot, at(label)] / PARTS + dither)
+                wanted = np.floor(requested[slot, unsigned(label)] / PARTS + dither)
                 taken = max(0.0, min(wanted, draws, spare))
                 spare -= taken
                 cleared[slot] |= (taken > 0) & (taken == draws)
-                decremented[slot, at(label)] = count * (max(draws, 1.0) - taken) / max(draws, 1.0)
+                decremented[slot, unsigned(label)] = (
+                    count * (max(draws, 1.0) - taken) / max(draws, 1.0)
+                )
 
 
 @compiled
@@ -158,16 +159,16 @@ def propose_relabels(
             totals[tree] = total
         n_open = 0
         for tree in range(n_trees):
-            order[at(n_open)], n_open = tree, n_open + order[tree]
+            order[unsigned(n_open)], n_open = tree, n_open + order[tree]
         for place in range(n_open if excess > 0 else 0):
             tree = order[place]
-            n_opposed = -requested[at(slots[tree, row]), at(label)]
+            n_opposed = -requested[unsigned(slots[tree, row]), unsigned(label)]
             for other in range(n_classes):
-                n_opposed += requested[at(slots[tree, row]), at(other)]
+                n_opposed += requested[unsigned(slots[tree, row]), unsigned(other)]
             cost = integer(
                 np.float32(costs[tree] + penalties[label] * (n_opposed / PARTS)).view(np.int32)
             )
-            luck = integer(scramble(seed, row * n_trees + tree) >> at(32 + TREE_BITS))
+            luck = integer(scramble(seed, row * n_trees + tree) >> unsigned(32 + TREE_BITS))
             order[place] = cost << 32 | luck << TREE_BITS | tree
         rank = -1
         while excess > 0:

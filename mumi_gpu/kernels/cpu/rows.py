@@ -4,16 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.cpu.common import (
-    Array,
-    at,
-    compiled,
-    double_key,
-    inlined,
-    scramble,
-    single_key,
-    uniform,
-)
+from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.hashing import scramble, uniform
+from mumi_gpu.kernels.core.jit import compiled, inlined, unsigned
+from mumi_gpu.kernels.core.keys import double_key, single_key
 
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 _TILE = 64
@@ -34,9 +28,9 @@ class RowColumns(NamedTuple):
 @inlined
 def _encode(value: float, X_encoded: Array, row: int, column: int) -> bool:
     if X_encoded.itemsize == 4:
-        X_encoded[at(row), at(column)] = single_key(value)
+        X_encoded[unsigned(row), unsigned(column)] = single_key(value)
     else:
-        X_encoded[at(row), at(column)] = double_key(value)
+        X_encoded[unsigned(row), unsigned(column)] = double_key(value)
     return abs(value) >= _FLOAT32_OVERFLOW
 
 
@@ -50,12 +44,14 @@ def encode_rows(
         for first in range(start, stop, _TILE):
             for column in range(n_features):
                 for row in range(first, min(first + _TILE, stop)):
-                    overflowed |= _encode(values[at(column), at(row)], X_encoded, row, column)
+                    overflowed |= _encode(
+                        values[unsigned(column), unsigned(row)], X_encoded, row, column
+                    )
     else:
         # One long row vectorises better than many short ones.
         source, target = values[start:stop].reshape(1, -1), X_encoded[start:stop].reshape(1, -1)
         for cell in range(source.size):
-            overflowed |= _encode(source[0, at(cell)], target, 0, cell)
+            overflowed |= _encode(source[0, unsigned(cell)], target, 0, cell)
     if overflowed:
         overflow[0] = 1
 
@@ -65,7 +61,7 @@ def hash_rows(start: int, stop: int, X_encoded: Array, hashes: Array) -> None:
     for row in range(start, stop):
         total = np.uint64(0)
         for column in range(X_encoded.shape[1]):
-            total += scramble(X_encoded[at(row), at(column)], column)
+            total += scramble(X_encoded[unsigned(row), unsigned(column)], column)
         hashes[row] = total
 
 

@@ -12,18 +12,10 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from mumi_gpu.kernels.cpu.common import (
-    MISSING,
-    Array,
-    add_where,
-    at,
-    compiled,
-    data_of,
-    inlined,
-    integer,
-    intrinsic,
-    spread,
-)
+from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.jit import compiled, inlined, integer, intrinsic, unsigned
+from mumi_gpu.kernels.core.keys import MISSING
+from mumi_gpu.kernels.core.numba_internals import data_of
 from mumi_gpu.kernels.cpu.sort import LANES, count_least
 from mumi_gpu.kernels.cpu.split import (
     Samples,
@@ -34,6 +26,7 @@ from mumi_gpu.kernels.cpu.split import (
     score_two,
     shuffled,
 )
+from mumi_gpu.kernels.cpu.vectors import add_where, spread
 
 NOT_SMALL = -2
 _MOST_SAMPLES = 208
@@ -152,7 +145,7 @@ def _score_cuts(
 @inlined
 def pack(samples: Samples, lo: int, n: int, label: int, packed: Array) -> tuple[int, int]:
     """Return the weight of one class and of the other, or -1 if they cannot be packed."""
-    weights, labels = samples.weights[at(lo) :], samples.labels[at(lo) :]
+    weights, labels = samples.weights[unsigned(lo) :], samples.labels[unsigned(lo) :]
     whole, first, total = True, 0, 0
     for sample in range(n):
         weight: Any = np.int32(min(weights[sample], np.float32(_MOST_WEIGHT + 1)))
@@ -164,7 +157,7 @@ def pack(samples: Samples, lo: int, n: int, label: int, packed: Array) -> tuple[
             total + weight,
         )
     for spare in range(_CHAINS):
-        packed[at(n + spare)] = 0
+        packed[unsigned(n + spare)] = 0
     return (first, total - first) if whole and total <= _MOST_WEIGHT else (-1, -1)
 
 
@@ -207,13 +200,13 @@ def best_small_split(
     """Like `best_split`, for two classes. The feature is `NOT_SMALL` if this way cannot serve."""
     if n > _MOST_SAMPLES or rule.entropy or rule.random_splits or rule.min_weight > 0:
         return 0.0, NOT_SMALL, 0, False
-    packed, lone_cut, starts = words[4], words[5], samples.starts[at(lo) :]
-    first, second = pack(samples, lo, n, samples.labels[at(lo)], packed)
+    packed, lone_cut, starts = words[4], words[5], samples.starts[unsigned(lo) :]
+    first, second = pack(samples, lo, n, samples.labels[unsigned(lo)], packed)
     regression, firsts, sums = len(samples.targets) > 0, scores[2], (float(first), float(second))
     if regression:
         sums = totals[0], totals[1]
         for sample in range(n + _CHAINS):
-            firsts[sample] = samples.firsts[at(lo + sample)] if sample < n else 0
+            firsts[sample] = samples.firsts[unsigned(lo + sample)] if sample < n else 0
     ceiling = _ceiling(packed, firsts, n, sums) if regression else sums[0] + sums[1]
     best, best_feature, best_cuts, spare, n_visited, any_varied = 0.0, -1, 0, 0, 0, False
     while (
@@ -223,11 +216,11 @@ def best_small_split(
         n_visited += 1
         if is_known_constant(samples, feature, lo, n):
             continue
-        cells, keys = samples.cells[at(feature * samples.stride) :], words[at(spare)]
+        cells, keys = samples.cells[unsigned(feature * samples.stride) :], words[unsigned(spare)]
         # A minimum in this loop would be compiled to a branch that cannot be predicted.
-        leader, differences, n_missing = cells[at(starts[0])], 0, 0
+        leader, differences, n_missing = cells[unsigned(starts[0])], 0, 0
         for sample in range(n):
-            key = keys[sample] = cells[at(starts[sample])]
+            key = keys[sample] = cells[unsigned(starts[sample])]
             differences, n_missing = differences | (key ^ leader), n_missing + (key == MISSING)
         if not differences:
             note_constant(samples, feature, lo, n)
@@ -239,7 +232,7 @@ def best_small_split(
         if n > 2 * LANES and count_least(keys, n, least, most):  # as in a one-hot column
             lone_cut[0], n_cuts = least, 1
         cuts, sizes = keys if n_cuts > 1 else lone_cut, (n, n_cuts, rule.min_leaf)
-        below, own_scores = words[at(2 + spare)], scores[at(spare)]
+        below, own_scores = words[unsigned(2 + spare)], scores[unsigned(spare)]
         if regression:
             score = _score_cuts(keys, packed, cuts, below, own_scores, sizes, sums, firsts)
         else:
@@ -250,7 +243,11 @@ def best_small_split(
                 break
     if best_feature < 0:
         return -np.inf, -1 if first >= 0 else NOT_SMALL, 0, False
-    keys, below, own_scores = words[at(1 - spare)], words[at(3 - spare)], scores[at(1 - spare)]
+    keys, below, own_scores = (
+        words[unsigned(1 - spare)],
+        words[unsigned(3 - spare)],
+        scores[unsigned(1 - spare)],
+    )
     lower, upper, size = np.uint32(0xFFFFFFFF), np.uint32(0xFFFFFFFF), np.uint32(0xFFFFFFFF)
     for cut in range(best_cuts):
         chosen = own_scores[cut] == best

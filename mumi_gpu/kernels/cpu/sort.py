@@ -6,7 +6,9 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from mumi_gpu.kernels.cpu.common import Array, at, helper, inlined, intrinsic, spread
+from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.jit import helper, inlined, intrinsic, unsigned
+from mumi_gpu.kernels.cpu.vectors import spread
 
 LANES = 16
 HISTOGRAMS = (2, 1 << 11)
@@ -41,8 +43,8 @@ def _radix_sort(
     entries: Array, n: int, least: int, low_bit: int, bits: int, spare: Array, histograms: Array
 ) -> None:
     """Sort stably by two digits of ``key - least``, of `bits` each from `low_bit`."""
-    base, mask = at(least) << at(32), at((1 << bits) - 1)
-    low, high = at(32 + low_bit), at(32 + low_bit + bits)
+    base, mask = unsigned(least) << unsigned(32), unsigned((1 << bits) - 1)
+    low, high = unsigned(32 + low_bit), unsigned(32 + low_bit + bits)
     for digit in range(1 << bits):
         histograms[0, digit] = histograms[1, digit] = 0
     for index in range(n):
@@ -89,7 +91,9 @@ def sort_keys(
     if two_values:
         low, high = 0, n - 1
         for index in range(n):
-            entries[at(low)] = entries[at(high)] = at(keys[index]) << at(32) | at(index)
+            entries[unsigned(low)] = entries[unsigned(high)] = unsigned(keys[index]) << unsigned(
+                32
+            ) | unsigned(index)
             low, high = low + (keys[index] == least), high - (keys[index] == most)
     elif n <= _FEW:
         ranks = histograms[0]
@@ -99,7 +103,7 @@ def sort_keys(
             histograms[1, index] = index
         for index in range(n):
             rank = histograms[0, index]
-            entries[histograms[1, rank]] = at(keys[index]) << at(32) | at(index)
+            entries[histograms[1, rank]] = unsigned(keys[index]) << unsigned(32) | unsigned(index)
             histograms[1, rank] += 1
     else:
         _sort_many(keys, n, least, most, entries, spare, histograms)
@@ -111,19 +115,19 @@ def _sort_many(
 ) -> None:
     """Sort by the leading bits, which leaves few keys out of place, and move those one by one."""
     for index in range(n):
-        entries[index] = at(keys[index]) << at(32) | at(index)
+        entries[index] = unsigned(keys[index]) << unsigned(32) | unsigned(index)
     bits, span_bits = 8 if n < 512 else 9 if n < 1024 else 10 if n < 4096 else 11, 1
     while (most - least) >> span_bits:
         span_bits += 1
     _radix_sort(entries, n, least, max(span_bits - 2 * bits, 0), bits, spare, histograms)
     budget = 2 * n
     for index in range(1, n):
-        entry, place = entries[at(index)], index
-        if entries[at(index - 1)] > entry:
-            while place and entries[at(place - 1)] > entry:
-                entries[at(place)] = entries[at(place - 1)]
+        entry, place = entries[unsigned(index)], index
+        if entries[unsigned(index - 1)] > entry:
+            while place and entries[unsigned(place - 1)] > entry:
+                entries[unsigned(place)] = entries[unsigned(place - 1)]
                 place -= 1
-            entries[at(place)], budget = entry, budget - (index - place)
+            entries[unsigned(place)], budget = entry, budget - (index - place)
             if budget < 0:  # the keys are clustered, so every bit counts
                 for low_bit in (0, 16):
                     _radix_sort(entries, n, least, low_bit, 8, spare, histograms)

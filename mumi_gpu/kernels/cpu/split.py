@@ -8,21 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.cpu.common import (
-    MISSING,
-    Array,
-    at,
-    compiled,
-    helper,
-    inlined,
-    integer,
-    portable_log2,
-    scramble,
-    single_key,
-    single_value,
-    summing,
-    uniform,
-)
+from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.hashing import scramble, uniform
+from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer, summing, unsigned
+from mumi_gpu.kernels.core.keys import MISSING, single_key, single_value
 from mumi_gpu.kernels.cpu.histogram import Histogram, fill_histogram, new_histogram
 from mumi_gpu.kernels.cpu.sort import HISTOGRAMS, LANES, count_least, sort_keys
 from mumi_gpu.kernels.cpu.targets import HIGH, LOW, RANGE, mean_of, measure_targets
@@ -143,6 +132,19 @@ def child_seed(seed: Any, side: int) -> Any:
 
 
 @inlined
+def portable_log2(value: float) -> float:
+    """Use only operations that every device rounds alike, which a library's ``log2`` is not."""
+    bits = np.float64(value).view(np.int64)
+    exponent = (bits - 0x3FE6A09E667F3BCD) >> 52  # leaves a mantissa within a root of 2 of 1
+    mantissa = np.int64(bits - (exponent << 52)).view(np.float64)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = 0.0
+    for power in range(19, 0, -2):
+        series = series * (ratio * ratio) + 1 / power
+    return exponent + ratio * series * 2.8853900817779268
+
+
+@inlined
 def term(weight: float, entropy: bool) -> float:
     if entropy:
         return weight * portable_log2(weight) if weight > 0 else 0.0
@@ -176,18 +178,18 @@ def _scan_two(node: Node, low: int, high: int, min_weight: float) -> tuple[float
     entries, weights, n_lefts, firsts = node.entries, node.weights, node.sums[0], node.sums[1]
     all_first, all_second, n_left, first = node.totals[0], node.totals[1], 0.0, 0.0
     for index in range(high):
-        sample = at(2) * np.uint32(entries[index])
+        sample = unsigned(2) * np.uint32(entries[index])
         n_lefts[index] = n_left = n_left + weights[sample]
-        firsts[index] = first = first + weights[sample + at(1)]
+        firsts[index] = first = first + weights[sample + unsigned(1)]
     scores, best = node.spare, 0  # as bits, which have the order of positive floats
     for index in range(high):
         score = score_two(all_first, all_second, n_lefts[index], firsts[index])
-        allowed = ((entries[index] ^ entries[index + 1]) >> at(32) != 0) & (index >= low - 1)
+        allowed = ((entries[index] ^ entries[index + 1]) >> unsigned(32) != 0) & (index >= low - 1)
         allowed &= _is_heavy_enough(n_lefts[index], all_first + all_second, min_weight)
         scores[index] = bits = np.float64(score).view(np.int64) * allowed
         best = max(best, bits)
     size = 1
-    while best and integer(scores[at(size - 1)]) != best:
+    while best and integer(scores[unsigned(size - 1)]) != best:
         size += 1
     return np.int64(best).view(np.float64) if best else -np.inf, size
 
@@ -200,10 +202,10 @@ def _scan(node: Node, n_classes: int, low: int, high: int, rule: SplitRule) -> t
         node.left[label] = 0
         total += node.totals[label]
     for size in range(1, high + 1):
-        entry = node.entries[at(size - 1)]
-        n_left += node.weights[at(2) * np.uint32(entry)]
-        node.left[node.labels[np.uint32(entry)]] += node.weights[at(2) * np.uint32(entry)]
-        if size >= low and (entry ^ node.entries[at(size)]) >> at(32):
+        entry = node.entries[unsigned(size - 1)]
+        n_left += node.weights[unsigned(2) * np.uint32(entry)]
+        node.left[node.labels[np.uint32(entry)]] += node.weights[unsigned(2) * np.uint32(entry)]
+        if size >= low and (entry ^ node.entries[unsigned(size)]) >> unsigned(32):
             left = right = 0.0
             for label in range(n_classes):
                 left += term(node.left[label], entropy)
@@ -239,8 +241,8 @@ def _scan_values(
     return (
         best,
         best_size,
-        integer(used[best_place] >> at(32)),
-        integer(used[best_place + 1] >> at(32)),
+        integer(used[best_place] >> unsigned(32)),
+        integer(used[best_place + 1] >> unsigned(32)),
     )
 
 
@@ -249,8 +251,8 @@ def _weigh(column: Array, weights: Array, n: int, key: Any) -> tuple[float, floa
     """Return the weight of the samples with this key, and the first class's part of it."""
     total = first = 0.0
     for sample in range(n):
-        total += weights[at(2 * sample)] * (column[sample] == key)
-        first += weights[at(2 * sample + 1)] * (column[sample] == key)
+        total += weights[unsigned(2 * sample)] * (column[sample] == key)
+        first += weights[unsigned(2 * sample + 1)] * (column[sample] == key)
     return total, first
 
 
@@ -274,8 +276,8 @@ def _best_cut(
         if plain
         else _scan(node, n_classes, low, high, rule)
     )
-    lower, upper = node.entries[at(max(size, 1) - 1)], node.entries[at(size)]
-    return score, size, integer(lower >> at(32)), integer(upper >> at(32))
+    lower, upper = node.entries[unsigned(max(size, 1) - 1)], node.entries[unsigned(size)]
+    return score, size, integer(lower >> unsigned(32)), integer(upper >> unsigned(32))
 
 
 @inlined
@@ -313,10 +315,10 @@ def open_node(samples: Samples, lo: int, hi: int, node: Node, counts: Array) -> 
         node.left[0], node.left[1] = total - second, second
     else:
         for sample in range(lo, hi):
-            node.left[samples.labels[at(sample)]] += samples.weights[at(sample)]
+            node.left[samples.labels[unsigned(sample)]] += samples.weights[unsigned(sample)]
     n_classes = 0
     for label in range(len(counts)):
-        counts[label] = node.totals[at(n_classes)] = node.left[label]
+        counts[label] = node.totals[unsigned(n_classes)] = node.left[label]
         node.renumbered[label] = n_classes
         n_classes += node.left[label] > 0
     if len(samples.targets):
@@ -330,9 +332,12 @@ def _read_column(
     samples: Samples, lo: int, n: int, feature: int, column: Array
 ) -> tuple[int, int, int]:
     """Return the least and the greatest key of a feature, and how many are missing."""
-    cells, starts = samples.cells[at(feature * samples.stride) :], samples.starts[at(lo) :]
+    cells, starts = (
+        samples.cells[unsigned(feature * samples.stride) :],
+        samples.starts[unsigned(lo) :],
+    )
     for sample in range(n):
-        column[sample] = cells[at(starts[sample])]
+        column[sample] = cells[unsigned(starts[sample])]
     least, most, n_missing = np.uint32(HIGHEST - 1), np.uint32(0), np.uint32(0)
     for sample in range(n):
         key = column[sample]
@@ -344,15 +349,15 @@ def _read_column(
 @inlined
 def is_known_constant(samples: Samples, feature: int, lo: int, n: int) -> bool:
     first = samples.offset + lo
-    return (samples.constant[at(feature), 0] <= first) & (
-        first + n <= samples.constant[at(feature), 1]
+    return (samples.constant[unsigned(feature), 0] <= first) & (
+        first + n <= samples.constant[unsigned(feature), 1]
     )
 
 
 @inlined
 def note_constant(samples: Samples, feature: int, lo: int, n: int) -> None:
-    samples.constant[at(feature), 0] = samples.offset + lo
-    samples.constant[at(feature), 1] = samples.offset + lo + n
+    samples.constant[unsigned(feature), 0] = samples.offset + lo
+    samples.constant[unsigned(feature), 1] = samples.offset + lo + n
 
 
 @inlined
@@ -375,11 +380,13 @@ def best_split(
     best, best_feature, best_key, best_right = -np.inf, -1, 0, False
     column, n_visited, any_varied = node.column, 0, False
     for sample in range(n):
-        label = node.labels[sample] = node.renumbered[samples.labels[at(lo + sample)]]
-        node.weights[at(2 * sample)] = samples.weights[at(lo + sample)]
-        node.weights[at(2 * sample + 1)] = samples.weights[at(lo + sample)] * (label == 0)
+        label = node.labels[sample] = node.renumbered[samples.labels[unsigned(lo + sample)]]
+        node.weights[unsigned(2 * sample)] = samples.weights[unsigned(lo + sample)]
+        node.weights[unsigned(2 * sample + 1)] = samples.weights[unsigned(lo + sample)] * (
+            label == 0
+        )
     for sample in range(n if len(samples.targets) else 0):
-        node.weights[at(2 * sample + 1)] = samples.firsts[at(lo + sample)]
+        node.weights[unsigned(2 * sample + 1)] = samples.firsts[unsigned(lo + sample)]
     while n_visited < n_features and (n_visited < rule.max_features or not any_varied):
         feature = shuffled(seed, n_visited, n_features)
         n_visited += 1

@@ -5,18 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.cpu.common import (
-    MISSING,
-    Array,
-    at,
-    compiled,
-    inlined,
-    integer,
-    scramble,
-    uniform,
-)
-from mumi_gpu.kernels.cpu.leaf_index import remains, row_of, step_down, weight_of
-from mumi_gpu.kernels.cpu.nodes import (
+from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.hashing import scramble, uniform
+from mumi_gpu.kernels.core.jit import compiled, inlined, integer, unsigned
+from mumi_gpu.kernels.core.keys import MISSING
+from mumi_gpu.kernels.core.nodes import (
     feature_of,
     is_regression,
     is_split,
@@ -24,6 +17,7 @@ from mumi_gpu.kernels.cpu.nodes import (
     parent_of,
     threshold_of,
 )
+from mumi_gpu.kernels.cpu.leaf_index import remains, row_of, step_down, weight_of
 
 # A choice is a node's four fields, and then these.
 IS_DRAWN = 4
@@ -90,11 +84,11 @@ def _add_leaves(
         while is_split(words, slot):
             slot = left_child(words, shift, slot)
         if is_regression(counts):
-            sums[0] += counts[at(slot), 0]
-            sums[1] += counts[at(slot), 0] * (counts[at(slot), 1] - target)
+            sums[0] += counts[unsigned(slot), 0]
+            sums[1] += counts[unsigned(slot), 0] * (counts[unsigned(slot), 1] - target)
         else:
             for label in range(len(sums)):
-                sums[label] += counts[at(slot), at(label)]
+                sums[label] += counts[unsigned(slot), unsigned(label)]
         n_leaves += 1
         while slot != top and slot & 1:
             slot = parent_of(parents, slot)
@@ -166,13 +160,13 @@ def _could_be_a_leaf(
     """Say whether enough rows, and enough weight, remain in a node."""
     n_remaining, weight = 0, 0.0
     for place in range(node[2], node[3]):
-        entry = integer(entries[at(place)])
+        entry = integer(entries[unsigned(place)])
         row = row_of(entry, row_bits)
         if not remains(row, stored.labels):
             continue
         n_remaining += 1
         if reach.min_weight:
-            weight += weight_of((entry >> row_bits) + 1, stored.draw_weights[at(row)])
+            weight += weight_of((entry >> row_bits) + 1, stored.draw_weights[unsigned(row)])
         if n_remaining >= reach.min_leaf and weight >= reach.min_weight:
             return True
     return False
@@ -197,10 +191,10 @@ def _is_close(
     size, n_found = side[3] - side[2], 0
     for step in range(size if len(stored.X_encoded) else 0):
         place = first + step if first + step < side[3] else first + step - size
-        row = row_of(entries[at(place)], row_bits)
+        row = row_of(entries[unsigned(place)], row_bits)
         if row >= closeness.n_older:
             continue
-        other = stored.X_encoded[at(row), at(feature)]
+        other = stored.X_encoded[unsigned(row), unsigned(feature)]
         if low <= other <= high and remains(row, stored.labels):
             n_found += 1
             if other == key or n_found == closeness.n_between:
@@ -221,10 +215,10 @@ def _nearest_keys(
     below = np.uint64(MISSING)
     above = np.uint64(MISSING)
     for place in range(node[2], node[3] if len(stored.X_encoded) else 0):
-        row = row_of(entries[at(place)], row_bits)
+        row = row_of(entries[unsigned(place)], row_bits)
         if not remains(row, stored.labels):
             continue
-        key = np.uint64(stored.X_encoded[at(row), at(feature)])
+        key = np.uint64(stored.X_encoded[unsigned(row), unsigned(feature)])
         if key <= threshold:
             below = max(below, key)
         elif above == MISSING or key < above:
@@ -264,7 +258,7 @@ def choose_subtrees(
                 leaf = step_down(words, shift, counts, X_encoded[row], leaf)
             n_found = 0
             for place in range(leaf[2], leaf[3] if len(numbers) else 0):
-                n_found += row_of(entries[at(place)], row_bits) == numbers[row]
+                n_found += row_of(entries[unsigned(place)], row_bits) == numbers[row]
             if len(numbers) and not n_found:
                 chosen[tree, row, IS_DRAWN] = NOT_DRAWN
                 continue

@@ -9,7 +9,8 @@ it is in, and leaves nothing behind. `split.cuh` mirrors this file.
 
 import numpy as np
 
-from mumi_gpu.kernels.cpu.common import Array, helper, inlined, summing
+from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.jit import helper, inlined, summing
 
 # A node's *range* has these. The last two count the rows at either end.
 LOW, HIGH, STEP, N_LOW, N_HIGH = range(RANGE := 5)

@@ -9,8 +9,10 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 
+from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer, intrinsic, unsigned
+from mumi_gpu.kernels.core.nodes import is_mixed, is_regression, vote_of
 from mumi_gpu.kernels.cpu import lanes
-from mumi_gpu.kernels.cpu.common import Array, at, compiled, helper, inlined, integer, intrinsic
 from mumi_gpu.kernels.cpu.descent import (
     WALKS,
     block_rows,
@@ -20,7 +22,6 @@ from mumi_gpu.kernels.cpu.descent import (
     new_walker,
 )
 from mumi_gpu.kernels.cpu.lanes import LANES
-from mumi_gpu.kernels.cpu.nodes import is_mixed, is_regression, vote_of
 
 _AT_ONCE = 4
 
@@ -50,8 +51,8 @@ def find_leaves(
                 descend(walker, roots[tree : tree + n_trees], some)
                 for extra in range(n_trees):
                     for row in range(len(some)):
-                        leaf = walker.leaves[at(row * n_trees + extra)]
-                        leaves[at(tree + extra), at(first + begin + row)] = leaf
+                        leaf = walker.leaves[unsigned(row * n_trees + extra)]
+                        leaves[unsigned(tree + extra), unsigned(first + begin + row)] = leaf
             tree += n_trees
 
 
@@ -100,7 +101,7 @@ def _add_votes(
         for tree in range(n_trees):
             for place in range(len(rows)):
                 sums[rows[place], 0] += (
-                    weights[tree] * counts[leaves[at(place * n_trees + tree)], 1]
+                    weights[tree] * counts[leaves[unsigned(place * n_trees + tree)], 1]
                 )
         return
     if counts.shape[1] == 2 and soft:
@@ -115,13 +116,13 @@ def _add_votes(
             n_second = 0
             for tree in range(0, n_done, _AT_ONCE):  # a plain loop would use the gather instruction
                 for walk in range(place * n_trees + tree, place * n_trees + tree + _AT_ONCE):
-                    n_second += integer(vote_of(words, integer(leaves[at(walk)])))
+                    n_second += integer(vote_of(words, integer(leaves[unsigned(walk)])))
             sums[rows[place], 0] += n_done - n_second
             sums[rows[place], 1] += n_second
     for tree in range(n_done, n_trees):
         weight = weights[tree]
         for place in range(len(rows)):
-            row, leaf = rows[place], leaves[at(place * n_trees + tree)]
+            row, leaf = rows[place], leaves[unsigned(place * n_trees + tree)]
             if not (soft and is_mixed(words, integer(leaf))):
                 sums[row, vote_of(words, integer(leaf))] += weight
                 continue
@@ -140,7 +141,7 @@ def _drop_decided(sums: Array, rows: Array, starts: Array, n_open: int, undecide
         for label in range(sums.shape[1]):
             second = max(second, min(best, sums[rows[place], label]))
             best = max(best, sums[rows[place], label])
-        rows[at(n_left)], starts[at(n_left)] = rows[place], starts[place]
+        rows[unsigned(n_left)], starts[unsigned(n_left)] = rows[place], starts[place]
         n_left += best - second <= undecided
     return n_left
 
@@ -201,5 +202,5 @@ def tally_votes(
             winner = 0
             for label in range(sums.shape[1]):
                 sums[row, label] /= total
-                winner = label if sums[row, label] > sums[row, at(winner)] else winner
+                winner = label if sums[row, label] > sums[row, unsigned(winner)] else winner
             winners[first + row] = winner

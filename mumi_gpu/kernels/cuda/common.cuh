@@ -1,4 +1,5 @@
-// What all CUDA kernels share; it mirrors cpu/common.py. It is placed before every kernel file.
+// What all CUDA kernels share; it mirrors core/keys.py and core/hashing.py. It is placed before
+// every kernel file.
 //
 // A kernel takes one struct, which is generated from its description in kernels/FAMILY.py and
 // placed after this file. No library function whose rounding could differ from the CPU's is called,

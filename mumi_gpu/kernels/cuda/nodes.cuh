@@ -1,4 +1,4 @@
-// The node format, which no other CUDA file knows. cpu/nodes.py describes it.
+// The node format, which no other CUDA file knows. core/nodes.py describes it.
 
 #if WORD_BYTES == 8
 typedef u64 Word;

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel, Work
 from mumi_gpu.kernels.devices.threads import Item, count_threads

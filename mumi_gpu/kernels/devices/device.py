@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.devices.kernel import Kernel, Work
 from mumi_gpu.kernels.devices.threads import Item, count_threads, run_each
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.devices import transfers
 from mumi_gpu.kernels.devices.cpu import Cpu
 from mumi_gpu.kernels.devices.device import Device

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mumi_gpu.kernels.cpu.common import Array
+from mumi_gpu.kernels.core.arrays import Array
 
 _ALIGNMENT = 8
 _BOARD_BYTES = 256 << 10

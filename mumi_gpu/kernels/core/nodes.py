@@ -21,16 +21,11 @@ from typing import Any
 
 import numpy as np
 
-from mumi_gpu.kernels.cpu.common import (
-    MISSING,
-    Array,
-    at,
-    compiled,
-    inlined,
-    integer,
-    scramble,
-    signed,
-)
+from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.hashing import scramble
+from mumi_gpu.kernels.core.intrinsics import signed
+from mumi_gpu.kernels.core.jit import compiled, inlined, integer, unsigned
+from mumi_gpu.kernels.core.keys import MISSING
 
 FREE, ROOT = 0, 1  # no parent lies at these offsets, which point into the pair itself
 _CLASS_MASK = 0xFFFF
@@ -47,53 +42,53 @@ def is_regression(counts: Array) -> bool:
 
 @inlined
 def is_split(words: Array, slot: int) -> bool:
-    return words[at(2 * slot + 1)] != 0
+    return words[unsigned(2 * slot + 1)] != 0
 
 
 @inlined
 def left_child(words: Array, shift: int, slot: int) -> int:
-    return slot + (signed(words[at(2 * slot + 1)]) >> shift)
+    return slot + (signed(words[unsigned(2 * slot + 1)]) >> shift)
 
 
 @inlined
 def parent_of(parents: Array, slot: int) -> int:
-    return (slot & ~1) + parents[at(slot >> 1)]
+    return (slot & ~1) + parents[unsigned(slot >> 1)]
 
 
 @inlined
 def feature_of(words: Array, shift: int, split: int) -> int:
-    return signed(words[at(2 * split + 1)]) & ((1 << (shift - 1)) - 1)
+    return signed(words[unsigned(2 * split + 1)]) & ((1 << (shift - 1)) - 1)
 
 
 @inlined
 def threshold_of(words: Array, split: int) -> Any:
-    return words[at(2 * split)]
+    return words[unsigned(2 * split)]
 
 
 @inlined
 def next_slot(words: Array, shift: int, slot: int, keys: Array) -> int:
     """Step down for a row."""
-    link = signed(words[at(2 * slot + 1)])
-    key = keys[at(link & ((1 << (shift - 1)) - 1))]
-    right = integer(key > words[at(2 * slot)])
+    link = signed(words[unsigned(2 * slot + 1)])
+    key = keys[unsigned(link & ((1 << (shift - 1)) - 1))]
+    right = integer(key > words[unsigned(2 * slot)])
     right |= (key == MISSING) & (link >> (shift - 1))
     return slot + (link >> shift) + right
 
 
 @inlined
 def vote_of(words: Array, leaf: int) -> Any:
-    return at(words[at(2 * leaf)]) & at(_CLASS_MASK)
+    return unsigned(words[unsigned(2 * leaf)]) & unsigned(_CLASS_MASK)
 
 
 @inlined
 def is_mixed(words: Array, leaf: int) -> bool:
-    return signed(words[at(2 * leaf)]) & _MIXED != 0
+    return signed(words[unsigned(2 * leaf)]) & _MIXED != 0
 
 
 @inlined
 def is_pure_pair(words: Array, pair: int) -> bool:
     """Say whether both siblings are leaves that hold the same one class."""
-    first, second = signed(words[at(4 * pair)]), signed(words[at(4 * pair + 2)])
+    first, second = signed(words[unsigned(4 * pair)]), signed(words[unsigned(4 * pair + 2)])
     return (first == second) & (first & ~_CLASS_MASK == _LEAF)
 
 
@@ -102,18 +97,21 @@ def write_leaf(words: Array, counts: Array, slot: int, source: Array, row: int) 
     """Make a leaf with the class counts ``source[row]``, and the vote that they imply."""
     best, winner, n_present = counts.dtype.type(0), 0, 0
     for label in range(counts.shape[1]):
-        count = counts[at(slot), at(label)] = source[at(row), at(label)]
+        count = counts[unsigned(slot), unsigned(label)] = source[unsigned(row), unsigned(label)]
         best, winner = (count, label) if count > best else (best, winner)
         n_present += count > 0
-    words[at(2 * slot)], words[at(2 * slot + 1)] = _LEAF | winner | _MIXED * (n_present > 1), 0
+    words[unsigned(2 * slot)], words[unsigned(2 * slot + 1)] = (
+        _LEAF | winner | _MIXED * (n_present > 1),
+        0,
+    )
 
 
 @inlined
 def write_split(
     words: Array, shift: int, slot: int, left: int, feature: int, missing_right: bool, key: Any
 ) -> None:
-    words[at(2 * slot)] = key
-    words[at(2 * slot + 1)] = (
+    words[unsigned(2 * slot)] = key
+    words[unsigned(2 * slot + 1)] = (
         (left - slot) << shift | integer(missing_right) << (shift - 1) | feature
     )
 
@@ -122,24 +120,24 @@ def write_split(
 def has_split(
     words: Array, shift: int, slot: int, feature: int, missing_right: bool, key: int
 ) -> bool:
-    link = signed(words[at(2 * slot + 1)])
+    link = signed(words[unsigned(2 * slot + 1)])
     same_test = link & ((1 << shift) - 1) == integer(missing_right) << (shift - 1) | feature
-    return link != 0 and same_test and integer(words[at(2 * slot)]) == key
+    return link != 0 and same_test and integer(words[unsigned(2 * slot)]) == key
 
 
 @inlined
 def left_size(counts: Array, split: int) -> int:
     if is_regression(counts):
-        return -integer(counts[at(split), 0])
-    return integer(np.float32(counts[at(split), 0]).view(np.uint32)) - _SIGN
+        return -integer(counts[unsigned(split), 0])
+    return integer(np.float32(counts[unsigned(split), 0]).view(np.uint32)) - _SIGN
 
 
 @inlined
 def set_left_size(counts: Array, split: int, size: int) -> None:
     if is_regression(counts):
-        counts[at(split), 0] = -float(size)
+        counts[unsigned(split), 0] = -float(size)
     else:
-        counts[at(split), 0] = np.uint32(_SIGN + size).view(np.float32)
+        counts[unsigned(split), 0] = np.uint32(_SIGN + size).view(np.float32)
 
 
 @compiled
@@ -153,7 +151,7 @@ def distinct_splits(nodes: Array, shift: int) -> tuple[Array, Array]:
         if not link:
             continue
         feature = link & ((1 << (shift - 1)) - 1)
-        bucket = scramble(key, feature) % at(_SEEN_SPLITS)
+        bucket = scramble(key, feature) % unsigned(_SEEN_SPLITS)
         seen = last_seen[bucket]
         if seen < 0 or keys[seen] != key or features[seen] != feature:
             features[n_found], keys[n_found] = feature, key
