@@ -38,7 +38,9 @@ def _checksum(model: MUMIForestClassifier) -> str:
     forest = model._model.forest
     sample = np.unique(np.linspace(0, forest.n_original - 1, _N_TREES_CHECKED).astype(int))
     return model._read(
-        lambda _: hashed(*(part for tree in sample for part in forest.read(tree)[0]))
+        lambda _: hashed(
+            *(part for tree in sample for part in forest.read(tree)[0].arrays().values())
+        )
     )
 
 

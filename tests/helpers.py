@@ -7,7 +7,7 @@ import numpy as np
 from mumi_gpu import MUMIForestClassifier, MUMIForestRegressor
 from mumi_gpu._estimator.composites import estimator_for
 from mumi_gpu._io import state
-from mumi_gpu.kernels.core.nodes import FREE, left_size
+from mumi_gpu.kernels.core.nodes import FREE
 
 
 def fit(X, y, device="cpu", ids=None, sample_weight=None, kind=MUMIForestClassifier, **params):
@@ -72,22 +72,23 @@ def assert_same_state(first, second):
 def assert_tidy(model):
     """Every slot is reachable or blank, and votes and parents agree with counts and children."""
     forest = model._model.forest
-    nodes, counts, parents = map(forest.device.to_host, forest.slots)
+    nodes, counts, parents, left_sizes = map(forest.device.to_host, forest.slots)
     reached = np.zeros(len(nodes), bool)
     for index in range(len(forest.weights)):
         tree, slots = forest.read(index)
         reached[slots] = True
         leaves, splits = slots[tree.left == 0], slots[tree.left > 0]
         assert (counts[leaves, : forest.n_classes].sum(axis=1) > 0).all()
-        assert (counts[splits] <= 0).all()
+        assert not counts[splits].any()
         if not forest.regression:
             np.testing.assert_array_equal(nodes[leaves, 0] & 0xFFFF, counts[leaves].argmax(axis=1))
         np.testing.assert_array_equal(slots[1::2] + parents[slots[1::2] // 2], splits)
     assert not nodes[~reached].any()
     assert not counts[~reached].any()
+    assert not left_sizes[~reached[1::2]].any()
     np.testing.assert_array_equal(parents != FREE, reached[::2])
     if index := leaf_index_of(model):
-        _assert_index_is_sorted(forest, model._model.store, index, counts)
+        _assert_index_is_sorted(forest, model._model.store, index, left_sizes)
 
 
 def leaf_index_of(model):
@@ -95,7 +96,7 @@ def leaf_index_of(model):
     return getattr(getattr(engine, "trainer", engine), "index", None)
 
 
-def _assert_index_is_sorted(forest, store, index, counts):
+def _assert_index_is_sorted(forest, store, index, left_sizes):
     """Each remaining row's entry lies in the range of the leaf that the row reaches."""
     labels = store.host_labels()
     entries = forest.device.to_host(index.entries.entries)
@@ -110,7 +111,7 @@ def _assert_index_is_sorted(forest, store, index, counts):
         for node, slot in enumerate(slots):
             lo, hi = ranges[node]
             if left := tree.left[node]:
-                middle = lo + left_size(counts, slot)
+                middle = lo + left_sizes[slots[left] // 2]
                 ranges[left], ranges[left + 1] = (lo, middle), (middle, hi)
             else:
                 leaf_of_entry[lo:hi] = slot

@@ -1,14 +1,13 @@
 """The leaf index: for each tree, the rows that it drew, ordered by leaf.
 
 Any subtree's rows are then one range of *entries*, of 4 bytes each. The range is found on the way
-down, from the number of entries that each split sends left, which the forest keeps in a cell that
-splits do not otherwise use. Ranges never move: a removed row leaves a vacant entry,
+down, from the number of entries that each split sends left. Those `left_sizes` lie beside the
+forest's nodes, so that they move with them. Ranges never move: a removed row leaves a vacant entry,
 and a new row takes the nearest one. If the store expects rows, some are vacant from the start.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.trees import offsets_of
 from mumi_gpu.kernels import Array, Device
 from mumi_gpu.kernels import leaf_index as kernels
-from mumi_gpu.kernels.leaf_index import Ranges
+from mumi_gpu.kernels.leaf_index import Ranges, Subtrees
 from mumi_gpu.kernels.subtrees import (
     Closeness,
     CloseSplits,
@@ -31,18 +30,6 @@ from mumi_gpu.kernels.subtrees import (
 ENTRIES_PER_VACANCY = 8
 _CELL_BYTES = 32  # for a row in a tree, while the index is built
 _GUESS_MARGIN = 0.02
-
-
-class Subtrees(NamedTuple):
-    """Nodes, with their ranges of entries. All is on the host."""
-
-    slots: Array
-    depths: Array
-    starts: Array
-    stops: Array
-
-    def some(self, chosen: Array | slice) -> "Subtrees":
-        return Subtrees(*(field[chosen] for field in self))
 
 
 class LeafIndex:
@@ -63,6 +50,7 @@ class LeafIndex:
         device, n_rows = forest.device, store.source.shape[0]
         self.draw_weights, self.draws_are_known = device.to_device(draw_weights), draws_are_known
         self.most_weight = most_weight
+        self._task = forest.task
         self._row_bits, self._most_per_row = n_rows.bit_length(), 1
         self._vacancy_step = ENTRIES_PER_VACANCY if store.expects_rows else 0
         self.offsets = np.zeros(forest.n_original + 1, np.int64)
@@ -150,8 +138,9 @@ class LeafIndex:
         The subtrees may overlap. If the rows have `numbers`, a tree that did not draw one has none
         for it.
         """
-        chosen, stay_leaves, close = choose_subtrees(
+        return choose_subtrees(
             forest.device,
+            forest.task,
             forest.slots,
             forest.original,
             self.device_offsets,
@@ -162,7 +151,6 @@ class LeafIndex:
             closeness,
             seed,
         )
-        return Subtrees(*chosen.T), stay_leaves, close
 
     def insert(
         self, forest: Forest, X_encoded: Array, rows: Array, draws: Array, draw_weights: Array
@@ -179,9 +167,17 @@ class LeafIndex:
         self, store: RowStore, starts: Array, offsets: Array, n_entries: int, keeps_old: bool
     ) -> Ranges:
         """Lay the ranges from `starts` end to end at `offsets`. Both are on the device."""
-        rows = store.labels, self.draw_weights, store.targets
         return kernels.read_ranges(
-            store.device, self.entries, *rows, starts, offsets, n_entries, keeps_old
+            store.device,
+            self.entries,
+            store.labels,
+            self.draw_weights,
+            self._task,
+            store.targets,
+            starts,
+            offsets,
+            n_entries,
+            keeps_old,
         )
 
     def remaining_rows(self, store: RowStore, starts: Array, sizes: Array) -> tuple[Array, Array]:

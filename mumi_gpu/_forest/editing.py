@@ -12,7 +12,7 @@ from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.trees import Trees, offsets_of
 from mumi_gpu.kernels import Array, edit
 from mumi_gpu.kernels.core import nodes as node_format
-from mumi_gpu.kernels.edit import MergeLog
+from mumi_gpu.kernels.edit import LEFT, PARENT, RIGHT, MergeLog
 from mumi_gpu.kernels.replace import NewSubtrees, Replacement
 
 
@@ -112,12 +112,17 @@ def merge_siblings(
 
 
 def _undo_merges(forest: Forest, log: MergeLog) -> None:
-    done = forest.device.xp.flatnonzero(log.slots[: int(log.n_merges[0]), 0] >= 0)
-    slots, nodes, counts = log.slots[done], log.nodes[done], log.counts[done]
-    for side in range(3):  # parents last, since one may have been a leaf in a later merge
-        forest.slots.nodes[slots[:, side]] = nodes[:, side]
-        forest.counts[slots[:, side]] = counts[:, side]
-    forest.slots.parents[slots[:, 0] >> 1] = slots[:, 2] - slots[:, 0]
+    done = forest.device.xp.flatnonzero(log.slots[: int(log.n_merges[0]), LEFT] >= 0)
+    slots = log.slots[done]
+    nodes = log.nodes[done]
+    counts = log.counts[done]
+    # Parents go last, since one may have been a leaf in a later merge.
+    for member in (LEFT, RIGHT, PARENT):
+        forest.slots.nodes[slots[:, member]] = nodes[:, member]
+        forest.counts[slots[:, member]] = counts[:, member]
+    pairs = slots[:, LEFT] >> 1
+    forest.slots.parents[pairs] = slots[:, PARENT] - slots[:, LEFT]
+    forest.slots.left_sizes[pairs] = log.left_sizes[done]
 
 
 def list_thresholds(forest: Forest) -> tuple[Array, Array, Array]:

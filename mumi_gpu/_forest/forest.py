@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from mumi_gpu._forest.trees import Trees, offsets_of
-from mumi_gpu.kernels import Array, Device, edit, walk
+from mumi_gpu.kernels import Array, Device, Task, edit, walk
 from mumi_gpu.kernels.core import nodes as node_format
 from mumi_gpu.kernels.core.keys import FLOATS, decode
 from mumi_gpu.kernels.edit import Slots
@@ -28,6 +28,7 @@ _FEW_WALKS = 16_000  # which take about as long as waking a second thread
 @dataclass
 class Forest:
     device: Device
+    task: Task
     slots: Slots
     offsets: Array  # (n_trees + 1,) on the host: the slot at which each tree starts
     weights: Array  # (n_trees,) on the host: the weight of each tree's vote
@@ -54,18 +55,21 @@ class Forest:
         cls, trees: Trees, weights: Array, n_original: int, n_features: int, device: Device
     ) -> Self:
         """Lay out trees that are on the host."""
-        xp, n_classes = device.xp, trees.counts.shape[1]
-        check_limits(n_features, n_classes)
-        slots = Slots(
-            xp.zeros((0, 2), np.uint32),
-            xp.zeros((0, n_classes), trees.counts.dtype),
-            xp.zeros(0, np.int32),
+        n_counts = trees.counts.shape[1]
+        check_limits(n_features, n_counts)
+        forest = cls(
+            device=device,
+            task=trees.task,
+            slots=_blank_slots(device, trees.task, 0, n_counts, np.dtype(np.uint32)),
+            offsets=np.zeros_like(trees.offsets),
+            weights=weights,
+            n_original=n_original,
+            n_features=n_features,
+            double=trees.threshold.dtype == np.float64,
+            cursors=device.xp.zeros(n_original, np.int64),
         )
-        double, offsets = trees.threshold.dtype == np.float64, np.zeros_like(trees.offsets)
-        cursors = xp.zeros(n_original, np.int64)
-        forest = cls(device, slots, offsets, weights, n_original, n_features, double, cursors)
         forest = forest.relocated(with_slack(np.diff(trees.offsets) + 1))
-        forest.write_whole(Trees(*map(device.to_device, trees)), np.diff(trees.offsets))
+        forest.write_whole(trees.map_arrays(device.to_device), np.diff(trees.offsets))
         return forest
 
     @property
@@ -79,7 +83,7 @@ class Forest:
 
     @property
     def regression(self) -> bool:
-        return bool(self.counts.itemsize == 8)
+        return self.task.is_regression
 
     @cached_property
     def most_leaves(self) -> int:
@@ -105,7 +109,14 @@ class Forest:
 
     def tally(self, X_encoded: Array, soft: bool, early_exit: bool = False) -> tuple[Array, Array]:
         return walk.tally_votes(
-            self.device, self.everything, X_encoded, self.counts, *self._votes, soft, early_exit
+            self.device,
+            self.everything,
+            X_encoded,
+            self.counts,
+            self.task,
+            *self._votes,
+            soft,
+            early_exit,
         )
 
     def tally_few(self, table: Any, soft: bool, early_exit: bool) -> tuple[Array, Array] | None:
@@ -118,7 +129,14 @@ class Forest:
         ):
             return None
         return walk.tally_few(
-            self.everything, table, self.double, self.slots.counts, self._votes, soft, early_exit
+            self.everything,
+            table,
+            self.double,
+            self.slots.counts,
+            self.task,
+            self._votes,
+            soft,
+            early_exit,
         )
 
     def find_leaves(self, X_encoded: Array) -> Array:
@@ -141,7 +159,7 @@ class Forest:
         threshold = decode(keys.astype(np.uint64 if self.double else np.uint32))
         roots = offsets[:-1] - start
         plain, order = Trees.from_links(
-            left, left + 1, feature, missing_right, threshold, counts, self.regression, roots
+            left, left + 1, feature, missing_right, threshold, counts, self.task, roots
         )
         return plain, start + order
 
@@ -149,10 +167,13 @@ class Forest:
         return [self.read(tree)[0] for tree in range(len(self.weights))]
 
     def has_same_trees(self, other: Self) -> bool:
-        return len(self.weights) == len(other.weights) and all(
-            all(map(np.array_equal, self.read(tree)[0], other.read(tree)[0]))
-            for tree in range(len(self.weights))
-        )
+        if len(self.weights) != len(other.weights):
+            return False
+        for tree in range(len(self.weights)):
+            ours, theirs = (forest.read(tree)[0].arrays().values() for forest in (self, other))
+            if not all(map(np.array_equal, ours, theirs)):
+                return False
+        return True
 
     @cached_property
     def level_order_numbers(self) -> Array:
@@ -171,7 +192,13 @@ class Forest:
     def spans(self, start: int, stop: int) -> list[tuple[Array, slice]]:
         """Return each array with its part for a range of slots."""
         slots, pairs = slice(start, stop), slice(start // 2, stop // 2)
-        return list(zip(self.slots, (slots, slots, pairs), strict=True))
+        return list(
+            zip(
+                self.slots,
+                Slots(nodes=slots, counts=slots, parents=pairs, left_sizes=pairs),
+                strict=True,
+            )
+        )
 
     def has_room_for(self, sizes: Array) -> bool:
         """Say whether trees of these sizes can follow the last one."""
@@ -181,7 +208,8 @@ class Forest:
 
     def relocated(self, sizes: Array, appended: Array = ()) -> Self:
         """Copy the trees into new arrays, in ranges of these sizes and with room for more."""
-        xp, all_sizes, old = self.device.xp, np.append(sizes, appended), self
+        all_sizes = np.append(sizes, appended)
+        old = self
         check_limits(self.n_features, self.n_classes, all_sizes.sum())
         n_slots = min(int(with_slack(all_sizes.sum() + 4096, 4)), MAX_NODES - 1)
         word = node_format.word_type(self.shift, all_sizes.max(), self.double)
@@ -189,10 +217,8 @@ class Forest:
             old = replace(
                 self, slots=self.slots._replace(nodes=node_format.widened(self.slots.nodes))
             )
-        slots = Slots(
-            xp.zeros((n_slots, 2), old.slots.nodes.dtype),
-            xp.zeros((n_slots, self.counts.shape[1]), self.counts.dtype),
-            xp.zeros(n_slots // 2, np.int32),
+        slots = _blank_slots(
+            self.device, self.task, n_slots, self.counts.shape[1], old.slots.nodes.dtype
         )
         new = replace(self, slots=slots, offsets=offsets_of(sizes, np))
         for start, size, moved in zip(old.offsets, np.diff(old.offsets), new.offsets, strict=False):
@@ -212,6 +238,15 @@ class Forest:
         keys = encode_rows(self.device, trees.threshold[None], self.double)[0]
         new = trees.without_thresholds()
         edit.write_trees(self.device, self.slots, self.shift, roots, pairs, new, keys)
+
+
+def _blank_slots(device: Device, task: Task, n_slots: int, n_counts: int, word: np.dtype) -> Slots:
+    return Slots(
+        nodes=device.xp.zeros((n_slots, 2), word),
+        counts=device.xp.zeros((n_slots, n_counts), task.count_type),
+        parents=device.xp.zeros(n_slots // 2, np.int32),
+        left_sizes=device.xp.zeros(n_slots // 2, np.int32),
+    )
 
 
 def check_limits(n_features: int, n_classes: int, n_nodes: int = 0) -> None:

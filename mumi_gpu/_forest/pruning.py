@@ -55,7 +55,8 @@ def pruned(trees: Trees, limits: Limits) -> tuple[Trees, Array]:
         trees.feature[kept] * is_split,
         trees.missing_right[kept] & is_split,
         np.where(is_split, trees.threshold[kept], 0),
-        counts.astype(trees.counts.dtype),
+        counts.astype(trees.task.count_type),
+        trees.task,
     )
     return cut, kept
 

@@ -1,13 +1,16 @@
 """Trees as plain arrays: the form in which they are read, grown, saved and exported."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import Array, Task
 from mumi_gpu.kernels.core.jit import compiled
 from mumi_gpu.kernels.edit import NewTrees
+
+_PER_NODE = ("left", "feature", "missing_right", "threshold", "counts")
+_ARRAYS = ("offsets", *_PER_NODE)
 
 
 class Trees(NamedTuple):
@@ -25,10 +28,29 @@ class Trees(NamedTuple):
     # (n_nodes, n_classes) in float32: the weight of each class's draws in a leaf. For regression
     # (n_nodes, 2) in float64: the weight of its draws, and their mean target.
     counts: Array
+    task: Task
 
     @property
     def regression(self) -> bool:
-        return bool(self.counts.dtype == np.float64)
+        return self.task.is_regression
+
+    def arrays(self) -> dict[str, Array]:
+        """Return all fields but the task, in their order and by the names that files use."""
+        return {name: getattr(self, name) for name in _ARRAYS}
+
+    @classmethod
+    def from_saved(cls, arrays: Mapping[str, Array]) -> Self:
+        """Take the trees from a file's arrays, which tell the task only by the type of counts."""
+        task = Task.of(regression=arrays["counts"].dtype == Task.REGRESSION.count_type)
+        return cls(**{name: arrays[name] for name in _ARRAYS}, task=task)
+
+    def with_arrays(self, arrays: Iterable[Array]) -> Self:
+        """Return trees of the same task with other arrays, in the order of `arrays()`."""
+        return type(self)(**dict(zip(_ARRAYS, arrays, strict=True)), task=self.task)
+
+    def map_arrays(self, convert: Callable[[Array], Array]) -> Self:
+        """Return the trees with each array converted, as in a move to another device."""
+        return self.with_arrays([convert(getattr(self, name)) for name in _ARRAYS])
 
     @classmethod
     def from_links(
@@ -39,7 +61,7 @@ class Trees(NamedTuple):
         missing_right: Array,
         threshold: Array,
         counts: Array,
-        regression: bool = False,
+        task: Task = Task.CLASSIFICATION,
         roots: Array = (0,),
     ) -> tuple[Self, Array]:
         """Renumber one tree level by level, and also return each node's old index.
@@ -59,37 +81,39 @@ class Trees(NamedTuple):
             feature[order].astype(np.int32) * is_split,
             (missing_right[order] != 0) & is_split,
             np.where(is_split, threshold[order], 0),
-            np.take(counts, order, axis=0).astype(
-                np.float64 if regression else np.float32, copy=False
-            ),
+            np.take(counts, order, axis=0).astype(task.count_type, copy=False),
+            task,
         )
         tree.counts[np.flatnonzero(is_split)] = 0
         return tree, order
 
     @classmethod
-    def stumps(cls, n_trees: int, n_classes: int, regression: bool) -> Self:
+    def stumps(cls, n_trees: int, n_classes: int, task: Task) -> Self:
         """Return trees of one empty leaf."""
-        zeros, counts = (
-            np.zeros(n_trees, np.int32),
-            np.zeros((n_trees, 2)) if regression else np.zeros((n_trees, n_classes), np.float32),
-        )
         return cls(
-            np.arange(n_trees + 1), zeros, zeros, zeros > 0, zeros.astype(np.float32), counts
+            offsets=np.arange(n_trees + 1),
+            left=np.zeros(n_trees, np.int32),
+            feature=np.zeros(n_trees, np.int32),
+            missing_right=np.zeros(n_trees, np.bool_),
+            threshold=np.zeros(n_trees, np.float32),
+            counts=np.zeros((n_trees, task.n_counts(n_classes)), task.count_type),
+            task=task,
         )
 
     @classmethod
-    def join(cls, parts: Sequence[Self], xp: Array = np) -> Self:
+    def join(cls, parts: Sequence[Self], xp: Any = np) -> Self:
         if len(parts) == 1:
             return parts[0]
         sizes = xp.concatenate([xp.zeros(1, np.int64), *(xp.diff(part.offsets) for part in parts)])
-        fields = list(zip(*parts, strict=True))[1:]
-        return cls(xp.cumsum(sizes), *(xp.concatenate(field) for field in fields))
+        per_node = {
+            name: xp.concatenate([getattr(part, name) for part in parts]) for name in _PER_NODE
+        }
+        return cls(offsets=xp.cumsum(sizes), **per_node, task=parts[0].task)
 
     def one_by_one(self) -> Iterator[Self]:
         for start, stop in zip(self.offsets[:-1], self.offsets[1:], strict=True):
-            yield type(self)(
-                np.array([0, stop - start]), *(field[start:stop] for field in self[1:])
-            )
+            per_node = {name: getattr(self, name)[start:stop] for name in _PER_NODE}
+            yield self._replace(offsets=np.array([0, stop - start]), **per_node)
 
     def without_thresholds(self) -> NewTrees:
         return NewTrees(self.offsets, self.left, self.feature, self.missing_right, self.counts)
@@ -103,9 +127,10 @@ class Trees(NamedTuple):
 
     def as_classes(self) -> Self:
         """For all that is about draws and weights, a regression tree has one class."""
-        return (
-            self._replace(counts=self.counts[:, :1].astype(np.float32)) if self.regression else self
-        )
+        if not self.regression:
+            return self
+        task = Task.CLASSIFICATION
+        return self._replace(counts=self.counts[:, :1].astype(task.count_type), task=task)
 
     def sum_upwards(self, values: Array) -> Array:
         """Add to each node's row of values all those under it, in one level-ordered tree."""

@@ -30,7 +30,7 @@ def flatten(model: Model, with_row_set: bool = True) -> tuple[Header, Arrays]:
     with forest.device.active():
         trees = Trees.join(forest.read_all())
     sampling = params.sampling._asdict()
-    arrays = trees._replace(counts=trees.counts[trees.left == 0])._asdict()
+    arrays = trees._replace(counts=trees.counts[trees.left == 0]).arrays()
     arrays |= {name: sampling.pop(name) + 0.0 for name in _PER_CLASS}  # one zero, not two
     if (balanced_for := sampling.pop("balanced_for")) is not None:
         arrays["balanced_for"] = balanced_for
@@ -193,7 +193,7 @@ def _checked_local_state(header: Header, arrays: Arrays, n_classes: int) -> Loca
 
 
 def _checked_trees(header: Header, arrays: Arrays) -> Trees:
-    trees = Trees(**{name: arrays[name] for name in Trees._fields})
+    trees = Trees.from_saved(arrays)
     n_nodes, n_classes, n_features = (
         trees.left.size,
         trees.counts.shape[-1],

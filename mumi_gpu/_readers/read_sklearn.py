@@ -12,7 +12,7 @@ from mumi_gpu._forest.trees import Trees
 from mumi_gpu._readers.read_cuml import with_cuml_sizes
 from mumi_gpu._readers.read_treelite import counts_from
 from mumi_gpu._readers.source import SHARED_SETTINGS, Source, check_criterion
-from mumi_gpu.kernels import Array, Device
+from mumi_gpu.kernels import Array, Device, Task
 
 _BALANCED = "imblearn", "BalancedRandomForestClassifier"
 _FORESTS = [
@@ -166,6 +166,6 @@ def _read_tree(tree: Any, regression: bool) -> tuple[Trees, Array]:
             tree.missing_go_to_left == 0,
             thresholds,
             counts,
-            regression,
+            Task.of(regression),
         )
     return plain, tree.n_node_samples[order] * (plain.left == 0)

@@ -9,7 +9,7 @@ from mumi_gpu._data.vectors import ONE_CLASS
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._readers.source import Source
 from mumi_gpu._training.params import rows_for_draws
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import Array, Task
 
 # Treelite's codes for <, <=, > and >=.
 _LESS, _AT_MOST, _MORE, _AT_LEAST = 2, 3, 4, 5
@@ -114,7 +114,7 @@ def _read_tree(
         (get("default_left") == 0) ^ swapped,
         thresholds,
         counts,
-        regression,
+        Task.of(regression),
     )
     leaf_rows = rows[order] * (tree.left == 0) if has_rows and has_weights else None
     return tree, has_rows or has_weights, leaf_rows

@@ -7,7 +7,7 @@ import numpy as np
 from mumi_gpu._data.tables import Encoded
 from mumi_gpu._forest.trees import Trees, offsets_of
 from mumi_gpu._training.params import TreeParams
-from mumi_gpu.kernels import Array, Device
+from mumi_gpu.kernels import Array, Device, Task
 from mumi_gpu.kernels.bins import bin_rows
 from mumi_gpu.kernels.core.hashing import GOLDEN
 from mumi_gpu.kernels.grow import Recording, Samples, SplitRule, grow_trees
@@ -16,6 +16,7 @@ from mumi_gpu.kernels.grow import Recording, Samples, SplitRule, grow_trees
 class TreeBatch(NamedTuple):
     """Trees to grow together. The samples' `rows` are given apart, with the table."""
 
+    task: Task
     samples: Samples
     offsets: Array  # the samples', on the host
     seeds: Array
@@ -57,25 +58,35 @@ def grow(
         X_encoded, rows = bin_rows(device, device.to_device(batch.grid), table.compared, rows)
     nodes = grow_trees(
         device,
+        batch.task,
         X_encoded,
-        Samples(rows, *map(device.to_device, batch.samples[1:])),
+        Samples(*map(device.to_device, batch.samples._replace(rows=rows))),
         int(np.diff(batch.offsets).max()),
         batch.n_classes,
         device.to_device(batch.seeds),
         device.to_device(batch.max_depths),
         batch.rule,
         recording,
-        None if batch.targets is None else device.to_device(batch.targets),
+        device.to_device(batch.targets) if batch.task.is_regression else None,
     )
-    offsets, fields = batch.node_offsets, nodes[2:]
+    offsets = batch.node_offsets
+    per_node = [
+        nodes.left,
+        nodes.feature,
+        nodes.missing_right,
+        nodes.threshold,
+        nodes.counts,
+        nodes.left_sizes,
+    ]
     if batch.is_packed:
         sizes = device.to_host(nodes.n_nodes)
         offsets = offsets_of(sizes, np)
         used = np.arange(offsets[-1]) + np.repeat(2 * batch.offsets[:-1] - offsets[:-1], sizes)
         offsets, used = device.upload(offsets, used)
-        fields = tuple(field.take(used, axis=0) for field in fields)
-    *fields_of_trees, left_sizes = fields
-    return Grown(Trees(offsets, *fields_of_trees), nodes.n_nodes, left_sizes, nodes.order)
+        per_node = [field.take(used, axis=0) for field in per_node]
+    left, feature, missing_right, threshold, counts, left_sizes = per_node
+    trees = Trees(offsets, left, feature, missing_right, threshold, counts, batch.task)
+    return Grown(trees, nodes.n_nodes, left_sizes, nodes.order)
 
 
 def whole_trees(
@@ -86,7 +97,7 @@ def whole_trees(
     n_classes: int,
     params: TreeParams,
 ) -> TreeBatch:
-    """Describe a tree for each row of `weights` (n_trees, n_rows), where 0 is a row not drawn."""
+    """Describe a classifying tree for each row of `weights` (n_trees, n_rows); 0 is not drawn."""
     xp = device.xp
     drawn = xp.flatnonzero(weights != 0)
     rows = xp.tile(xp.arange(len(labels), dtype=np.int32), len(seeds)).take(drawn)
@@ -99,7 +110,15 @@ def whole_trees(
         xp.diff(offsets).astype(np.int32),
     )
     max_depths = np.full(len(seeds), params.max_depth, np.int32)
-    return TreeBatch(samples, device.to_host(offsets), ~seeds, max_depths, n_classes, params.rule)
+    return TreeBatch(
+        task=Task.CLASSIFICATION,
+        samples=samples,
+        offsets=device.to_host(offsets),
+        seeds=~seeds,
+        max_depths=max_depths,
+        n_classes=n_classes,
+        rule=params.rule,
+    )
 
 
 def samples_per_batch(device: Device, n_classes: int, n_binned_features: int = 0) -> int:

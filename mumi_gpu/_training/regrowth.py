@@ -47,6 +47,7 @@ class Regrowth:
     ) -> None:
         self._store = store
         self._index = index
+        self._task = forest.task
         self._rule = params.rule
         self._n_classes = forest.counts.shape[1]
         self._sizes = subtrees.stops - subtrees.starts
@@ -104,6 +105,7 @@ class Regrowth:
                 )
                 waiting.append(ranges)
                 batch = growth.TreeBatch(
+                    task=self._task,
                     samples=ranges.samples,
                     offsets=offsets,
                     seeds=self._seeds[some],
@@ -111,7 +113,7 @@ class Regrowth:
                     n_classes=self._n_classes,
                     rule=self._rule,
                     grid=grid,
-                    targets=None if store.targets is None else ranges.targets,
+                    targets=ranges.targets if self._task.is_regression else None,
                     node_offsets=None if packed else self._node_offsets,
                 )
                 yield ranges.samples.rows, partial(grower(some), batch)
@@ -121,7 +123,7 @@ class Regrowth:
             self._index.write(device, waiting.pop(0), device.to_device(grown.order), journal)
             if limits is not None:
                 grown = _pruned(grown, limits)
-            trees = Trees(*map(device.to_device, grown.trees))
+            trees = grown.trees.map_arrays(device.to_device)
             parts.append((trees, *map(device.to_device, (grown.sizes, grown.left_sizes))))
             del grown  # its order is as large as the batch's part of the index
         each_trees, *columns = zip(*parts, strict=True)
@@ -149,7 +151,7 @@ class Regrowth:
 
 def _pruned(grown: growth.Grown, limits: pruning.Limits) -> growth.Grown:
     """A split that becomes a leaf has its leaves' rows in one range already, so the order holds."""
-    trees, kept = pruning.pruned(Trees(*map(Device.to_host, grown.trees)), limits)
+    trees, kept = pruning.pruned(grown.trees.map_arrays(Device.to_host), limits)
     left_sizes = Device.to_host(grown.left_sizes)[kept]
     return growth.Grown(trees, np.diff(trees.offsets).astype(np.int32), left_sizes, grown.order)
 

@@ -13,7 +13,13 @@ from mumi_gpu.kernels.devices.structs import Struct
 
 __all__ = ["MergeLog", "NewTrees", "Slots"]
 
-SLOTS = Struct("Slots", nodes="Node[]", counts="Count[_, n_classes]", parents="int[]")
+SLOTS = Struct(
+    "Slots",
+    nodes="Node[]",
+    counts="Count[_, n_classes]",
+    parents="int[n_pairs]",
+    left_sizes="int[n_pairs]",
+)
 NEW_TREES = Struct(
     "NewTrees",
     offsets="const i64[]",
@@ -45,20 +51,27 @@ MERGE_SIBLINGS = Kernel(
     nodes="Node[]",
     counts="Count[_, n_classes]",
     parents="int[]",
+    left_sizes="int[]",
     leaves="int[]",
     old_slots="int[capacity, _]",
     old_nodes="Node[capacity, _, _]",
     old_counts="Count[capacity, _, n_classes]",
+    old_left_sizes="int[capacity]",
     n_merges="i64[]",
 )
 
 
+# The columns of a merge in the log.
+LEFT, RIGHT, PARENT = range(3)
+
+
 class MergeLog(NamedTuple):
-    """For each merge, the two leaves and their parent as they were. A first slot of -1 is none."""
+    """For each merge, the two leaves and their parent as they were. A left slot of -1 is none."""
 
     slots: Array
     nodes: Array
     counts: Array
+    left_sizes: Array  # (capacity,) of the leaves' pair
     n_merges: Array  # more than there is room for means that some are left to do
 
 
@@ -98,11 +111,13 @@ def write_trees(
 
 def new_merge_log(device: Device, forest: Slots, capacity: int) -> MergeLog:
     xp = device.xp
+    integers = xp.empty(4 * capacity, np.int32)  # two arrays share one allocation
     return MergeLog(
-        xp.empty((capacity, 3), np.int32),
-        xp.empty((capacity, 3, 2), forest.nodes.dtype),
-        xp.empty((capacity, 3, forest.counts.shape[1]), np.float32),
-        device.counters(1, np.int64),
+        slots=integers[capacity:].reshape(capacity, 3),
+        nodes=xp.empty((capacity, 3, 2), forest.nodes.dtype),
+        counts=xp.empty((capacity, 3, forest.counts.shape[1]), forest.counts.dtype),
+        left_sizes=integers[:capacity],
+        n_merges=device.counters(1, np.int64),
     )
 
 
@@ -120,5 +135,6 @@ def merge_siblings(device: Device, forest: Slots, leaves: Array, log: MergeLog) 
         old_slots=log.slots,
         old_nodes=log.nodes,
         old_counts=log.counts,
+        old_left_sizes=log.left_sizes,
         n_merges=log.n_merges,
     )

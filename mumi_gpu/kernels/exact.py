@@ -7,6 +7,7 @@ import numpy as np
 
 from mumi_gpu.kernels import edit, tiling
 from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.task import Task
 from mumi_gpu.kernels.cpu import exact as cpu
 from mumi_gpu.kernels.cpu.binned_split import Pool, Records
 from mumi_gpu.kernels.cpu.exact import Change, Rows
@@ -16,7 +17,7 @@ from mumi_gpu.kernels.devices.launching import GpuCall
 from mumi_gpu.kernels.devices.structs import Struct
 from mumi_gpu.kernels.edit import Slots
 from mumi_gpu.kernels.grow import SplitRule
-from mumi_gpu.kernels.leaf_index import Entries
+from mumi_gpu.kernels.leaf_index import Entries, Subtrees
 from mumi_gpu.kernels.records import FILLING_FIELDS, POOL, RECORDS, SPLIT_RULE, Filler
 from mumi_gpu.kernels.walk import Walkable
 
@@ -36,6 +37,10 @@ class Findings(NamedTuple):
     seeds: Array
     links: Array
     records: Array  # `NO_RECORD` for a stale node; otherwise it is a leaf that has this record
+
+    @property
+    def subtrees(self) -> Subtrees:
+        return Subtrees(self.slots, self.depths, self.starts, self.stops)
 
     def some(self, chosen: Array) -> "Findings":
         return Findings(*(field[chosen] for field in self))
@@ -62,8 +67,7 @@ def _refill(call: GpuCall, filler: Filler, cells: Array, sizes: Array, states: A
     first_tiles = tiling.first_tiles(sizes)
     on_card = call.gpu.upload(cells, first_tiles)
     call.set(refilled=on_card[0], first_tiles=on_card[1], refilled_states=states)
-    regression = len(call.args.rows.targets) > 0
-    filler.fill_tiles("refill_tiles", len(cells), first_tiles[-1], regression)
+    filler.fill_tiles("refill_tiles", len(cells), first_tiles[-1])
     tiling.launch_blocks(
         call, "check_refilled", len(cells), tiling.THREADS, call.args.counts.shape[1]
     )
@@ -96,6 +100,8 @@ FIND_STALE_NODES = Kernel(
     results=("found",),
     nodes="const Node[]",
     counts="const Count[_, n_classes]",
+    left_sizes="const int[]",
+    regression="bool",
     shift="int",
     roots="const int[]",
     offsets="const i64[]",
@@ -148,6 +154,7 @@ RECOUNT_LEAVES = Kernel(
     cpu.recount_leaves,
     nodes="Node[]",
     counts="Count[_, n_classes]",
+    regression="bool",
     slots="const int[n_leaves]",
     places="const int[n_leaves]",
     records=RECORDS,
@@ -162,6 +169,7 @@ def _findings(found: Array) -> Findings:
 
 def find_stale_nodes(
     device: Device,
+    task: Task,
     forest: Slots,
     trees: Walkable,
     offsets: Array,
@@ -183,6 +191,8 @@ def find_stale_nodes(
         (*change.draws.shape, 6000),
         nodes=forest.nodes,
         counts=forest.counts,
+        left_sizes=forest.left_sizes,
+        regression=task.is_regression,
         shift=trees.shift,
         roots=trees.roots,
         offsets=offsets,
@@ -209,6 +219,7 @@ def release_records(
 
 def recount_leaves(
     device: Device,
+    task: Task,
     forest: Slots,
     slots: Array,
     places: Array,
@@ -232,6 +243,7 @@ def recount_leaves(
         (len(slots), 1, 0),  # one thread, so that it is done whole or not at all
         nodes=forest.nodes,
         counts=forest.counts,
+        regression=task.is_regression,
         slots=slots,
         places=places,
         records=records,

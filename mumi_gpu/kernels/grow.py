@@ -6,6 +6,7 @@ import numpy as np
 
 from mumi_gpu.kernels import grow_launches
 from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.task import Task
 from mumi_gpu.kernels.cpu import grow as cpu
 from mumi_gpu.kernels.cpu.grow import Recording
 from mumi_gpu.kernels.cpu.leaf_index import Samples
@@ -43,6 +44,7 @@ GROW_TREES = Kernel(
     weights="const float[n_samples]",
     offsets="const i64[]",
     sizes="const int[n_trees]",
+    regression="bool",
     targets="const double[]",
     largest="i64",
     seeds="const u64[n_trees]",
@@ -65,6 +67,7 @@ GROW_TREES = Kernel(
 
 def grow_trees(
     device: Device,
+    task: Task,
     X_encoded: Array,
     samples: Samples,
     largest: int,
@@ -77,7 +80,7 @@ def grow_trees(
 ) -> Nodes:
     """Grow a tree on each range of `samples`, none of which is longer than `largest`.
 
-    With the samples' `targets`, they are regression trees.
+    Regression needs the samples' `targets`.
     """
     xp, n_trees, room = device.xp, len(seeds), 2 * len(samples.rows)
     nodes = Nodes(
@@ -87,7 +90,7 @@ def grow_trees(
         feature=xp.empty(room, np.int32),
         missing_right=xp.empty(room, np.bool_),
         threshold=xp.empty(room, np.float32),
-        counts=xp.empty((room, n_classes), np.float32) if targets is None else xp.empty((room, 2)),
+        counts=xp.empty((room, task.n_counts(n_classes)), task.count_type),
         left_sizes=xp.empty(room, np.int32),
     )
     device.run(
@@ -95,7 +98,8 @@ def grow_trees(
         (n_trees, 1, 30 * rule.max_features * room // n_trees),
         X_encoded=X_encoded,
         **samples._asdict(),
-        targets=xp.empty(0) if targets is None else targets,
+        regression=task.is_regression,
+        targets=targets if task.is_regression else xp.empty(0),
         largest=largest,
         seeds=seeds,
         max_depths=max_depths,

@@ -41,8 +41,8 @@ class _Sorting(NamedTuple):
     splits: Array  # (most_columns, most_tiles)
 
 
-_QUEUE = Struct("Queue", tasks="Task[]", n_tasks="int[]")
-_LEVEL = Struct("Level", tasks="Task[]", first_tiles="int[]", counts="u64[]")
+_QUEUE = Struct("Queue", tasks="OpenNode[]", n_tasks="int[]")
+_LEVEL = Struct("Level", tasks="OpenNode[]", first_tiles="int[]", counts="u64[]")
 FIELDS: dict[str, Any] = FILLING_FIELDS | {
     "old_order": "int[]",
     "block_limit": "int",
@@ -85,7 +85,6 @@ class GrowLaunches:
         self.gpu = call.gpu
         self.n_samples = len(call.args.rows)
         self.n_classes = call.args.counts.shape[1]
-        self.regression = len(call.args.targets) > 0
         self.filler = Filler(call) if call.args.rule.most_sorted else None
         self.block_limit = (
             tiling.binned_limit() if self.filler else tiling.most_room(call, self.n_classes)
@@ -156,7 +155,7 @@ class GrowLaunches:
                 cursors=self.gpu.counters(2 * n_nodes, np.int32),
             )
             if self.filler:
-                self.filler.fill_tiles("fill_tiles", n_nodes, n_tiles, self.regression)
+                self.filler.fill_tiles("fill_tiles", n_nodes, n_tiles)
                 self._launch("choose_binned_splits", n_nodes)
             else:
                 self._choose_sorted_splits(n_nodes, n_tiles, largest)
@@ -178,7 +177,7 @@ class GrowLaunches:
                 splits=gpu.xp.empty((most_columns, n_tiles, _SPLIT_WORDS), np.uint64),
             )
         )
-        if self.regression:
+        if call.args.regression:
             self._launch("measure_tiles", n_tiles)
         self._launch("survey_tiles", n_tiles)
         n_merges = ((largest - 1) // tiling.tile_size()).bit_length()

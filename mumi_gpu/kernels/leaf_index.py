@@ -6,6 +6,7 @@ import numpy as np
 
 from mumi_gpu.kernels import tiling
 from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.task import Task
 from mumi_gpu.kernels.cpu import leaf_index as cpu
 from mumi_gpu.kernels.cpu.leaf_index import Samples
 from mumi_gpu.kernels.devices.device import Device
@@ -21,6 +22,18 @@ class Entries(NamedTuple):
 
     entries: Array
     row_bits: int
+
+
+class Subtrees(NamedTuple):
+    """Nodes, with their ranges of entries. All is on the host."""
+
+    slots: Array
+    depths: Array
+    starts: Array
+    stops: Array
+
+    def some(self, chosen: Array | slice) -> "Subtrees":
+        return Subtrees(*(field[chosen] for field in self))
 
 
 class Ranges(NamedTuple):
@@ -71,8 +84,8 @@ SORT_BY_LEAF = Kernel(
     cpu.sort_by_leaf,
     launch=_launch_sort,
     nodes="const Node[n_slots, _]",
-    counts="Count[n_slots, n_classes]",
-    parents="const int[]",
+    parents="const int[n_pairs]",
+    left_sizes="int[n_pairs]",
     shift="int",
     roots="const int[n_trees]",
     leaves="const int[n_trees, n_rows]",
@@ -91,6 +104,7 @@ READ_RANGES = Kernel(
     row_bits="int",
     labels="const int[n_stored]",
     draw_weights="const float[n_stored]",
+    regression="bool",
     targets="const double[]",
     starts="const i64[n_ranges]",
     samples=Struct(
@@ -122,7 +136,7 @@ INSERT_ENTRIES = Kernel(
         n_threads=_INSERTING_BLOCK * len(call.args.roots), block=_INSERTING_BLOCK, shared_bytes=4
     ),
     nodes="const Node[]",
-    counts="Count[_, n_classes]",
+    left_sizes="int[]",
     shift="int",
     roots="const int[n_trees]",
     offsets="const i64[]",
@@ -177,7 +191,9 @@ def sort_by_leaf(
     device.run(
         SORT_BY_LEAF,
         (*draws.shape, 10),
-        **forest._asdict(),
+        nodes=forest.nodes,
+        parents=forest.parents,
+        left_sizes=forest.left_sizes,
         shift=trees.shift,
         roots=trees.roots,
         leaves=leaves,
@@ -195,6 +211,7 @@ def read_ranges(
     entries: Entries,
     labels: Array,
     draw_weights: Array,
+    task: Task,
     targets: Array | None,
     starts: Array,
     offsets: Array,
@@ -213,7 +230,7 @@ def read_ranges(
     ranges = Ranges(
         starts,
         samples,
-        targets=xp.empty(0 if targets is None else n_entries),
+        targets=xp.empty(n_entries if task.is_regression else 0),
         kept=xp.empty(n_entries, np.uint32),
         old=xp.empty(n_entries if keeps_old else 0, np.uint32),
     )
@@ -223,7 +240,8 @@ def read_ranges(
         **entries._asdict(),
         labels=labels,
         draw_weights=draw_weights,
-        targets=xp.empty(0) if targets is None else targets,
+        regression=task.is_regression,
+        targets=targets if task.is_regression else xp.empty(0),
         starts=starts,
         samples=samples,
         sample_targets=ranges.targets,
@@ -277,7 +295,7 @@ def insert_entries(
         INSERT_ENTRIES,
         (*draws.shape, 1000),
         nodes=forest.nodes,
-        counts=forest.counts,
+        left_sizes=forest.left_sizes,
         shift=trees.shift,
         roots=trees.roots,
         offsets=offsets,

@@ -110,7 +110,7 @@ class Filler:
         empty = self._call.gpu.xp.empty
         self._call.set(spares=new_records(empty, n_records, self._n_columns, self._n_classes))
 
-    def fill_tiles(self, stage: str, n_nodes: int, n_tiles: int, regression: bool) -> None:
+    def fill_tiles(self, stage: str, n_nodes: int, n_tiles: int) -> None:
         """Fill in the records of large nodes, by launching `stage` for each step."""
         call, gpu = self._call, self._call.gpu
         self.lend_spares(n_nodes)
@@ -121,7 +121,7 @@ class Filler:
         )
         call.set(surveys=surveys)
         for step in _Step:
-            if regression or step != _Step.MEASURE:
+            if call.args.regression or step != _Step.MEASURE:
                 call.set(step=step)
                 tiling.launch_blocks(
                     call, stage, n_tiles, tiling.THREADS, self._n_classes, self.room

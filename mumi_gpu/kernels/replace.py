@@ -65,6 +65,7 @@ REPLACE_SUBTREES = Kernel(
         nodes="Node[capacity, _]",
         counts="Count[capacity, _]",
         parents="int[capacity]",
+        left_sizes="int[capacity]",
         n_slots="u64[]",
     ),
     claims=Struct("Claims", pairs="int[]", n_wanted="int[n_trees]", n_found="int[n_trees]"),
@@ -90,11 +91,13 @@ class Replacement:
         self._forest = forest
         self._new = new
         xp = device.xp
+        of_pairs = xp.empty(2 * capacity, np.int32)  # two arrays share one allocation
         self._log = SlotLog(
             slots=xp.empty(capacity, np.int32),
             nodes=xp.empty((capacity, 2), forest.nodes.dtype),
             counts=xp.empty((capacity, forest.counts.shape[1]), forest.counts.dtype),
-            parents=xp.empty(capacity, np.int32),
+            parents=of_pairs[:capacity],
+            left_sizes=of_pairs[capacity:],
             n_slots=device.counters(1, np.uint64),
         )
         self._claims = Claims(
@@ -154,4 +157,6 @@ class Replacement:
         forest.nodes[log.slots[logged]] = log.nodes[logged]
         forest.counts[log.slots[logged]] = log.counts[logged]
         freed = logged[log.parents[logged] != FREE]
-        forest.parents[log.slots[freed] >> 1] = log.parents[freed]
+        pairs = log.slots[freed] >> 1
+        forest.parents[pairs] = log.parents[freed]
+        forest.left_sizes[pairs] = log.left_sizes[freed]

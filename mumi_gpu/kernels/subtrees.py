@@ -7,13 +7,11 @@ import numpy as np
 
 from mumi_gpu.kernels import tiling
 from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.task import Task
 from mumi_gpu.kernels.cpu import subtrees as cpu
 from mumi_gpu.kernels.cpu.subtrees import (
     DRAWN,
-    IS_DRAWN,
-    N_CLOSE,
     NOT_DRAWN,
-    STAYS_LEAF,
     Closeness,
     Reach,
     Stored,
@@ -23,7 +21,7 @@ from mumi_gpu.kernels.devices.kernel import Kernel
 from mumi_gpu.kernels.devices.launching import GpuCall
 from mumi_gpu.kernels.devices.structs import Struct
 from mumi_gpu.kernels.edit import Slots
-from mumi_gpu.kernels.leaf_index import Entries
+from mumi_gpu.kernels.leaf_index import Entries, Subtrees
 from mumi_gpu.kernels.walk import Walkable
 
 __all__ = ["CloseSplits", "Closeness", "Leaving", "Reach", "Stored", "choose_subtrees"]
@@ -61,6 +59,22 @@ class CloseSplits(NamedTuple):
         return CloseSplits(*(field[chosen] for field in self))
 
 
+class _Choices(NamedTuple):
+    """The kernel's choice for each tree and row, on the host."""
+
+    slots: Array
+    depths: Array
+    starts: Array  # the subtree's range of entries
+    stops: Array
+    drawn: Array  # `DRAWN`, `NOT_DRAWN` or `_UNSURE`
+    n_close: Array  # the close splits above it, whether or not they all had room in its list
+    stay_leaves: Array
+
+    @classmethod
+    def columns_of(cls, chosen: Array) -> "_Choices":
+        return cls(*chosen.reshape(-1, len(cls._fields)).T)
+
+
 def _listed(n_close: Array, most_close: int) -> Array:
     """Say which places in the lists of close splits are in use."""
     return np.arange(most_close) < n_close[..., None]
@@ -72,7 +86,7 @@ def _fetch(gpu: Device, chosen: Array, close: Array) -> Sequence[Array]:
     if n_rows == 1:
         return gpu.fetch(chosen, close)
     chosen, on_host = gpu.to_host(chosen), np.empty(close.shape, np.int64)
-    if len(places := np.flatnonzero(_listed(chosen[..., N_CLOSE], most_close))):
+    if len(places := np.flatnonzero(_listed(_Choices.columns_of(chosen).n_close, most_close))):
         listed = close.reshape(-1, n_fields).take(gpu.to_device(places), axis=0)
         on_host.reshape(-1, n_fields)[places] = gpu.to_host(listed)
     return chosen, on_host
@@ -85,14 +99,14 @@ def _launch(call: GpuCall) -> tuple[Array, Array]:
     room = call.args.reach.most_leaves
     tiling.launch_blocks(call, None, call.n_threads, tiling.WARP, n_classes, room)
     chosen, close = _fetch(gpu, call.args.chosen, call.args.close)
-    _, _, starts, stops, drawn, *_ = chosen.reshape(call.n_threads, -1).T
-    if len(unsure := np.flatnonzero(drawn == _UNSURE)):
-        first_tiles = tiling.first_tiles(stops[unsure] - starts[unsure])
+    choices = _Choices.columns_of(chosen)
+    if len(unsure := np.flatnonzero(choices.drawn == _UNSURE)):
+        first_tiles = tiling.first_tiles(choices.stops[unsure] - choices.starts[unsure])
         on_card = gpu.upload(unsure, first_tiles)
         is_found = gpu.counters(len(unsure), np.int32)
         call.set(unsure=on_card[0], first_tiles=on_card[1], is_found=is_found)
         tiling.launch_blocks(call, "find_entries", first_tiles[-1], tiling.THREADS, n_classes)
-        drawn[unsure] = np.where(gpu.to_host(is_found), DRAWN, NOT_DRAWN)
+        choices.drawn[unsure] = np.where(gpu.to_host(is_found), DRAWN, NOT_DRAWN)
     return chosen, close
 
 
@@ -103,6 +117,8 @@ CHOOSE_SUBTREES = Kernel(
     nodes="const Node[]",
     counts="const Count[_, n_classes]",
     parents="const int[]",
+    left_sizes="const int[]",
+    regression="bool",
     shift="int",
     roots="const int[n_trees]",
     offsets="const i64[]",
@@ -142,6 +158,7 @@ CHOOSE_SUBTREES = Kernel(
 
 def choose_subtrees(
     device: Device,
+    task: Task,
     forest: Slots,
     trees: Walkable,
     offsets: Array,
@@ -151,10 +168,10 @@ def choose_subtrees(
     reach: Reach,
     closeness: Closeness,
     seed: int,
-) -> tuple[Array, Array, CloseSplits]:
+) -> tuple[Subtrees, Array, CloseSplits]:
     """Return each row's subtree in each tree that drew it, which stay leaves, and the close splits.
 
-    A subtree's four columns are its slot, its depth, and its range of entries. All is on the host.
+    All is on the host.
     """
     shape = len(trees.roots), len(rows.labels)
     most_close = _USUAL_CLOSE
@@ -163,6 +180,7 @@ def choose_subtrees(
             CHOOSE_SUBTREES,
             (*shape, 6000),
             **forest._asdict(),
+            regression=task.is_regression,
             shift=trees.shift,
             roots=trees.roots,
             offsets=offsets,
@@ -172,13 +190,15 @@ def choose_subtrees(
             reach=reach,
             closeness=closeness,
             seed=seed,
-            chosen=device.xp.empty((*shape, STAYS_LEAF + 1), np.int64),
+            chosen=device.xp.empty((*shape, len(_Choices._fields)), np.int64),
             close=device.xp.empty((*shape, most_close, len(CloseSplits._fields)), np.int64),
         )
-        is_drawn = chosen[..., IS_DRAWN] == DRAWN
-        n_close = chosen[..., N_CLOSE] * is_drawn
+        choices = _Choices.columns_of(chosen)
+        is_drawn = choices.drawn == DRAWN
+        n_close = choices.n_close * is_drawn
         if n_close.max() <= most_close:
-            drawn = chosen[is_drawn]
-            listed = close[_listed(n_close, most_close)]
-            return drawn[:, :IS_DRAWN], drawn[:, STAYS_LEAF] > 0, CloseSplits(*listed.T)
+            drawn = _Choices.columns_of(chosen[is_drawn.reshape(shape)])
+            subtrees = Subtrees(drawn.slots, drawn.depths, drawn.starts, drawn.stops)
+            listed = close[_listed(n_close.reshape(shape), most_close)]
+            return subtrees, drawn.stay_leaves > 0, CloseSplits(*listed.T)
         most_close = int(n_close.max())

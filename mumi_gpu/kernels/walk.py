@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.task import Task
 from mumi_gpu.kernels.cpu import walk as cpu
 from mumi_gpu.kernels.cpu.rows import encode_rows
 from mumi_gpu.kernels.devices.device import Device
@@ -61,6 +62,7 @@ TALLY_VOTES = Kernel(
     options={"TILED": (0, 1), "REGISTER_CLASSES": (0, 2, 8)},
     **_WALK_FIELDS,
     counts="const Count[]",
+    regression="bool",
     weights="const double[n_trees]",
     cast_before="const double[]",
     soft="bool",
@@ -93,6 +95,7 @@ def tally_votes(
     trees: Walkable,
     X_encoded: Array,
     counts: Array,
+    task: Task,
     weights: Array,
     cast_before: Array,
     soft: bool,
@@ -104,13 +107,14 @@ def tally_votes(
     once its winner is certain, and its shares are partial. For regression, the one share is the
     mean of the leaves.
     """
-    shares, winners = _blank_votes(device.xp, len(X_encoded), counts)
+    shares, winners = _blank_votes(device.xp, len(X_encoded), counts, task)
     device.run(
         TALLY_VOTES,
         (len(winners), 1, _WALK_NANOSECONDS * len(weights)),
         **trees._asdict(),
         X_encoded=X_encoded,
         counts=counts,
+        regression=task.is_regression,
         weights=weights,
         cast_before=cast_before,
         soft=soft,
@@ -126,6 +130,7 @@ def tally_few(
     values: Array,
     double: bool,
     counts: Array,
+    task: Task,
     votes: Any,
     soft: bool,
     early_exit: bool,
@@ -135,15 +140,27 @@ def tally_few(
     A device would add half to the time for one row. `votes` are the two of `tally_votes`.
     """
     n_rows, X_encoded = len(values), np.empty(values.shape, np.uint64 if double else np.uint32)
-    shares, winners = _blank_votes(np, n_rows, counts)
+    shares, winners = _blank_votes(np, n_rows, counts, task)
     winners[0] = 0
     encode_rows(0, n_rows, values, False, X_encoded, winners)  # the flag for overflow, at first
     if winners[0]:
         return None
-    cpu.tally_votes(0, n_rows, *trees, X_encoded, counts, *votes, soft, early_exit, shares, winners)
+    cpu.tally_votes(
+        0,
+        n_rows,
+        *trees,
+        X_encoded,
+        counts,
+        task.is_regression,
+        *votes,
+        soft,
+        early_exit,
+        shares,
+        winners,
+    )
     return shares, winners
 
 
-def _blank_votes(xp: Any, n_rows: int, counts: Array) -> tuple[Array, Array]:
-    n_shares = 1 if counts.itemsize == 8 else counts.shape[1]
+def _blank_votes(xp: Any, n_rows: int, counts: Array, task: Task) -> tuple[Array, Array]:
+    n_shares = 1 if task.is_regression else counts.shape[1]
     return xp.zeros((n_rows, n_shares)), xp.empty(n_rows, np.int32)

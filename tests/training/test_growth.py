@@ -25,7 +25,7 @@ def _grow(X, y, rule, n_trees=1, max_depth=99, weights=None, device="cpu"):
     table, rows = encode(device, X, slice(None), False), (y.astype(np.int32), weights)
     params, seeds = TreeParams(rule, max_depth, None, False, 0), growth.tree_seeds(5, 0, n_trees)
     batch = growth.whole_trees(device, *map(device.to_device, rows), seeds, y.max() + 1, params)
-    grown = Trees(*map(device.to_host, growth.grow(batch, device, table, batch.samples.rows).trees))
+    grown = growth.grow(batch, device, table, batch.samples.rows).trees.map_arrays(device.to_host)
     return [
         Trees.from_links(
             np.where(t.left, t.left, -1),

@@ -15,7 +15,7 @@ from mumi_gpu._training.growth import tree_seeds
 from mumi_gpu._training.params import TreeParams
 from mumi_gpu._training.record_pool import RecordPool
 from mumi_gpu._training.regrowth import Grower, Regrowth
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import Array, Task
 from mumi_gpu.kernels.core.hashing import scramble
 from mumi_gpu.kernels.replace import NewSubtrees
 
@@ -97,7 +97,7 @@ def train(
     def build(trees: Trees) -> Forest:
         return Forest.build(trees, np.ones(n_trees), n_trees, store.source.shape[1], store.device)
 
-    stumps = build(Trees.stumps(n_trees, len(store.class_rows), store.targets is not None))
+    stumps = build(Trees.stumps(n_trees, len(store.class_rows), Task.of(store.targets is not None)))
     trainer = Trainer(stumps, store, params, seed)
     roots, links = trainer.index.roots(stumps), np.arange(n_trees, dtype=np.int32)
     job = Regrowth(stumps, store, trainer.index, params, roots, trainer.root_seeds, [links])

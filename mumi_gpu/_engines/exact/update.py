@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mumi_gpu._data.leaf_index import Subtrees, outermost_places
+from mumi_gpu._data.leaf_index import outermost_places
 from mumi_gpu._data.sources import DeviceRows
 from mumi_gpu._engines.exact.trainer import Trainer
 from mumi_gpu._forest import editing
@@ -34,7 +34,7 @@ def plan_update(model: Model, trainer: Trainer, request: Request, sign: int) -> 
         store,
         trainer.index,
         params,
-        Subtrees(*stale[:4]),
+        stale.subtrees,
         stale.seeds.astype(np.uint64),
         [part.astype(np.int32) for part in (stale.links, leaves.slots, leaves.records)],
     )
@@ -46,6 +46,7 @@ def plan_update(model: Model, trainer: Trainer, request: Request, sign: int) -> 
         if len(leaf_slots):
             recount_leaves(
                 forest.device,
+                forest.task,
                 forest.slots,
                 leaf_slots,
                 leaf_records,
@@ -106,6 +107,7 @@ def _find_stale(model: Model, trainer: Trainer, change: Change) -> Findings:
     )
     found = find_stale_nodes(
         forest.device,
+        forest.task,
         forest.slots,
         forest.original,
         index.device_offsets,
@@ -119,4 +121,4 @@ def _find_stale(model: Model, trainer: Trainer, change: Change) -> Findings:
         trainer.records.pool,
     )
     found = found.some(found.slots >= 0)
-    return found if len(change.labels) == 1 else found.some(outermost_places(Subtrees(*found[:4])))
+    return found if len(change.labels) == 1 else found.some(outermost_places(found.subtrees))

@@ -240,5 +240,5 @@ def _assemble(
         store=store,
         seed=seed,
         masked=np.zeros(n_classes, np.int64),
-        fingerprint=hashed(*(field for tree in source.trees for field in tree)),
+        fingerprint=hashed(*(field for tree in source.trees for field in tree.arrays().values())),
     )

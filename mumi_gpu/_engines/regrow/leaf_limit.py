@@ -34,14 +34,14 @@ def within_limit(forest: Forest, limits: pruning.Limits, journal: Journal) -> Fo
     if not len(cut):
         return forest
     cut = cut[slots[cut].argsort()]
-    leaves = Trees.stumps(len(cut), forest.counts.shape[1], forest.regression)
+    leaves = Trees.stumps(len(cut), forest.counts.shape[1], forest.task)
     leaves.counts[:] = joined.subtree_counts()[cut]
     places = Places(
         tops=slots[cut].astype(np.int32),
         sizes=np.ones(len(cut), np.int32),
         firsts=slots[cut].searchsorted(forest.offsets[: forest.n_original + 1]),
     )
-    leaves = Trees(*forest.device.upload(*leaves))
+    leaves = leaves.with_arrays(forest.device.upload(*leaves.arrays().values()))
     new = NewSubtrees(
         Places(*forest.device.upload(*places)),
         leaves.without_thresholds(),

@@ -15,7 +15,6 @@ from mumi_gpu._data.sources import RowTask
 from mumi_gpu._forest import editing
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu._forest.trees import Trees
 from mumi_gpu._masking.local import out_of_bag
 from mumi_gpu._masking.local.out_of_bag import DEFAULTS, Draws
 from mumi_gpu._model.model import LocalState, Model
@@ -148,6 +147,6 @@ def _grow(model: Model, n_trees: int, draws: Draws, chosen: Array) -> tuple[Fore
 
     probe_forest = forest.emptied()
     for part in store.map_rows(tasks()):
-        trees = Trees(*map(device.to_device, part.trees))
+        trees = part.trees.map_arrays(device.to_device)
         probe_forest = editing.add_trees(probe_forest, trees, 1.0, Journal())
     return replace(probe_forest, n_original=n_trees), device.xp.concatenate(missed)

@@ -10,9 +10,9 @@ offset is 0, so a row that has arrived stays where it is. The offset is signed, 
 `shift`. Siblings fill a *pair* of slots, 2i and 2i + 1, and `parents` has the offset from each pair
 to its parent. A root has a pair to itself, and a free pair is all zeros.
 
-`counts` has a row for each slot. A leaf keeps its class counts there in float32, or for regression
-its weight and its mean in float64. A split lends its first cell to the leaf index, for the number
-of entries that go left, with the sign bit set.
+`counts` has a row for each slot. A leaf keeps its class counts there, or for regression its weight
+and its mean. A split's row is all zeros. `left_sizes` has a cell for each pair: the number of the
+leaf index's entries that lie under the left sibling.
 
 The compiled functions take `words`, the nodes as one flat array.
 """
@@ -31,13 +31,7 @@ FREE, ROOT = 0, 1  # no parent lies at these offsets, which point into the pair 
 _CLASS_MASK = 0xFFFF
 _MIXED = 1 << 16
 _LEAF = -(1 << 17)
-_SIGN = 1 << 31
 _SEEN_SPLITS = 1 << 20
-
-
-@inlined
-def is_regression(counts: Array) -> bool:
-    return counts.itemsize == 8
 
 
 @inlined
@@ -123,21 +117,6 @@ def has_split(
     link = signed(words[unsigned(2 * slot + 1)])
     same_test = link & ((1 << shift) - 1) == integer(missing_right) << (shift - 1) | feature
     return link != 0 and same_test and integer(words[unsigned(2 * slot)]) == key
-
-
-@inlined
-def left_size(counts: Array, split: int) -> int:
-    if is_regression(counts):
-        return -integer(counts[unsigned(split), 0])
-    return integer(np.float32(counts[unsigned(split), 0]).view(np.uint32)) - _SIGN
-
-
-@inlined
-def set_left_size(counts: Array, split: int, size: int) -> None:
-    if is_regression(counts):
-        counts[unsigned(split), 0] = -float(size)
-    else:
-        counts[unsigned(split), 0] = np.uint32(_SIGN + size).view(np.float32)
 
 
 @compiled

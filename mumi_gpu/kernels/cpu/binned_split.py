@@ -162,7 +162,7 @@ def _add_packed(
     starts, firsts, regression = (
         samples.starts[unsigned(lo) :],
         scratch.left,
-        len(samples.targets) > 0,
+        samples.regression,
     )
     following = record.features[min(column + 1, len(record.features) - 1)]
     ahead = (following - record.features[column]) * samples.stride
@@ -218,7 +218,7 @@ def _fill_columns(
                 offset = record.features[column] * samples.stride
                 prefetch(samples.cells, ahead + offset)
                 cell = bin_of(record, column, samples.cells[unsigned(start + offset)])
-                if len(samples.targets):
+                if samples.regression:
                     bins[cell] += samples.firsts[unsigned(sample)]
                     bins[cell + unsigned(1)] += weight - samples.firsts[unsigned(sample)]
                 else:

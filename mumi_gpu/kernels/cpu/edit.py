@@ -15,7 +15,6 @@ from mumi_gpu.kernels.core.nodes import (
     is_split,
     left_child,
     parent_of,
-    set_left_size,
     write_leaf,
     write_split,
 )
@@ -25,8 +24,9 @@ class Slots(NamedTuple):
     """The arrays of a forest."""
 
     nodes: Array  # (n_slots, 2)
-    counts: Array  # (n_slots, n_classes) float32, or for regression (n_slots, 2) float64
+    counts: Array  # (n_slots, n_counts), as the `Task` says
     parents: Array  # (n_slots / 2,)
+    left_sizes: Array  # (n_slots / 2,)
 
 
 class NewTrees(NamedTuple):
@@ -54,6 +54,7 @@ class SlotLog(NamedTuple):
     nodes: Array
     counts: Array
     parents: Array  # the pair's, beside the first slot of a pair that was freed; otherwise `FREE`
+    left_sizes: Array  # likewise the freed pair's, and otherwise not set
     n_slots: Array  # more than there is room for means that some were left in the forest
 
 
@@ -86,18 +87,17 @@ def _write_node(
     top: int,
     pairs: Array,
     key: Any,
-) -> int:
+) -> None:
     """Write the node that is `within` a tree, whose root goes to `top` and the rest to `pairs`."""
     slot = 2 * pairs[unsigned((within - 1) >> 1)] + ((within - 1) & 1) if within else top
     if not trees.left[node]:
         write_leaf(words, forest.counts, slot, trees.counts, node)
-        return slot
+        return
     child = 2 * integer(pairs[unsigned(trees.left[node] >> 1)])
     write_split(words, shift, slot, child, trees.feature[node], trees.missing_right[node], key)
     forest.parents[unsigned(child >> 1)] = slot - child
     for label in range(forest.counts.shape[1]):
         forest.counts[unsigned(slot), unsigned(label)] = 0
-    return slot
 
 
 @compiled
@@ -142,7 +142,9 @@ def _move_to_log(words: Array, forest: Slots, log: SlotLog, place: int, is_top: 
     log.parents[place] = FREE
     if not is_top and not slot & 1:  # a top shares its pair with a node that stays
         log.parents[place] = forest.parents[unsigned(slot >> 1)]
+        log.left_sizes[place] = forest.left_sizes[unsigned(slot >> 1)]
         forest.parents[unsigned(slot >> 1)] = FREE
+        forest.left_sizes[unsigned(slot >> 1)] = 0
 
 
 @helper
@@ -237,9 +239,10 @@ def replace_subtrees(
             first, top = trees.offsets[subtree], integer(subtrees.tops[subtree])
             for node in range(first, first + subtrees.sizes[subtree]):
                 key = _key_of(thresholds[node], trees.feature[node], grid, is_double)
-                slot = _write_node(words, forest, shift, trees, node, node - first, top, pairs, key)
+                _write_node(words, forest, shift, trees, node, node - first, top, pairs, key)
                 if trees.left[node]:
-                    set_left_size(forest.counts, slot, left_sizes[node])
+                    children = pairs[unsigned(trees.left[node] >> 1)]
+                    forest.left_sizes[unsigned(children)] = left_sizes[node]
             pairs = pairs[subtrees.sizes[subtree] // 2 :]
 
 
@@ -250,10 +253,12 @@ def merge_siblings(
     nodes: Array,
     counts: Array,
     parents: Array,
+    left_sizes: Array,
     leaves: Array,
     old_slots: Array,
     old_nodes: Array,
     old_counts: Array,
+    old_left_sizes: Array,
     n_merges: Array,
 ) -> None:
     words, places = nodes.reshape(-1), np.empty(leaves.shape[1] + 1, np.int32)
@@ -284,5 +289,7 @@ def merge_siblings(
                 _blank(words, counts, leaf)
                 _blank(words, counts, leaf ^ 1)
                 parents[leaf >> 1] = FREE
+                old_left_sizes[merge] = left_sizes[leaf >> 1]
+                left_sizes[leaf >> 1] = 0
                 leaf = parent
             leaves[tree, place] = -1

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.core.intrinsics import prefetch
 from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer, unsigned
-from mumi_gpu.kernels.core.nodes import has_split, is_regression, is_split, next_slot, write_leaf
+from mumi_gpu.kernels.core.nodes import has_split, is_split, next_slot, write_leaf
 from mumi_gpu.kernels.cpu.binned_split import (
     ADJUSTED,
     N_VISITED,
@@ -27,7 +27,15 @@ from mumi_gpu.kernels.cpu.binned_split import (
     rank_row,
     record_at,
 )
-from mumi_gpu.kernels.cpu.leaf_index import remains, row_of, step_down, weight_of
+from mumi_gpu.kernels.cpu.leaf_index import (
+    Subtree,
+    draws_of,
+    remains,
+    row_of,
+    step_down,
+    weight_of,
+    write_about,
+)
 from mumi_gpu.kernels.cpu.split import (
     Samples,
     SplitRule,
@@ -72,7 +80,8 @@ class Change(NamedTuple):
 
 class _Job(NamedTuple):
     words: Array
-    counts: Array
+    left_sizes: Array
+    regression: bool
     shift: int
     entries: Array
     row_bits: int
@@ -96,12 +105,14 @@ def _adjust_range(head: Array, target: float, weight: float, sign: int) -> float
 
 
 @inlined
-def _adjust(record: Records, change: Change, row: int, draws: int, seed: Any) -> None:
+def _adjust(
+    record: Records, regression: bool, change: Change, row: int, draws: int, seed: Any
+) -> None:
     head, sign = record.head, 1 if draws > 0 else -1
     weight, n_classes = weight_of(draws, change.draw_weights[row]), len(head) - TOTALS - 1
     head[STATE], first = max(head[STATE], ADJUSTED), 0.0
     label = integer(change.labels[row])
-    if len(change.targets):
+    if regression:
         first, label = _adjust_range(head, change.targets[row], abs(weight), sign), 1
     head[TOTALS] += first
     head[TOTALS + label] += weight - first
@@ -129,7 +140,7 @@ def _read_node(rows: Rows, entries: Array, row_bits: int, samples: Samples, head
         prefetch(rows.keys, ahead)
         row = row_of(entries[place], row_bits)
         if remains(row, rows.labels):
-            draws = (integer(entries[place]) >> row_bits) + 1
+            draws = draws_of(entries[place], row_bits)
             weight = samples.weights[unsigned(n)] = weight_of(
                 draws, rows.draw_weights[unsigned(row)]
             )
@@ -137,10 +148,10 @@ def _read_node(rows: Rows, entries: Array, row_bits: int, samples: Samples, head
             samples.starts[unsigned(n)] = row * rows.X_encoded.shape[1]
             samples.keys[unsigned(n)] = rows.keys[unsigned(row)]
             totals[unsigned(label)] += weight
-            if len(rows.targets):
+            if samples.regression:
                 samples.targets[unsigned(n)] = rows.targets[unsigned(row)]
             n += 1
-    if len(rows.targets) and n:
+    if samples.regression and n:
         measure_targets(
             samples.targets[:n], samples.weights[:n], samples.firsts[:n], head[RANGE_AT:], totals
         )
@@ -158,10 +169,12 @@ def _can_split(record: Records, depth_left: int, rule: SplitRule) -> bool:
 
 @helper
 def _is_stale(
-    job: _Job, node: tuple[int, ...], seed: Any, place: int, samples: Samples, scratch: Scratch
+    job: _Job, node: Subtree, seed: Any, place: int, samples: Samples, scratch: Scratch
 ) -> bool:
     """Say whether a fresh fit would not make this node, whose record is at `place`."""
-    (slot, depth, lo, hi), rule, record = node, job.rule, record_at(job.records, place, scratch)
+    slot, depth, lo, hi = node
+    rule = job.rule
+    record = record_at(job.records, place, scratch)
     head, n_features = record.head, job.rows.X_encoded.shape[1]
     was_split, depth_left = is_split(job.words, slot), job.max_depth - depth
     if place == NO_RECORD:
@@ -188,11 +201,17 @@ def _is_stale(
     return not has_split(job.words, job.shift, slot, feature, missing_right, key)
 
 
+@inlined
+def _write_finding(cells: Array, node: Subtree, seed: int, link: int, record: int) -> None:
+    """Store the fields of `kernels.exact.Findings`."""
+    write_about(cells, node, (integer(seed), integer(link), integer(record)))
+
+
 @helper
 def _check_tree(
     job: _Job,
     tree: int,
-    root: tuple[int, ...],
+    root: Subtree,
     root_seed: Any,
     change: Change,
     samples: Samples,
@@ -201,27 +220,29 @@ def _check_tree(
 ) -> None:
     words, shift, pool, draws = job.words, job.shift, job.pool, change.draws[tree]
     for row in range(len(draws)):
-        slot, seed, place = root[0], root_seed, integer(pool.links[tree])
+        slot, seed, place = root.slot, root_seed, integer(pool.links[tree])
         while draws[row] and place != NO_RECORD:
             record = record_at(job.records, place, scratch)
-            _adjust(record, change, row, draws[row], seed)
+            _adjust(record, job.regression, change, row, draws[row], seed)
             slot = next_slot(words, shift, slot, change.X_encoded[row])
             seed, place = child_seed(seed, slot & 1), pool.links[child_link(pool, place, slot & 1)]
     for row in range(len(draws)):
-        node, seed, link, found[row, 0] = root, root_seed, tree, -1
+        node = root
+        seed = root_seed
+        link = tree
+        _write_finding(found[row], Subtree(-1, 0, 0, 0), 0, NO_RECORD, NO_RECORD)
         while draws[row]:
             place = NO_RECORD if link == NO_RECORD else integer(pool.links[link])
             head = record_at(job.records, place, scratch).head
             if place == NO_RECORD or head[STATE] == ADJUSTED:
                 is_stale = _is_stale(job, node, seed, place, samples, scratch)
                 head[STATE] = STALE if is_stale else UNCHANGED
-            if head[STATE] == STALE or not is_split(words, node[0]):
+            if head[STATE] == STALE or not is_split(words, node.slot):
                 kept = NO_RECORD if head[STATE] == STALE else place
-                for field, value in enumerate((*node, integer(seed), link, kept)):
-                    found[row, field] = value
+                _write_finding(found[row], node, integer(seed), link, kept)
                 break
-            node = step_down(words, shift, job.counts, change.X_encoded[row], node)
-            seed, link = child_seed(seed, node[0] & 1), child_link(pool, place, node[0] & 1)
+            node = step_down(words, shift, job.left_sizes, change.X_encoded[row], node)
+            seed, link = child_seed(seed, node.slot & 1), child_link(pool, place, node.slot & 1)
 
 
 @compiled
@@ -230,6 +251,8 @@ def find_stale_nodes(
     stop: int,
     nodes: Array,
     counts: Array,
+    left_sizes: Array,
+    regression: bool,
     shift: int,
     roots: Array,
     offsets: Array,
@@ -245,16 +268,26 @@ def find_stale_nodes(
     found: Array,
 ) -> None:
     job = _Job(
-        nodes.reshape(-1), counts, shift, entries, row_bits, rows, max_depth, rule, records, pool
+        nodes.reshape(-1),
+        left_sizes,
+        regression,
+        shift,
+        entries,
+        row_bits,
+        rows,
+        max_depth,
+        rule,
+        records,
+        pool,
     )
     scratch, room = new_binned_scratch(records), 0
     for tree in range(start, stop):
         room = max(room, offsets[tree + 1] - offsets[tree])
     samples = new_samples(
-        rows.X_encoded.reshape(-1), room, rows.X_encoded.shape[1], rule, len(rows.targets) > 0
+        rows.X_encoded.reshape(-1), room, rows.X_encoded.shape[1], rule, regression
     )
     for tree in range(start, stop):
-        root = integer(roots[tree]), integer(0), offsets[tree], offsets[tree + 1]
+        root = Subtree(integer(roots[tree]), integer(0), offsets[tree], offsets[tree + 1])
         _check_tree(job, tree, root, seeds[tree], change, samples, scratch, found[tree])
 
 
@@ -290,6 +323,7 @@ def recount_leaves(
     stop: int,
     nodes: Array,
     counts: Array,
+    regression: bool,
     slots: Array,
     places: Array,
     records: Records,
@@ -302,7 +336,7 @@ def recount_leaves(
         for label in range(counts.shape[1]):
             old_counts[item, label] = counts[slot, label]
             counts[slot, label] = totals[label]
-        if is_regression(counts):
+        if regression:
             counts[slot, 0] = totals[0] + totals[1]
             counts[slot, 1] = mean_of(range_[LOW], range_[HIGH], totals[0], totals[1])
         write_leaf(nodes.reshape(-1), counts, slot, counts, slot)

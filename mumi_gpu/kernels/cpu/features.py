@@ -50,7 +50,7 @@ def _add_terms(scratch: Array, n_rows: int) -> None:
     for row in range(n_rows):
         size, own, total = scratch[_SIZE + row], scratch[_OWN + row], scratch[_TOTAL + row]
         next_total = scratch[_NEXT_TOTAL + row]
-        paired = 1.0 * ((next_total > 0) & (own > 0))  # a split's counts are not positive
+        paired = 1.0 * ((next_total > 0) & (own > 0))  # a split's counts are zeros
         next_share = scratch[_NEXT_OWN + row] / (next_total * paired + (1 - paired))
         share, small, alone = own / total, size / (size + total), size / max(size, own)
         supports = math.sqrt(small) * share

@@ -100,7 +100,7 @@ def _partition(
         _swap(samples.weights, here, there)
         _swap(samples.labels, here, there)
         _swap(order, here, there)
-        if len(samples.targets):
+        if samples.regression:
             _swap(samples.targets, here, there)
         if with_keys:
             _swap(samples.keys, here, there)
@@ -239,6 +239,7 @@ def grow_trees(
     weights: Array,
     offsets: Array,
     sizes: Array,
+    regression: bool,
     targets: Array,
     largest: int,
     seeds: Array,
@@ -267,7 +268,7 @@ def grow_trees(
     row_stride, stride = (1, len(X_encoded)) if by_column else (n_features, 1)
     caching = not (by_column or is_wide)
     cache = np.empty(min(_CACHED_CELLS, room * n_features) * caching, np.uint32)
-    own = new_samples(cells, room, n_features, rule, len(targets) > 0)
+    own = new_samples(cells, room, n_features, rule, regression)
     node, stack = new_node(room, counts.shape[1]), np.empty((room, 6), np.int64)
     small = new_scratch()
     binned: Any = None if recording is None else new_binned_scratch(recording.records)
@@ -289,7 +290,7 @@ def grow_trees(
         if recording is not None:
             for sample in range(n_samples if n_samples > rule.most_sorted else 0):
                 own.keys[sample] = recording.row_keys[rows[first + sample]]
-        for sample in range(n_samples if len(targets) else 0):
+        for sample in range(n_samples if regression else 0):
             own.targets[sample] = targets[first + sample]
         n_nodes[tree] = _grow_tree(
             own,

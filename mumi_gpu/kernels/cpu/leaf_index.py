@@ -10,10 +10,8 @@ from mumi_gpu.kernels.core.jit import compiled, inlined, integer, unsigned
 from mumi_gpu.kernels.core.nodes import (
     is_split,
     left_child,
-    left_size,
     next_slot,
     parent_of,
-    set_left_size,
 )
 
 VACANT = 0xFFFFFFFF  # its row number is beyond the last
@@ -33,6 +31,40 @@ class Samples(NamedTuple):
     sizes: Array
 
 
+class Subtree(NamedTuple):
+    """A node, and the range of the entries under it. `entries.cuh` has the same struct."""
+
+    slot: int
+    depth: int
+    lo: int
+    hi: int
+
+
+@inlined
+def write_fields(cells: Array, fields: tuple[int, ...]) -> None:
+    """Store a result for the host, which gives each column of such results its name again."""
+    for column in range(len(fields)):
+        cells[column] = fields[column]
+
+
+@inlined
+def write_about(cells: Array, node: Subtree, fields: tuple[int, ...]) -> None:
+    """Store a result that begins with the fields of a node, and goes on with these."""
+    write_fields(cells, node)
+    write_fields(cells[len(node) :], fields)
+
+
+@inlined
+def pack_entry(row: int, n_draws: int, row_bits: int) -> int:
+    """An entry has a row's number in its low `row_bits`, and its draws less one above them."""
+    return row | (n_draws - 1) << row_bits
+
+
+@inlined
+def draws_of(entry: int, row_bits: int) -> int:
+    return (integer(entry) >> row_bits) + 1
+
+
 @inlined
 def row_of(entry: int, row_bits: int) -> int:
     return integer(entry) & ((1 << row_bits) - 1)
@@ -49,13 +81,13 @@ def weight_of(draws: int, draw_weight: float) -> float:
 
 
 @inlined
-def step_down(
-    words: Array, shift: int, counts: Array, cells: Array, node: tuple[int, ...]
-) -> tuple[int, ...]:
-    """Follow a row from a node, which is a slot, a depth and a range of entries."""
-    slot, depth, lo, hi = node
-    child, middle = next_slot(words, shift, slot, cells), lo + left_size(counts, slot)
-    return (child, depth + 1, middle, hi) if child & 1 else (child, depth + 1, lo, middle)
+def step_down(words: Array, shift: int, left_sizes: Array, keys: Array, node: Subtree) -> Subtree:
+    """Return the child of a split to which the row with these `keys` goes."""
+    child = next_slot(words, shift, node.slot, keys)
+    middle = node.lo + left_sizes[unsigned(child >> 1)]
+    if child & 1:
+        return Subtree(child, node.depth + 1, middle, node.hi)
+    return Subtree(child, node.depth + 1, node.lo, middle)
 
 
 @inlined
@@ -90,8 +122,8 @@ def sort_by_leaf(
     start: int,
     stop: int,
     nodes: Array,
-    counts: Array,
     parents: Array,
+    left_sizes: Array,
     shift: int,
     roots: Array,
     leaves: Array,
@@ -123,15 +155,14 @@ def sort_by_leaf(
             if slot == roots[tree]:
                 break
             parent = parent_of(parents, slot)
-            set_left_size(counts, parent, n_before - cursors[parent])
+            left_sizes[slot >> 1] = n_before - cursors[parent]
             slot += 1
         own = entries[offsets[tree] :]
         for place in range(len(rows)):
             n_draws, leaf = integer(draws[tree, place]), unsigned(leaves[tree, place])
             while n_draws > 0:
-                own[unsigned(cursors[leaf])] = (
-                    rows[place] | (min(n_draws, 1 << draw_bits) - 1) << row_bits
-                )
+                entry = pack_entry(rows[place], min(n_draws, 1 << draw_bits), row_bits)
+                own[unsigned(cursors[leaf])] = entry
                 cursors[leaf] += 1
                 n_draws -= 1 << draw_bits
         for place in padded:
@@ -148,6 +179,7 @@ def read_ranges(
     row_bits: int,
     labels: Array,
     draw_weights: Array,
+    regression: bool,
     targets: Array,
     starts: Array,
     samples: Samples,
@@ -169,14 +201,14 @@ def read_ranges(
             row = row_of(entry, row_bits)
             if remains(row, labels):
                 rows[unsigned(sample)], sample_labels[unsigned(sample)] = row, labels[unsigned(row)]
-                draws = (integer(entry) >> row_bits) + 1
+                draws = draws_of(entry, row_bits)
                 weights[unsigned(sample)] = weight_of(draws, draw_weights[unsigned(row)])
                 kept_entries[unsigned(sample)] = entry
                 sample += 1
         sizes[item] = sample - offsets[item]
         for place in range(sample, offsets[item + 1]):
             rows[place], sample_labels[place] = 0, -1
-        if len(targets):
+        if regression:
             for place in range(offsets[item], offsets[item + 1]):
                 sample_targets[place] = targets[unsigned(rows[place])] if place < sample else 0
 
@@ -203,14 +235,36 @@ def write_ranges(
 
 
 @inlined
-def _shrink_leaf(words: Array, counts: Array, shift: int, root: int, place: int) -> None:
+def _shrink_leaf(words: Array, left_sizes: Array, shift: int, root: int, place: int) -> None:
     """Take the tree's entry at `place` out of the range of its leaf."""
     slot = root
     while is_split(words, slot):
-        size, child = left_size(counts, slot), left_child(words, shift, slot)
+        slot = left_child(words, shift, slot)
+        size = left_sizes[unsigned(slot >> 1)]
         if place < size:
-            set_left_size(counts, slot, size - 1)
-        slot, place = (child, place) if place < size else (child + 1, place - size)
+            left_sizes[unsigned(slot >> 1)] = size - 1
+        else:
+            slot += 1
+            place -= size
+
+
+@inlined
+def _widen_leaf(words: Array, left_sizes: Array, shift: int, root: int, keys: Array) -> None:
+    """Add an entry to the range of the leaf that the row with these `keys` reaches."""
+    slot = root
+    while is_split(words, slot):
+        slot = next_slot(words, shift, slot, keys)
+        left_sizes[unsigned(slot >> 1)] += 1 - (slot & 1)
+
+
+@inlined
+def _nearest_vacancy(entries: Array, place: int) -> int:
+    """Search outwards from `place`, on both sides in turn. Return -1 if no entry is vacant."""
+    for step in range(2 * len(entries) + 1):
+        other = place + (-(step + 1) // 2 if step & 1 else step // 2)
+        if 0 <= other < len(entries) and entries[unsigned(other)] == VACANT:
+            return other
+    return -1
 
 
 @compiled
@@ -218,7 +272,7 @@ def insert_entries(
     start: int,
     stop: int,
     nodes: Array,
-    counts: Array,
+    left_sizes: Array,
     shift: int,
     roots: Array,
     offsets: Array,
@@ -229,30 +283,24 @@ def insert_entries(
     draws: Array,
     is_full: Array,
 ) -> None:
-    words, most = nodes.reshape(-1), 1 << (32 - row_bits)
+    words = nodes.reshape(-1)
+    most_draws = 1 << (32 - row_bits)
     for tree in range(start, stop):
-        own, root = entries[offsets[tree] : offsets[tree + 1]], integer(roots[tree])
+        own = entries[offsets[tree] : offsets[tree + 1]]
+        root = integer(roots[tree])
         for row in range(len(numbers)):
-            for n_draws in range(draws[tree, row], 0, -most):
-                leaf = root, integer(0), integer(0), len(own)
-                while is_split(words, leaf[0]):
-                    leaf = step_down(words, shift, counts, X_encoded[row], leaf)
-                place, vacant = leaf[2], -1
-                for step in range(2 * len(own) + 1):  # outwards, on both sides in turn
-                    other = place + (-(step + 1) // 2 if step & 1 else step // 2)
-                    if 0 <= other < len(own) and own[unsigned(other)] == VACANT:
-                        vacant = other
-                        break
+            for n_draws in range(draws[tree, row], 0, -most_draws):
+                leaf = Subtree(root, integer(0), integer(0), len(own))
+                while is_split(words, leaf.slot):
+                    leaf = step_down(words, shift, left_sizes, X_encoded[row], leaf)
+                vacant = _nearest_vacancy(own, leaf.lo)
                 if vacant < 0:
                     is_full[0] = 1
                     return
-                _shrink_leaf(words, counts, shift, root, vacant)
-                place -= vacant < place
+                _shrink_leaf(words, left_sizes, shift, root, vacant)
+                place = leaf.lo - (vacant < leaf.lo)
                 way = 1 if vacant < place else -1
                 for other in range(vacant, place, way):
                     own[unsigned(other)] = own[unsigned(other + way)]
-                own[place], slot = numbers[row] | (min(n_draws, most) - 1) << row_bits, root
-                while is_split(words, slot):
-                    child = next_slot(words, shift, slot, X_encoded[row])
-                    set_left_size(counts, slot, left_size(counts, slot) + 1 - (child & 1))
-                    slot = child
+                own[place] = pack_entry(numbers[row], min(n_draws, most_draws), row_bits)
+                _widen_leaf(words, left_sizes, shift, root, X_encoded[row])

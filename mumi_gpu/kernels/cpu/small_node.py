@@ -202,7 +202,7 @@ def best_small_split(
         return 0.0, NOT_SMALL, 0, False
     packed, lone_cut, starts = words[4], words[5], samples.starts[unsigned(lo) :]
     first, second = pack(samples, lo, n, samples.labels[unsigned(lo)], packed)
-    regression, firsts, sums = len(samples.targets) > 0, scores[2], (float(first), float(second))
+    regression, firsts, sums = samples.regression, scores[2], (float(first), float(second))
     if regression:
         sums = totals[0], totals[1]
         for sample in range(n + _CHAINS):

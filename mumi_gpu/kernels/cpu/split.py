@@ -42,6 +42,7 @@ class Samples(NamedTuple):
     weights: Array
     labels: Array
     keys: Array  # the rows' hashes, if the rule has `most_sorted`
+    regression: bool
     targets: Array  # empty unless for regression, as is the next
     firsts: Array  # in the node in hand, each sample's weight in the first class; see `targets`
     offset: int  # the samples of earlier trees
@@ -76,6 +77,7 @@ def new_samples(
         np.empty(room, np.float32),
         np.empty(room, np.uint32),
         np.empty(room if rule.most_sorted else 0, np.uint64),
+        regression,
         np.empty(room * regression),
         np.empty(room * regression),
         0,
@@ -85,8 +87,19 @@ def new_samples(
 
 @inlined
 def laid_out(samples: Samples, cells: Array, stride: int, offset: int) -> Samples:
-    _, _, starts, weights, labels, keys, targets, firsts, _, constant = samples
-    return Samples(cells, stride, starts, weights, labels, keys, targets, firsts, offset, constant)
+    return Samples(
+        cells,
+        stride,
+        samples.starts,
+        samples.weights,
+        samples.labels,
+        samples.keys,
+        samples.regression,
+        samples.targets,
+        samples.firsts,
+        offset,
+        samples.constant,
+    )
 
 
 @compiled
@@ -305,7 +318,7 @@ def open_node(samples: Samples, lo: int, hi: int, node: Node, counts: Array) -> 
     """Fill in what the node would hold as a leaf, and return how many classes it has."""
     for label in range(len(counts)):
         node.left[label] = 0
-    if len(samples.targets):
+    if samples.regression:
         own = slice(lo, hi)
         measure_targets(
             samples.targets[own], samples.weights[own], samples.firsts[own], node.range, node.left
@@ -321,7 +334,7 @@ def open_node(samples: Samples, lo: int, hi: int, node: Node, counts: Array) -> 
         counts[label] = node.totals[unsigned(n_classes)] = node.left[label]
         node.renumbered[label] = n_classes
         n_classes += node.left[label] > 0
-    if len(samples.targets):
+    if samples.regression:
         counts[0] = node.left[0] + node.left[1]
         counts[1] = mean_of(node.range[LOW], node.range[HIGH], node.left[0], node.left[1])
     return n_classes
@@ -385,7 +398,7 @@ def best_split(
         node.weights[unsigned(2 * sample + 1)] = samples.weights[unsigned(lo + sample)] * (
             label == 0
         )
-    for sample in range(n if len(samples.targets) else 0):
+    for sample in range(n if samples.regression else 0):
         node.weights[unsigned(2 * sample + 1)] = samples.firsts[unsigned(lo + sample)]
     while n_visited < n_features and (n_visited < rule.max_features or not any_varied):
         feature = shuffled(seed, n_visited, n_features)

@@ -11,18 +11,21 @@ from mumi_gpu.kernels.core.jit import compiled, inlined, integer, unsigned
 from mumi_gpu.kernels.core.keys import MISSING
 from mumi_gpu.kernels.core.nodes import (
     feature_of,
-    is_regression,
     is_split,
     left_child,
     parent_of,
     threshold_of,
 )
-from mumi_gpu.kernels.cpu.leaf_index import remains, row_of, step_down, weight_of
+from mumi_gpu.kernels.cpu.leaf_index import (
+    Subtree,
+    draws_of,
+    remains,
+    row_of,
+    step_down,
+    weight_of,
+    write_about,
+)
 
-# A choice is a node's four fields, and then these.
-IS_DRAWN = 4
-N_CLOSE = 5
-STAYS_LEAF = 6
 NOT_DRAWN, DRAWN = 0, 1
 
 
@@ -70,6 +73,7 @@ def _add_leaves(
     counts: Array,
     parents: Array,
     shift: int,
+    regression: bool,
     top: int,
     most: int,
     target: float,
@@ -83,7 +87,7 @@ def _add_leaves(
     while n_leaves < most:
         while is_split(words, slot):
             slot = left_child(words, shift, slot)
-        if is_regression(counts):
+        if regression:
             sums[0] += counts[unsigned(slot), 0]
             sums[1] += counts[unsigned(slot), 0] * (counts[unsigned(slot), 1] - target)
         else:
@@ -121,8 +125,8 @@ def _highest_rejected(
     counts: Array,
     parents: Array,
     shift: int,
-    leaf: int,
-    depth: int,
+    regression: bool,
+    leaf: Subtree,
     label: int,
     weight: float,
     target: float,
@@ -131,16 +135,20 @@ def _highest_rejected(
     sums: Array,
 ) -> int:
     """Climb from the leaf, and return the least depth at which a split is rejected."""
-    inside, outside, slot, rejected, n_leaves = sums[0], sums[1], leaf, depth, 1
+    inside = sums[0]  # the sums of the leaves on the row's side of a split
+    outside = sums[1]
     for other in range(len(inside)):
         inside[other] = 0
-    _add_leaves(words, counts, parents, shift, leaf, 1, target, inside)
-    removed, regression, dominates = min(weight, inside[label]), is_regression(counts), False
+    slot = leaf.slot
+    depth = rejected = leaf.depth
+    n_leaves = _add_leaves(words, counts, parents, shift, regression, slot, 1, target, inside)
+    removed = min(weight, inside[label])
+    dominates = False
     while depth and removed > 0 and (n_leaves < reach.most_leaves or dominates):
         for other in range(len(outside)):
             outside[other] = 0
         n_leaves += _add_leaves(
-            words, counts, parents, shift, slot ^ 1, reach.most_leaves, target, outside
+            words, counts, parents, shift, regression, slot ^ 1, reach.most_leaves, target, outside
         )
         slot, depth = parent_of(parents, slot), depth - 1
         gain = _gain(inside, outside, label, 0.0, regression)
@@ -155,18 +163,18 @@ def _highest_rejected(
 
 @inlined
 def _could_be_a_leaf(
-    entries: Array, row_bits: int, stored: Stored, node: tuple[int, ...], reach: Reach
+    entries: Array, row_bits: int, stored: Stored, node: Subtree, reach: Reach
 ) -> bool:
     """Say whether enough rows, and enough weight, remain in a node."""
     n_remaining, weight = 0, 0.0
-    for place in range(node[2], node[3]):
+    for place in range(node.lo, node.hi):
         entry = integer(entries[unsigned(place)])
         row = row_of(entry, row_bits)
         if not remains(row, stored.labels):
             continue
         n_remaining += 1
         if reach.min_weight:
-            weight += weight_of((entry >> row_bits) + 1, stored.draw_weights[unsigned(row)])
+            weight += weight_of(draws_of(entry, row_bits), stored.draw_weights[unsigned(row)])
         if n_remaining >= reach.min_leaf and weight >= reach.min_weight:
             return True
     return False
@@ -177,7 +185,7 @@ def _is_close(
     entries: Array,
     row_bits: int,
     stored: Stored,
-    side: tuple[int, ...],
+    side: Subtree,
     first: int,
     feature: int,
     key: Any,
@@ -188,9 +196,9 @@ def _is_close(
     if key == MISSING or not closeness.n_between:
         return False
     low, high = min(key, threshold), max(key, threshold)
-    size, n_found = side[3] - side[2], 0
+    size, n_found = side.hi - side.lo, 0
     for step in range(size if len(stored.X_encoded) else 0):
-        place = first + step if first + step < side[3] else first + step - size
+        place = first + step if first + step < side.hi else first + step - size
         row = row_of(entries[unsigned(place)], row_bits)
         if row >= closeness.n_older:
             continue
@@ -207,14 +215,14 @@ def _nearest_keys(
     entries: Array,
     row_bits: int,
     stored: Stored,
-    node: tuple[int, ...],
+    node: Subtree,
     feature: int,
     threshold: Any,
 ) -> tuple[Any, Any]:
     """Return the remaining rows' nearest keys on both sides of a threshold, or else `MISSING`."""
     below = np.uint64(MISSING)
     above = np.uint64(MISSING)
-    for place in range(node[2], node[3] if len(stored.X_encoded) else 0):
+    for place in range(node.lo, node.hi if len(stored.X_encoded) else 0):
         row = row_of(entries[unsigned(place)], row_bits)
         if not remains(row, stored.labels):
             continue
@@ -226,6 +234,12 @@ def _nearest_keys(
     return below, above
 
 
+@inlined
+def _write_choice(cells: Array, node: Subtree, drawn: int, n_close: int, stays_leaf: bool) -> None:
+    """Store the fields of `kernels.subtrees._Choices`."""
+    write_about(cells, node, (integer(drawn), integer(n_close), integer(stays_leaf)))
+
+
 @compiled
 def choose_subtrees(
     start: int,
@@ -233,6 +247,8 @@ def choose_subtrees(
     nodes: Array,
     counts: Array,
     parents: Array,
+    left_sizes: Array,
+    regression: bool,
     shift: int,
     roots: Array,
     offsets: Array,
@@ -253,14 +269,16 @@ def choose_subtrees(
     words, sums = nodes.reshape(-1), np.empty((2, counts.shape[1]))
     for tree in range(start, stop):
         for row in range(len(labels)):
-            leaf = node = integer(roots[tree]), integer(0), offsets[tree], offsets[tree + 1]
-            while is_split(words, leaf[0]):
-                leaf = step_down(words, shift, counts, X_encoded[row], leaf)
+            leaf = node = Subtree(
+                integer(roots[tree]), integer(0), offsets[tree], offsets[tree + 1]
+            )
+            while is_split(words, leaf.slot):
+                leaf = step_down(words, shift, left_sizes, X_encoded[row], leaf)
             n_found = 0
-            for place in range(leaf[2], leaf[3] if len(numbers) else 0):
+            for place in range(leaf.lo, leaf.hi if len(numbers) else 0):
                 n_found += row_of(entries[unsigned(place)], row_bits) == numbers[row]
             if len(numbers) and not n_found:
-                chosen[tree, row, IS_DRAWN] = NOT_DRAWN
+                _write_choice(chosen[tree, row], node, NOT_DRAWN, 0, False)
                 continue
             own_seed = scramble(seed, tree * len(labels) + row)
             rejected = _highest_rejected(
@@ -268,11 +286,11 @@ def choose_subtrees(
                 counts,
                 parents,
                 shift,
-                leaf[0],
-                leaf[1],
+                regression,
+                leaf,
                 labels[row],
                 weights[row],
-                targets[row] if len(targets) else 0.0,
+                targets[row] if regression else 0.0,
                 reach,
                 own_seed,
                 sums,
@@ -280,29 +298,33 @@ def choose_subtrees(
             luck = 1 - uniform(own_seed, 0)
             size = reach.size / math.sqrt(luck)
             n_close = 0
-            while node[1] < rejected and node[3] - node[2] > size:
-                child = step_down(words, shift, counts, X_encoded[row], node)
+            while node.depth < rejected and node.hi - node.lo > size:
+                child = step_down(words, shift, left_sizes, X_encoded[row], node)
                 if not _could_be_a_leaf(entries, row_bits, stored, child, reach):
                     break
-                feature = feature_of(words, shift, node[0])
+                feature = feature_of(words, shift, node.slot)
                 key = np.uint64(X_encoded[row, feature])
-                threshold = np.uint64(threshold_of(words, node[0]))
+                threshold = np.uint64(threshold_of(words, node.slot))
                 if _is_close(
-                    entries, row_bits, stored, child, leaf[2], feature, key, threshold, closeness
+                    entries, row_bits, stored, child, leaf.lo, feature, key, threshold, closeness
                 ):
                     below, above = _nearest_keys(
                         entries, row_bits, stored, node, feature, threshold
                     )
-                    keys = integer(key), integer(threshold), integer(below), integer(above)
-                    is_settled = integer(len(stored.X_encoded) > 0)
-                    fields = (*node, leaf[2], feature, *keys, is_settled)
-                    for field in range(len(fields) if n_close < close.shape[2] else 0):
-                        close[tree, row, n_close, field] = fields[field]
+                    # After the node's own, these are the fields of `CloseSplits`.
+                    fields = (
+                        leaf.lo,
+                        feature,
+                        integer(key),
+                        integer(threshold),
+                        integer(below),
+                        integer(above),
+                        integer(len(stored.X_encoded) > 0),
+                    )
+                    if n_close < close.shape[2]:
+                        write_about(close[tree, row, n_close], node, fields)
                     n_close += 1
                 node = child
-            for field in range(IS_DRAWN):
-                chosen[tree, row, field] = node[field]
-            chosen[tree, row, IS_DRAWN] = DRAWN
-            chosen[tree, row, N_CLOSE] = n_close
-            is_large = node[3] - node[2] > max(size, reach.leaf_retries / luck)
-            chosen[tree, row, STAYS_LEAF] = is_large and node[0] == leaf[0]
+            is_large = node.hi - node.lo > max(size, reach.leaf_retries / luck)
+            stays_leaf = is_large and node.slot == leaf.slot
+            _write_choice(chosen[tree, row], node, DRAWN, n_close, stays_leaf)

@@ -11,7 +11,7 @@ from numba.core import types
 
 from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer, intrinsic, unsigned
-from mumi_gpu.kernels.core.nodes import is_mixed, is_regression, vote_of
+from mumi_gpu.kernels.core.nodes import is_mixed, vote_of
 from mumi_gpu.kernels.cpu import lanes
 from mumi_gpu.kernels.cpu.descent import (
     WALKS,
@@ -88,6 +88,7 @@ def _add_two_shares(
 def _add_votes(
     words: Array,
     counts: Array,
+    regression: bool,
     leaves: Array,
     rows: Array,
     weights: Array,
@@ -97,7 +98,7 @@ def _add_votes(
 ) -> None:
     """Add votes in the order of the trees, unless they are `whole`, whose sums are exact."""
     n_trees, n_done = len(weights), 0
-    if is_regression(counts):
+    if regression:
         for tree in range(n_trees):
             for place in range(len(rows)):
                 sums[rows[place], 0] += (
@@ -155,6 +156,7 @@ def tally_votes(
     roots: Array,
     X_encoded: Array,
     counts: Array,
+    regression: bool,
     weights: Array,
     cast_before: Array,
     soft: bool,
@@ -187,6 +189,7 @@ def tally_votes(
                 _add_votes(
                     walker.words,
                     counts,
+                    regression,
                     walker.leaves,
                     rows[begin:end],
                     some_weights,

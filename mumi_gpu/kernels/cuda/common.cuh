@@ -16,7 +16,8 @@ typedef u64 Key;
 typedef u32 Key;
 #endif
 
-// What a leaf holds: class counts, or for regression its weight and its mean.
+// What a leaf holds: class counts, or for regression its weight and its mean. `Task.count_type`
+// picks the type, and so each task has its own variant of a kernel.
 #if COUNT_BYTES == 8
 typedef double Count;
 #else
@@ -37,7 +38,7 @@ struct Extent;
 struct Finding;
 struct Node;
 struct Split;
-struct Task;
+struct OpenNode;
 
 #define MISSING 0
 

@@ -12,23 +12,21 @@ extern "C" __global__ void store_leaves(const __grid_constant__ StoreLeaves args
                                  args.new_counts + item * args.n_classes, args.n_classes);
 }
 
-// Write the node that is `within` a tree, whose root goes to `top` and the rest to `pairs`. Return
-// its slot.
-__device__ inline int write_node(const Slots& forest, int shift, const NewTrees& trees, i64 node,
-                                 i64 within, int top, const int* pairs, Word threshold) {
+// Write the node that is `within` a tree, whose root goes to `top` and the rest to `pairs`.
+__device__ inline void write_node(const Slots& forest, int shift, const NewTrees& trees, i64 node,
+                                  i64 within, int top, const int* pairs, Word threshold) {
     const i64 n_classes = forest.n_classes;
     const int slot = within ? 2 * pairs[(within - 1) >> 1] + (int)((within - 1) & 1) : top;
     Count* counts = forest.counts + slot * n_classes;
     if (!trees.left[node]) {
         forest.nodes[slot] = leaf_with(counts, trees.counts + node * n_classes, n_classes);
-        return slot;
+        return;
     }
     const int child = 2 * pairs[trees.left[node] >> 1];
     forest.nodes[slot] =
         Node::split(shift, child - slot, trees.feature[node], trees.missing_right[node], threshold);
     forest.parents[child >> 1] = slot - child;
     for (int label = 0; label < n_classes; ++label) counts[label] = 0;
-    return slot;
 }
 
 // One thread a node.
@@ -75,7 +73,9 @@ struct OldSlots {
             args.log.parents[place] = FREE;
             if (!frees_pairs || slot & 1) continue;
             args.log.parents[place] = forest.parents[slot >> 1];
+            args.log.left_sizes[place] = forest.left_sizes[slot >> 1];
             forest.parents[slot >> 1] = FREE;
+            forest.left_sizes[slot >> 1] = 0;
         }
     }
 };
@@ -133,17 +133,17 @@ extern "C" __global__ void replace_subtrees(const __grid_constant__ ReplaceSubtr
     const i64 within = node - args.trees.offsets[subtree], tree = tree_of(args, subtree);
     if (within >= args.subtrees.sizes[subtree]) return;
     if (args.claims.n_found[tree] < args.claims.n_wanted[tree]) return;
-    const int slot =
-        write_node(args.forest, args.shift, args.trees, node, within, args.subtrees.tops[subtree],
-                   pairs_of(args, tree) + args.first_pairs[subtree], key_of(args, node));
-    if (args.trees.left[node])
-        LeftSize(args.forest.counts, slot, args.forest.n_classes).set(args.left_sizes[node]);
+    const int* pairs = pairs_of(args, tree) + args.first_pairs[subtree];
+    write_node(args.forest, args.shift, args.trees, node, within, args.subtrees.tops[subtree],
+               pairs, key_of(args, node));
+    const int left = args.trees.left[node];
+    if (left) args.forest.left_sizes[pairs[left >> 1]] = args.left_sizes[node];
 }
 
 // One thread a leaf, which climbs while it can merge. Of two threads that finish sibling leaves, at
 // least one sees both, and whichever frees the pair goes on.
 extern "C" __global__ void merge_siblings(const __grid_constant__ MergeSiblings args) {
-    const Slots forest{args.nodes, args.counts, args.parents, args.n_classes};
+    const Slots forest{args.nodes, args.counts, args.parents, args.left_sizes, args.n_classes};
     const i64 item = thread_index(), n_classes = args.n_classes;
     if (item >= args.n_threads) return;
     for (int leaf = args.leaves[item]; leaf >= 0 && is_pure_pair(args.nodes + (leaf & ~1));) {
@@ -159,6 +159,8 @@ extern "C" __global__ void merge_siblings(const __grid_constant__ MergeSiblings 
             break;
         }
         __threadfence();
+        args.old_left_sizes[merge] = args.left_sizes[pair];
+        args.left_sizes[pair] = 0;
         leaf = 2 * pair + offset;
         Count* old = args.old_counts + 3 * merge * n_classes;
         for (int side = 0; side < 3; ++side) {

@@ -15,10 +15,10 @@ __device__ inline float weight_of(i64 draws, float draw_weight) {
 struct Subtree {
     i64 slot, depth, lo, hi;
 
-    __device__ Subtree step(const Node* nodes, int shift, const Count* counts, i64 n_classes,
+    __device__ Subtree step(const Node* nodes, int shift, const int* left_sizes,
                             const Key* row) const {
         i64 child = slot + nodes[slot].step(shift, row);
-        i64 middle = lo + LeftSize(counts, slot, n_classes).get();
+        i64 middle = lo + left_sizes[child >> 1];
         return Subtree{child, depth + 1, child & 1 ? middle : lo, child & 1 ? hi : middle};
     }
 };

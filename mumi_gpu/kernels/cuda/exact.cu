@@ -191,7 +191,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
             __syncthreads();
             if (!goes_on) break;
             if (threadIdx.x) continue;
-            at.node = at.node.step(args.nodes, args.shift, args.counts, args.n_classes,
+            at.node = at.node.step(args.nodes, args.shift, args.left_sizes,
                                    change.X_encoded + cell % change.n_rows * args.rows.n_features);
             at.seed = child_seed(at.seed, at.node.slot & 1);
             at.link = child_link(args.pool, record_at(args.pool, at.link), at.node.slot & 1);

@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(256, 2)
         int index = args.leaves[tree * args.n_threads + row];
         Summary leaf(args.counts, index, label, args.n_classes),
             next(args.counts, index ^ 1, label, args.n_classes);
-        bool paired = next.total > 0 && leaf.own > 0;  // a split's counts are not positive
+        bool paired = next.total > 0 && leaf.own > 0;  // a split's counts are zeros
         double share = leaf.own / leaf.total, small = size / (size + leaf.total);
         double alone = size / fmax(size, leaf.own), supports = sqrt(small) * share;
         means[0] += leaf.wins;

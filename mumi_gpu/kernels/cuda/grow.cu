@@ -22,7 +22,7 @@
 
 __device__ inline void grow_node(const Grower& grower, Stack& stack) {
     const GrowTrees& args = grower.args;
-    const Task& task = stack.current;
+    const OpenNode& task = stack.current;
     const double* totals = grower.block.totals();
     Range range;
     Split best;

@@ -1,27 +1,27 @@
 // The steps of growing one node, which the kernels in grow.cu share.
 
 // A node that waits to be grown. Its samples are [lo, hi) of its tree's part of `order`.
-struct Task {
+struct OpenNode {
     u64 seed;
     int tree, node, lo, hi, link, depth;
 
     __device__ int size() const { return hi - lo; }
 };
-static_assert(sizeof(Task) == 4 * 8);
+static_assert(sizeof(OpenNode) == 4 * 8);
 
 // The nodes that a block will grow itself. Only its first thread changes this.
 struct Stack {
     // The smaller child goes first, so each waiting node is at least twice the size of the next.
     static constexpr int MOST_WAITING = 20;
-    Task waiting[MOST_WAITING];
+    OpenNode waiting[MOST_WAITING];
     // The node in hand is here too, since it would spill from registers.
-    Task current;
+    OpenNode current;
     Range range;
     Split best;
     int n_waiting;
     bool is_done;
 
-    __device__ void push(const Task& task) { waiting[n_waiting++] = task; }
+    __device__ void push(const OpenNode& task) { waiting[n_waiting++] = task; }
     __device__ void pop() {
         is_done = !n_waiting;
         if (n_waiting) current = waiting[--n_waiting];
@@ -53,16 +53,16 @@ struct Grower {
     __device__ explicit Grower(const GrowTrees& args) : args(args), block{(int)args.n_classes} {}
 
     // One thread makes a tree's root.
-    __device__ Task open_root(int tree) const {
+    __device__ OpenNode open_root(int tree) const {
         args.n_nodes[tree] = 1;
         const int link = BINNED ? args.recording.root_links[tree] : NO_RECORD;
         if (link != NO_RECORD) args.recording.pool.links[link] = NO_RECORD;
-        return Task{args.seeds[tree], tree, 0, 0, args.sizes[tree], link, 0};
+        return OpenNode{args.seeds[tree], tree, 0, 0, args.sizes[tree], link, 0};
     }
 
     // One thread passes a node on: to the next level of tiled nodes, to its own block's `stack` if
     // it has one, or to the next launch.
-    __device__ void hand_on(const Task& task, Stack* stack) const {
+    __device__ void hand_on(const OpenNode& task, Stack* stack) const {
         if (task.size() > args.block_limit) {
             const Level& level = args.next_level;
             const u64 n_tiles = (task.size() + args.tile_size - 1) / args.tile_size;
@@ -77,8 +77,10 @@ struct Grower {
         }
     }
 
-    __device__ i64 start_of(const Task& task) const { return args.offsets[task.tree] + task.lo; }
-    __device__ int depth_left(const Task& task) const {
+    __device__ i64 start_of(const OpenNode& task) const {
+        return args.offsets[task.tree] + task.lo;
+    }
+    __device__ int depth_left(const OpenNode& task) const {
         return args.max_depths[task.tree] - task.depth;
     }
     __device__ int entries_before(int tree, i64 sample) const {
@@ -103,14 +105,14 @@ struct Grower {
         u32 key = key_of(sample, split.feature);
         return key == MISSING ? split.missing_right : key > split.key;
     }
-    __device__ bool may_split(const Task& task, const double* totals) const {
+    __device__ bool may_split(const OpenNode& task, const double* totals) const {
         return ::may_split(totals, block.n_classes, task.size(), depth_left(task), args.rule);
     }
 
     // Score the thresholds in the tile of a sorted column that begins at `first`. After the first
     // tile, `block.before()` must have each class's weight in the earlier ones. This one's is
     // added.
-    __device__ Split score_tile(const Task& task, const u64* sorted, int first, int column,
+    __device__ Split score_tile(const OpenNode& task, const u64* sorted, int first, int column,
                                 int side, const double* totals, const Range& range) const {
         const SplitRule& rule = args.rule;
         const int n = task.size(), begin = first + RUN * threadIdx.x;
@@ -185,7 +187,7 @@ struct Grower {
     // Try every threshold of a node whose column fits in the block's room, and whose class totals
     // are in the block's.
     __device__ Split best_sorted_split(Stack& stack) const {
-        const Task& task = stack.current;
+        const OpenNode& task = stack.current;
         const int n = task.size(), *samples = args.order + start_of(task);
         u64* entries = block.room();
         if (threadIdx.x == 0) stack.best = Split{NO_SCORE};
@@ -213,7 +215,7 @@ struct Grower {
     }
 
     // One thread gives a node a record, if it is large enough and the pool has one left.
-    __device__ void take_record(const Task& task) const {
+    __device__ void take_record(const OpenNode& task) const {
         const Pool& pool = args.recording.pool;
         if (task.link == NO_RECORD || task.size() < pool.least_rows) return;
         const int n_free = pool.n_free + atomicAdd(pool.balance, -1);
@@ -221,11 +223,11 @@ struct Grower {
         const int record = pool.links[task.link] = pool.free[n_free - 1];
         for (int side = 0; side < 2; ++side) pool.links[child_link(pool, record, side)] = NO_RECORD;
     }
-    __device__ Record record_of(const Task& task, int spare) const {
+    __device__ Record record_of(const OpenNode& task, int spare) const {
         return Record::of(args.recording.records, record_at(args.recording.pool, task.link),
                           args.spares, spare, block.n_classes);
     }
-    __device__ auto filling(const Task& task, const Record& record, int first, int n) const {
+    __device__ auto filling(const OpenNode& task, const Record& record, int first, int n) const {
         return Filling{block,
                        record,
                        reader(args.order + start_of(task) + first),
@@ -236,13 +238,13 @@ struct Grower {
                        args.recording.row_keys,
                        args.bins_fit};
     }
-    __device__ Split best_binned_split(const Task& task, const Record& record) const {
+    __device__ Split best_binned_split(const OpenNode& task, const Record& record) const {
         if (!record.may_split(depth_left(task), args.rule)) return Split{NO_SCORE};
         return record.best_split(block, args.rule);
     }
 
     // Write the node, as a split if the best one gains enough, and say whether it does.
-    __device__ bool finish(const Task& task, const double* totals, Range range, Split best,
+    __device__ bool finish(const OpenNode& task, const double* totals, Range range, Split best,
                            Stack* stack) const {
         const bool entropy = args.rule.entropy;
         double total = 0, terms = 0;
@@ -272,9 +274,10 @@ struct Grower {
         for (int turn = 0; turn < 2; ++turn) {
             const int side = larger ^ turn;
             const int link = child_link(pool, record_at(pool, task.link), side);
-            hand_on(Task{child_seed(task.seed, side), task.tree, child + side,
+            hand_on(
+                OpenNode{child_seed(task.seed, side), task.tree, child + side,
                          side ? middle : task.lo, side ? task.hi : middle, link, task.depth + 1},
-                    stack);
+                stack);
         }
         return true;
     }
@@ -282,7 +285,7 @@ struct Grower {
     // Deal up to a tile of `samples` out to the node's two sides. The block's last thread calls
     // `reserve(side, n)`, which returns how many of that side's places were taken before.
     template <class Reserve>
-    __device__ void partition(const Task& task, const int* samples, int n, Split split,
+    __device__ void partition(const OpenNode& task, const int* samples, int n, Split split,
                               Reserve reserve) const {
         const int begin = min((int)(RUN * threadIdx.x), n);
         int own[RUN], n_right = 0;
@@ -314,7 +317,7 @@ struct Grower {
             args.old_order[start + i] = args.order[start + i];
     }
 
-    __device__ void partition_whole(const Task& task, Split split) const {
+    __device__ void partition_whole(const OpenNode& task, Split split) const {
         const int n = task.size(), tile_size = RUN * blockDim.x;
         if (n > tile_size) {
             set_aside(start_of(task), n);

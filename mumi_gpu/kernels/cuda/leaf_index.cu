@@ -57,7 +57,7 @@ extern "C" __global__ void place_leaves(const __grid_constant__ SortByLeaf args)
     const i64 own = thread_index();
     if (own >= args.n_threads) return;
     if (args.nodes[own].is_split()) {
-        LeftSize(args.counts, own, args.n_classes).set(args.cursors[own]);
+        args.left_sizes[(own + args.nodes[own].left_offset(args.shift)) >> 1] = args.cursors[own];
         return;
     }
     if (!args.cursors[own]) return;
@@ -107,7 +107,7 @@ extern "C" __global__ void read_ranges(const __grid_constant__ ReadRanges args) 
                            : samples.offsets[range + 1] - 1 - atomicAdd(args.n_padded + range, 1);
     samples.rows[sample] = is_kept ? row : 0;
     samples.labels[sample] = is_kept ? args.labels[row] : -1;
-    if (args.targets) args.sample_targets[sample] = is_kept ? args.targets[row] : 0;
+    if (args.regression) args.sample_targets[sample] = is_kept ? args.targets[row] : 0;
     if (!is_kept) return;
     samples.weights[sample] = weight_of((entry >> args.row_bits) + 1ll, args.draw_weights[row]);
     args.kept_entries[sample] = entry;
@@ -132,13 +132,12 @@ extern "C" __global__ void insert_entries(const __grid_constant__ InsertEntries 
     const i64 tree = blockIdx.x, n = args.offsets[tree + 1] - args.offsets[tree],
               most = 1ll << (32 - args.row_bits);
     u32* own = args.entries + args.offsets[tree];
-    auto left_size = [&](int slot) { return LeftSize(args.counts, slot, args.n_classes); };
     for (i64 row = 0; row < args.n_rows; ++row)
         for (i64 n_draws = args.draws[tree * args.n_rows + row]; n_draws > 0; n_draws -= most) {
             const Key* keys = args.X_encoded + row * args.n_features;
             Subtree leaf{args.roots[tree], 0, 0, n};
             while (args.nodes[leaf.slot].is_split())
-                leaf = leaf.step(args.nodes, args.shift, args.counts, args.n_classes, keys);
+                leaf = leaf.step(args.nodes, args.shift, args.left_sizes, keys);
             // Outwards, on both sides in turn. The nearest vacancy leaves the most steps untaken.
             auto place_at = [&](i64 step) {
                 return leaf.lo + (step & 1 ? -(step + 1) / 2 : step / 2);
@@ -169,14 +168,16 @@ extern "C" __global__ void insert_entries(const __grid_constant__ InsertEntries 
             if (threadIdx.x == 0) {
                 own[place] = args.numbers[row] | (min(n_draws, most) - 1) << args.row_bits;
                 for (i64 slot = args.roots[tree], within = vacant; args.nodes[slot].is_split();) {
-                    const int size = left_size(slot).get(), right = within >= size;
-                    left_size(slot).set(size - !right);
-                    slot += args.nodes[slot].left_offset(args.shift) + right,
-                        within -= size * right;
+                    const i64 left = slot + args.nodes[slot].left_offset(args.shift);
+                    const int size = args.left_sizes[left >> 1];
+                    const bool goes_right = within >= size;
+                    args.left_sizes[left >> 1] = size - !goes_right;
+                    slot = left + goes_right;
+                    within -= size * goes_right;
                 }
                 for (int slot = args.roots[tree]; args.nodes[slot].is_split();) {
                     const int child = slot + args.nodes[slot].step(args.shift, keys);
-                    left_size(slot).set(left_size(slot).get() + !(child & 1));
+                    args.left_sizes[child >> 1] += !(child & 1);
                     slot = child;
                 }
             }

@@ -75,18 +75,3 @@ __device__ inline void publish_leaf(volatile Node* place, Node leaf) {
     place->first = leaf.first;
     __threadfence();
 }
-
-// A split's number of entries that go left. A float is only moved here, and never worked with, so
-// its bits stay whole although they are those of a subnormal.
-struct LeftSize {
-    Count* cell;
-    __device__ LeftSize(const Count* counts, i64 split, i64 n_classes)
-        : cell(const_cast<Count*>(counts) + split * n_classes) {}
-#if COUNT_BYTES == 8
-    __device__ int get() const { return -(int)*cell; }
-    __device__ void set(int size) const { *cell = -(double)size; }
-#else
-    __device__ int get() const { return __float_as_uint(*cell) - 0x80000000; }
-    __device__ void set(int size) const { *cell = __uint_as_float(0x80000000 + size); }
-#endif
-};

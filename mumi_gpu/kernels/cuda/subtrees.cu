@@ -185,7 +185,7 @@ extern "C" __global__ void choose_subtrees(const __grid_constant__ ChooseSubtree
     for (i64 cell = blockIdx.x; cell < args.n_trees * args.n_rows; cell += gridDim.x) {
         const i64 tree = cell / args.n_rows, row = cell % args.n_rows;
         auto step = [&](Subtree node) {
-            return node.step(args.nodes, args.shift, args.counts, args.n_classes,
+            return node.step(args.nodes, args.shift, args.left_sizes,
                              args.X_encoded + row * args.n_features);
         };
         Subtree node{args.roots[tree], 0, args.offsets[tree], args.offsets[tree + 1]}, leaf = node;

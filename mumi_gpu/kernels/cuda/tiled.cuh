@@ -4,7 +4,7 @@
 // One block's share of a level. `place` is its column's, among those in hand.
 struct Tile {
     int number, place, node, first, n;
-    const Task& task;
+    const OpenNode& task;
     i64 start;
 
     __device__ Tile(const Grower& grower, int item)
@@ -70,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
     choose_binned_splits(const __grid_constant__ GrowTrees args) {
     const Grower grower(args);
     for (int node = blockIdx.x; node < count_nodes(args.level); node += gridDim.x) {
-        const Task& task = args.level.tasks[node];
+        const OpenNode& task = args.level.tasks[node];
         const Record record = grower.record_of(task, node);
         Split best = grower.best_binned_split(task, record);
         if (!grower.finish(task, record.totals(), record.range(), best, nullptr))

@@ -33,7 +33,7 @@ _ITEMS: dict[str, tuple[type, ...]] = {name: (dtype,) for name, dtype in _NUMBER
     "Extent": (np.uint64,),
     "Finding": (np.int64,),
     "Split": (np.uint64,),
-    "Task": (np.uint64,),
+    "OpenNode": (np.uint64,),
 }
 WIDTHS = {"Key": "KEY_BYTES", "Node": "WORD_BYTES", "Count": "COUNT_BYTES", "Value": "VALUE_BYTES"}
 
