@@ -9,7 +9,7 @@ import numpy as np
 from mumi_gpu.kernels import tiling
 from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.cpu.binned_split import NO_RECORD, STRATA, TOTALS, Pool, Records
-from mumi_gpu.kernels.cpu.edge_vectors import EDGES
+from mumi_gpu.kernels.cpu.tuned.edge_vectors import EDGES
 from mumi_gpu.kernels.devices.launching import GpuCall
 from mumi_gpu.kernels.devices.structs import Struct
 

@@ -13,8 +13,8 @@ from mumi_gpu._training import growth
 from mumi_gpu._training.bags import PoissonBags, most_weight, rounded, step_for
 from mumi_gpu._training.params import TreeParams
 from mumi_gpu.kernels import select_device
-from mumi_gpu.kernels.cpu.sort import HISTOGRAMS, LANES, count_least, sort_keys
 from mumi_gpu.kernels.cpu.split import portable_log2
+from mumi_gpu.kernels.cpu.tuned.sorts import HISTOGRAMS, LANES, count_least, sort_keys
 from mumi_gpu.kernels.grow import SplitRule
 from tests.helpers import blobs
 

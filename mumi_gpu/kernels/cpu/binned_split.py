@@ -17,8 +17,6 @@ from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.core.intrinsics import prefetch
 from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer, unsigned
 from mumi_gpu.kernels.core.keys import MISSING
-from mumi_gpu.kernels.cpu.edge_vectors import EDGES, add_up_to_edges, edges_below
-from mumi_gpu.kernels.cpu.small_node import pack, unpack
 from mumi_gpu.kernels.cpu.split import (
     HIGHEST,
     Samples,
@@ -30,6 +28,8 @@ from mumi_gpu.kernels.cpu.split import (
     term,
 )
 from mumi_gpu.kernels.cpu.targets import RANGE
+from mumi_gpu.kernels.cpu.tuned.edge_vectors import EDGES, add_up_to_edges, edges_below
+from mumi_gpu.kernels.cpu.tuned.small_nodes import pack, unpack
 
 STRATA = EDGES - 2
 # A record's head has each stratum's priority, and then these. No feature is visited in a record

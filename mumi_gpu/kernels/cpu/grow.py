@@ -24,7 +24,6 @@ from mumi_gpu.kernels.cpu.binned_split import (
     new_binned_scratch,
     record_at,
 )
-from mumi_gpu.kernels.cpu.small_node import NOT_SMALL, best_small_split, new_scratch
 from mumi_gpu.kernels.cpu.split import (
     Node,
     Samples,
@@ -38,6 +37,7 @@ from mumi_gpu.kernels.cpu.split import (
     new_samples,
     open_node,
 )
+from mumi_gpu.kernels.cpu.tuned.small_nodes import NOT_SMALL, best_small_split, new_scratch
 
 _MOST_TRANSPOSED = 64 << 20  # bytes for each thread, or four times that if rows are wide
 _CACHED_CELLS = 1 << 17

@@ -12,9 +12,9 @@ from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.core.hashing import scramble, uniform
 from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer, summing, unsigned
 from mumi_gpu.kernels.core.keys import MISSING, single_key, single_value
-from mumi_gpu.kernels.cpu.histogram import Histogram, fill_histogram, new_histogram
-from mumi_gpu.kernels.cpu.sort import HISTOGRAMS, LANES, count_least, sort_keys
 from mumi_gpu.kernels.cpu.targets import HIGH, LOW, RANGE, mean_of, measure_targets
+from mumi_gpu.kernels.cpu.tuned.few_values import Histogram, fill_histogram, new_histogram
+from mumi_gpu.kernels.cpu.tuned.sorts import HISTOGRAMS, LANES, count_least, sort_keys
 
 _LOWEST = 0x00800000  # the keys of minus and plus infinity
 HIGHEST = 0xFF800000

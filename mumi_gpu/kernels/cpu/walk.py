@@ -12,8 +12,8 @@ from numba.core import types
 from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer, intrinsic, unsigned
 from mumi_gpu.kernels.core.nodes import is_mixed, vote_of
-from mumi_gpu.kernels.cpu import lanes
-from mumi_gpu.kernels.cpu.descent import (
+from mumi_gpu.kernels.cpu.tuned import lanes
+from mumi_gpu.kernels.cpu.tuned.descent import (
     WALKS,
     block_rows,
     count_together,
@@ -21,7 +21,7 @@ from mumi_gpu.kernels.cpu.descent import (
     fetch_trees,
     new_walker,
 )
-from mumi_gpu.kernels.cpu.lanes import LANES
+from mumi_gpu.kernels.cpu.tuned.lanes import LANES
 
 _AT_ONCE = 4
 

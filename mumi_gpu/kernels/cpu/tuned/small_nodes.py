@@ -16,7 +16,6 @@ from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.core.jit import compiled, inlined, integer, intrinsic, unsigned
 from mumi_gpu.kernels.core.keys import MISSING
 from mumi_gpu.kernels.core.numba_internals import data_of
-from mumi_gpu.kernels.cpu.sort import LANES, count_least
 from mumi_gpu.kernels.cpu.split import (
     Samples,
     SplitRule,
@@ -26,7 +25,8 @@ from mumi_gpu.kernels.cpu.split import (
     score_two,
     shuffled,
 )
-from mumi_gpu.kernels.cpu.vectors import add_where, spread
+from mumi_gpu.kernels.cpu.tuned.sorts import LANES, count_least
+from mumi_gpu.kernels.cpu.tuned.vectors import add_where, spread
 
 NOT_SMALL = -2
 _MOST_SAMPLES = 208

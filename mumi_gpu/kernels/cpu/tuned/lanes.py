@@ -7,7 +7,7 @@ from numba.core import cgutils, types
 
 from mumi_gpu.kernels.core.jit import intrinsic
 from mumi_gpu.kernels.core.numba_internals import data_of
-from mumi_gpu.kernels.cpu.vectors import spread
+from mumi_gpu.kernels.cpu.tuned.vectors import spread
 
 LANES = 16
 INDICES = ir.VectorType(cgutils.int32_t, LANES)

@@ -12,8 +12,14 @@ import numpy as np
 from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.core.intrinsics import prefetch
 from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer, unsigned
-from mumi_gpu.kernels.cpu import steps
-from mumi_gpu.kernels.cpu.lanes import LANES, REGISTER_ROWS, copy_lanes, count_bits, fits_registers
+from mumi_gpu.kernels.cpu.tuned import steps
+from mumi_gpu.kernels.cpu.tuned.lanes import (
+    LANES,
+    REGISTER_ROWS,
+    copy_lanes,
+    count_bits,
+    fits_registers,
+)
 
 WALKS = 1024
 _ROOM = WALKS + LANES

@@ -8,7 +8,7 @@ from numba.core import cgutils, types
 
 from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.core.jit import helper, inlined, intrinsic, unsigned
-from mumi_gpu.kernels.cpu.vectors import spread
+from mumi_gpu.kernels.cpu.tuned.vectors import spread
 
 LANES = 16
 HISTOGRAMS = (2, 1 << 11)

@@ -8,7 +8,7 @@ from numba.core import cgutils, types
 from mumi_gpu.kernels.core.intrinsics import emit_prefetch
 from mumi_gpu.kernels.core.jit import intrinsic
 from mumi_gpu.kernels.core.numba_internals import data_of
-from mumi_gpu.kernels.cpu.vectors import add_where, spread
+from mumi_gpu.kernels.cpu.tuned.vectors import add_where, spread
 
 EDGES = 32
 

@@ -12,9 +12,9 @@ from numba.core import cgutils, types
 from mumi_gpu.kernels.core.jit import intrinsic
 from mumi_gpu.kernels.core.keys import MISSING
 from mumi_gpu.kernels.core.numba_internals import data_of
-from mumi_gpu.kernels.cpu import lanes
-from mumi_gpu.kernels.cpu.lanes import INDICES, LANES, load_vector, shuffle, store_vector
-from mumi_gpu.kernels.cpu.vectors import spread
+from mumi_gpu.kernels.cpu.tuned import lanes
+from mumi_gpu.kernels.cpu.tuned.lanes import INDICES, LANES, load_vector, shuffle, store_vector
+from mumi_gpu.kernels.cpu.tuned.vectors import spread
 
 
 class _Nodes:
