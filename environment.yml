@@ -5,7 +5,7 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11,<3.14
-  - numba
+  - numba>=0.60,<0.69
   - numpy
   - pandas
   - scikit-learn

@@ -1,4 +1,4 @@
-"""Own the records of an exact forest's large nodes, which `kernels.cpu.binned_split` describes."""
+"""Own the records of an exact forest's large nodes, which `kernels.cpu.records` describes."""
 
 import numpy as np
 

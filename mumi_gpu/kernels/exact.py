@@ -9,8 +9,8 @@ from mumi_gpu.kernels import edit, tiling
 from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.core.task import Task
 from mumi_gpu.kernels.cpu import exact as cpu
-from mumi_gpu.kernels.cpu.binned_split import Pool, Records
 from mumi_gpu.kernels.cpu.exact import Change, Rows
+from mumi_gpu.kernels.cpu.records import Pool, Records
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel
 from mumi_gpu.kernels.devices.launching import GpuCall

@@ -10,7 +10,7 @@ from mumi_gpu.kernels.core.task import Task
 from mumi_gpu.kernels.cpu import grow as cpu
 from mumi_gpu.kernels.cpu.grow import Recording
 from mumi_gpu.kernels.cpu.leaf_index import Samples
-from mumi_gpu.kernels.cpu.split import SplitRule
+from mumi_gpu.kernels.cpu.scoring import SplitRule
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel
 from mumi_gpu.kernels.devices.structs import Struct

@@ -1,4 +1,4 @@
-"""What the kernels that fill in records share. `cpu.binned_split` describes a record."""
+"""What the kernels that fill in records share. `cpu.records` describes a record."""
 
 import enum
 from collections.abc import Callable
@@ -8,8 +8,7 @@ import numpy as np
 
 from mumi_gpu.kernels import tiling
 from mumi_gpu.kernels.core.arrays import Array
-from mumi_gpu.kernels.cpu.binned_split import NO_RECORD, STRATA, TOTALS, Pool, Records
-from mumi_gpu.kernels.cpu.tuned.edge_vectors import EDGES
+from mumi_gpu.kernels.cpu.records import EDGES, NO_RECORD, STRATA, TOTALS, Pool, Records
 from mumi_gpu.kernels.devices.launching import GpuCall
 from mumi_gpu.kernels.devices.structs import Struct
 

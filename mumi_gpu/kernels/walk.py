@@ -8,6 +8,7 @@ from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.core.task import Task
 from mumi_gpu.kernels.cpu import walk as cpu
 from mumi_gpu.kernels.cpu.rows import encode_rows
+from mumi_gpu.kernels.cpu.tuned import paths
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel
 from mumi_gpu.kernels.devices.launching import BLOCK, GpuCall
@@ -103,9 +104,9 @@ def tally_votes(
 ) -> tuple[Array, Array]:
     """Return each class's share of the vote, and the first class with the largest.
 
-    `cast_before` is the running sum of the trees' `weights`, from 0. With `early_exit` a row stops
-    once its winner is certain, and its shares are partial. For regression, the one share is the
-    mean of the leaves.
+    `cast_before` is the running sum of the trees' `weights`, from 0. With `early_exit` a row may
+    stop once its winner is certain, and its shares are then partial. For regression, the one share
+    is the mean of the leaves.
     """
     shares, winners = _blank_votes(device.xp, len(X_encoded), counts, task)
     device.run(
@@ -157,6 +158,7 @@ def tally_few(
         early_exit,
         shares,
         winners,
+        paths.enabled,
     )
     return shares, winners
 

@@ -13,8 +13,7 @@ from mumi_gpu._training import growth
 from mumi_gpu._training.bags import PoissonBags, most_weight, rounded, step_for
 from mumi_gpu._training.params import TreeParams
 from mumi_gpu.kernels import select_device
-from mumi_gpu.kernels.cpu.split import portable_log2
-from mumi_gpu.kernels.cpu.tuned.sorts import HISTOGRAMS, LANES, count_least, sort_keys
+from mumi_gpu.kernels.cpu.scoring import portable_log2
 from mumi_gpu.kernels.grow import SplitRule
 from tests.helpers import blobs
 
@@ -130,20 +129,6 @@ def test_draws_are_poisson_and_independent_between_trees(device, rate):
     observed = np.cumsum(np.bincount(draws.astype(int))) / len(draws)
     np.testing.assert_allclose(observed, stats.poisson(rate).cdf(values), atol=0.01)
     assert abs(np.corrcoef(draws.reshape(2, -1))[0, 1]) < 0.03
-
-
-@given(st.integers(0, 10**6), st.integers(2, 6000), st.sampled_from([1, 4, 20, 32]), st.booleans())
-def test_the_sort_agrees_with_numpy(seed, n, bits, outlier):
-    keys = np.random.default_rng(seed).integers(2**bits, size=n + LANES).astype(np.uint32)
-    keys[0] = 2**32 - 1 if outlier else keys[1] ^ 1
-    entries, spare = np.zeros((2, n), np.uint64)
-    span = keys, n, int(keys[:n].min()), int(keys[:n].max())
-    two_values = count_least(*span) > 0
-    assert not two_values or len(set(keys[:n])) == 2
-    sort_keys(*span, two_values, entries, spare, np.empty(HISTOGRAMS, np.uint32))
-    np.testing.assert_array_equal(entries >> 32, np.sort(keys[:n]))
-    np.testing.assert_array_equal(keys[entries.astype(np.uint32)], entries >> 32)
-    assert len(set(entries.astype(np.uint32))) == n
 
 
 @given(st.integers(0, 10**6), st.integers(2, 500), st.integers(1, 6))

@@ -10,6 +10,7 @@ from mumi_gpu.kernels.core.numba_internals import compiler
 
 compiled = compiler(allocates=True)
 # These allocate nothing, so they can skip reference counting, which costs an atomic for each array.
+# One that returns arrays must not be called from a `compiled` function, which would free them.
 helper = compiler(allocates=False)
 inlined = compiler(allocates=False, forceinline=True)
 # This is for sums that are exact in any order, which may then be vectorised.

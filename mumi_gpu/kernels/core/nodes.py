@@ -1,4 +1,4 @@
-"""The node format, which in Python only `steps` also knows. `nodes.cuh` mirrors this file.
+"""The node format, which in Python only `cpu.tuned.steps` also knows.
 
 A node is two unsigned words, of 32 bits if they suffice and else of 64::
 
@@ -14,7 +14,7 @@ to its parent. A root has a pair to itself, and a free pair is all zeros.
 and its mean. A split's row is all zeros. `left_sizes` has a cell for each pair: the number of the
 leaf index's entries that lie under the left sibling.
 
-The compiled functions take `words`, the nodes as one flat array.
+The compiled functions take `words`, the nodes as one flat array. `nodes.cuh` mirrors this file.
 """
 
 from typing import Any

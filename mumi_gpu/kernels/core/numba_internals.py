@@ -6,7 +6,7 @@
 import contextlib
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -99,3 +99,26 @@ def data_of(context: Any, builder: Any, kind: Any, array: Any) -> Any:
 def item_pointer(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
     view = context.make_array(kind)(context, builder, array)
     return cgutils.get_item_pointer(context, builder, kind, view, [index])
+
+
+def variable(builder: Any, value: Any) -> Any:
+    """Return a pointer to a local variable, which is given this value here."""
+    return cgutils.alloca_once_value(builder, value)
+
+
+@contextlib.contextmanager
+def loop(builder: Any, stop: Any, step: int = 1) -> Iterator[Any]:
+    """Emit the body once for each index of ``range(0, stop, step)``, which this yields."""
+    with cgutils.for_range_slice(builder, stop.type(0), stop, stop.type(step)) as (index, _):
+        yield index
+
+
+def declare(builder: Any, name: str, kind: Any) -> Any:
+    """Return the LLVM function of this name and type."""
+    return cgutils.get_or_insert_function(builder.module, kind, name)
+
+
+def cpu_has(context: Any, feature: str) -> bool:
+    """Say whether the CPU for which Numba compiles has a feature, by LLVM's name for it."""
+    _, _, features = context.codegen().magic_tuple()
+    return f"+{feature}" in features.split(",")

@@ -7,21 +7,10 @@ from mumi_gpu.kernels.core.intrinsics import prefetch
 from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer, unsigned
 from mumi_gpu.kernels.core.nodes import has_split, is_split, next_slot, write_leaf
 from mumi_gpu.kernels.cpu.binned_split import (
-    ADJUSTED,
-    N_VISITED,
-    NO_RECORD,
-    RANGE_AT,
-    STALE,
-    STATE,
-    TOTALS,
-    UNCHANGED,
-    Pool,
-    Records,
-    Scratch,
+    BinnedScratch,
     any_varies,
     best_binned_split,
     bin_of,
-    child_link,
     fill_record,
     new_binned_scratch,
     rank_row,
@@ -36,14 +25,22 @@ from mumi_gpu.kernels.cpu.leaf_index import (
     weight_of,
     write_about,
 )
-from mumi_gpu.kernels.cpu.split import (
-    Samples,
-    SplitRule,
-    child_seed,
-    laid_out,
-    may_split,
-    new_samples,
+from mumi_gpu.kernels.cpu.records import (
+    ADJUSTED,
+    N_ROWS,
+    N_VISITED,
+    NO_RECORD,
+    RANGE_AT,
+    STALE,
+    STATE,
+    TOTALS,
+    UNCHANGED,
+    Pool,
+    Records,
+    child_link,
 )
+from mumi_gpu.kernels.cpu.samples import TreeSamples, laid_out, new_samples
+from mumi_gpu.kernels.cpu.scoring import NO_FEATURE, SplitRule, child_seed, may_split
 from mumi_gpu.kernels.cpu.targets import (
     HIGH,
     LOW,
@@ -106,7 +103,7 @@ def _adjust_range(head: Array, target: float, weight: float, sign: int) -> float
 
 @inlined
 def _adjust(
-    record: Records, regression: bool, change: Change, row: int, draws: int, seed: Any
+    record: Records, regression: bool, change: Change, row: int, draws: int, seed: int, paths: int
 ) -> None:
     head, sign = record.head, 1 if draws > 0 else -1
     weight, n_classes = weight_of(draws, change.draw_weights[row]), len(head) - TOTALS - 1
@@ -116,20 +113,20 @@ def _adjust(
         first, label = _adjust_range(head, change.targets[row], abs(weight), sign), 1
     head[TOTALS] += first
     head[TOTALS + label] += weight - first
-    head[-1] += sign
+    head[N_ROWS] += sign
     stratum, priority = rank_row(seed, change.keys[row])
     # The row gives a threshold, or it may vary a feature that was passed over as constant.
     if priority >= head[stratum] or (sign > 0 and head[N_VISITED] > len(record.features)):
         head[N_VISITED] = 0
     for column in range(len(record.features) if head[N_VISITED] else 0):
-        cell = bin_of(record, column, change.X_encoded[row, record.features[column]])
+        cell = bin_of(record, column, change.X_encoded[row, record.features[column]], paths)
         record.bins[cell] += first
         record.bins[cell + unsigned(label)] += weight - first
         record.bins[cell + unsigned(n_classes)] += sign
 
 
 @helper
-def _read_node(rows: Rows, entries: Array, row_bits: int, samples: Samples, head: Array) -> int:
+def _read_node(rows: Rows, entries: Array, row_bits: int, samples: TreeSamples, head: Array) -> int:
     n, totals = 0, head[TOTALS:]
     for cell in range(len(totals)):
         totals[cell] = 0
@@ -146,7 +143,7 @@ def _read_node(rows: Rows, entries: Array, row_bits: int, samples: Samples, head
             )
             label = samples.labels[unsigned(n)] = rows.labels[unsigned(row)]
             samples.starts[unsigned(n)] = row * rows.X_encoded.shape[1]
-            samples.keys[unsigned(n)] = rows.keys[unsigned(row)]
+            samples.row_keys[unsigned(n)] = rows.keys[unsigned(row)]
             totals[unsigned(label)] += weight
             if samples.regression:
                 samples.targets[unsigned(n)] = rows.targets[unsigned(row)]
@@ -164,12 +161,12 @@ def _can_split(record: Records, depth_left: int, rule: SplitRule) -> bool:
     n_present = 0
     for label in range(TOTALS, len(record.head) - 1):
         n_present += record.head[label] > 0
-    return may_split(n_present > 1, integer(record.head[-1]), depth_left, rule)
+    return may_split(n_present > 1, integer(record.head[N_ROWS]), depth_left, rule)
 
 
 @helper
 def _is_stale(
-    job: _Job, node: Subtree, seed: Any, place: int, samples: Samples, scratch: Scratch
+    job: _Job, node: Subtree, seed: Any, place: int, samples: TreeSamples, scratch: BinnedScratch
 ) -> bool:
     """Say whether a fresh fit would not make this node, whose record is at `place`."""
     slot, depth, lo, hi = node
@@ -181,7 +178,7 @@ def _is_stale(
         if hi - lo <= rule.most_sorted or not was_split:
             return True
         head[N_VISITED] = 0
-    elif head[-1] <= rule.most_sorted:
+    elif head[N_ROWS] <= rule.most_sorted:
         return True
     elif not _can_split(record, depth_left, rule):
         return was_split
@@ -195,10 +192,10 @@ def _is_stale(
             return True
         own = laid_out(samples, samples.cells, 1, lo)
         fill_record(own, 0, n, n_features, seed, record, scratch)
-    _, feature, key, missing_right = best_binned_split(record, rule, scratch)
-    if feature < 0:
+    best = best_binned_split(record, rule, scratch)
+    if best.feature == NO_FEATURE:
         return was_split
-    return not has_split(job.words, job.shift, slot, feature, missing_right, key)
+    return not has_split(job.words, job.shift, slot, best.feature, best.missing_right, best.key)
 
 
 @inlined
@@ -214,8 +211,8 @@ def _check_tree(
     root: Subtree,
     root_seed: Any,
     change: Change,
-    samples: Samples,
-    scratch: Scratch,
+    samples: TreeSamples,
+    scratch: BinnedScratch,
     found: Array,
 ) -> None:
     words, shift, pool, draws = job.words, job.shift, job.pool, change.draws[tree]
@@ -223,7 +220,7 @@ def _check_tree(
         slot, seed, place = root.slot, root_seed, integer(pool.links[tree])
         while draws[row] and place != NO_RECORD:
             record = record_at(job.records, place, scratch)
-            _adjust(record, job.regression, change, row, draws[row], seed)
+            _adjust(record, job.regression, change, row, draws[row], seed, scratch.paths)
             slot = next_slot(words, shift, slot, change.X_encoded[row])
             seed, place = child_seed(seed, slot & 1), pool.links[child_link(pool, place, slot & 1)]
     for row in range(len(draws)):
@@ -266,6 +263,7 @@ def find_stale_nodes(
     records: Records,
     pool: Pool,
     found: Array,
+    paths: int,
 ) -> None:
     job = _Job(
         nodes.reshape(-1),
@@ -280,7 +278,8 @@ def find_stale_nodes(
         records,
         pool,
     )
-    scratch, room = new_binned_scratch(records), 0
+    scratch = new_binned_scratch(records, paths)
+    room = 0
     for tree in range(start, stop):
         room = max(room, offsets[tree + 1] - offsets[tree])
     samples = new_samples(

@@ -1,5 +1,5 @@
-// The record of a large node, from whose histograms its split is chosen. cpu/binned_split.py has
-// the rule, and filling.cuh fills a record in.
+// The record of a large node, from whose histograms its split is chosen. cpu/records.py has the
+// layout, cpu/binned_split.py has the rule, and filling.cuh fills a record in.
 
 #define EDGES 32
 #define STRATA (EDGES - 2)

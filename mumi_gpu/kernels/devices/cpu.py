@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 
 from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.cpu.tuned import paths
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel, Work
 from mumi_gpu.kernels.devices.threads import Item, count_threads
@@ -72,6 +73,8 @@ class Cpu(Device):
     def run(self, kernel: Kernel, work: Work, **args: Any) -> Array:
         n_items, width, nanoseconds = work
         values = kernel.in_order(args)
+        if kernel.has_tuned_paths:
+            values.append(paths.enabled)
         n_parts = n_items * width * nanoseconds // (2 * _HANDOVER)
         if n_parts < 2:
             kernel.cpu(0, n_items, *values)

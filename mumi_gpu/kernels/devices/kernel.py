@@ -23,7 +23,8 @@ class Kernel:
     Parameters
     ----------
     cpu : Numba function
-        It takes a range ``start, stop`` of items, and then the arguments of the call.
+        It takes a range ``start, stop`` of items, and then the arguments of the call. If its last
+        parameter is `paths`, the device fills that in from `cpu.tuned.paths`.
     launch : callable, optional
         Takes a `GpuCall`, and launches anything other than one thread an item. If the kernel has
         `results`, it returns those.
@@ -49,7 +50,9 @@ class Kernel:
         self.results = results
         self.name: str = cpu.__name__
         self.file: str = cpu.__module__.rpartition(".")[2]
-        self.parameters = list(signature(cpu).parameters)[2:]
+        names = list(signature(cpu).parameters)[2:]
+        self.has_tuned_paths = names[-1] == "paths"
+        self.parameters = names[:-1] if self.has_tuned_paths else names
         self.struct = Struct(self.name.title().replace("_", ""), n_threads="i64", **fields)
         KERNELS.append(self)
 

@@ -10,22 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mumi_gpu.kernels.core.arrays import Array
-from mumi_gpu.kernels.core.intrinsics import prefetch
 from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer, unsigned
 from mumi_gpu.kernels.cpu.tuned import steps
-from mumi_gpu.kernels.cpu.tuned.lanes import (
-    LANES,
-    REGISTER_ROWS,
-    copy_lanes,
-    count_bits,
-    fits_registers,
-)
+from mumi_gpu.kernels.cpu.tuned.paths import REGISTER_ROWS
+from mumi_gpu.kernels.cpu.tuned.register_rows import LENGTHS, fits_registers
+from mumi_gpu.kernels.cpu.tuned.vectors import LANES, copy_lanes, count_bits
 
 WALKS = 1024
 _ROOM = WALKS + LANES
-_SHORTEST = REGISTER_ROWS[0]
-_LINE_BYTES = 64
-_OWN_CACHE_BYTES = 1 << 20
+_SHORTEST = LENGTHS[0]
+LINE_BYTES = 64
+OWN_CACHE_BYTES = 1 << 20
 _SHARED_CACHE_BYTES = 8 << 20
 
 
@@ -36,7 +31,7 @@ class Walker(NamedTuple):
     shift: int
     cells: Array  # the rows' keys, flat
     n_features: int
-    length: int  # one of `REGISTER_ROWS` that holds a row, or 0
+    length: int  # one of `LENGTHS` that holds a row, or 0
     leaves: Array  # where each walk is
     rows: Array  # where each moving walk's row begins in `cells`
     walks: Array  # the packed walks' numbers,
@@ -49,35 +44,33 @@ class Walker(NamedTuple):
 
 @compiled
 def _aligned(size: int, dtype: Any) -> Array:
-    array = np.empty(size + _LINE_BYTES, dtype)
-    return array[-integer(array.ctypes.data) % _LINE_BYTES // array.itemsize :][:size]
+    array = np.empty(size + LINE_BYTES, dtype)
+    return array[-integer(array.ctypes.data) % LINE_BYTES // array.itemsize :][:size]
 
 
 @compiled
-def new_walker(nodes: Array, shift: int, X_encoded: Array) -> Walker:
-    cells, length = X_encoded.reshape(-1), 0
-    for size in REGISTER_ROWS[::-1]:
-        length = size if X_encoded.shape[1] <= size and fits_registers(cells) else length
-    state = _aligned(6 * _ROOM, np.uint32).reshape(6, _ROOM)
-    read, staged = _aligned(2 * _ROOM, nodes.dtype), _aligned(_ROOM // LANES * length, cells.dtype)
-    per_walk = state[0], state[1], state[2], state[3], state[4], state[5]
+def new_walker(nodes: Array, shift: int, X_encoded: Array, paths: int) -> Walker:
+    cells = X_encoded.reshape(-1)
+    length = 0
+    if paths & REGISTER_ROWS and fits_registers(cells):
+        for size in LENGTHS[::-1]:
+            length = size if X_encoded.shape[1] <= size else length
+    state = _aligned(6 * _ROOM, np.uint32).reshape(6, _ROOM)  # six arrays share one allocation
     return Walker(
-        nodes.reshape(-1), shift, cells, X_encoded.shape[1], length, *per_walk, read, staged
+        words=nodes.reshape(-1),
+        shift=shift,
+        cells=cells,
+        n_features=X_encoded.shape[1],
+        length=length,
+        leaves=state[0],
+        rows=state[1],
+        walks=state[2],
+        places=state[3],
+        moved=state[4],
+        tested=state[5],
+        read=_aligned(2 * _ROOM, nodes.dtype),
+        staged=_aligned(_ROOM // LANES * length, cells.dtype),
     )
-
-
-@helper
-def fetch_trees(table: Array, roots: Array, first: int, stop: int, n_rows: int) -> None:
-    """Read large trees in order, which is quicker than at random, if the rows need most of them."""
-    begin, end = roots[first], roots[min(stop, len(roots) - 1)]  # the last tree's end is not known
-    width = table.shape[1]
-    if (
-        _OWN_CACHE_BYTES // 4
-        < (end - begin) * width * table.itemsize
-        < 16 * n_rows * (stop - first)
-    ):
-        for item in range(begin * width, end * width, _LINE_BYTES // table.itemsize):
-            prefetch(table, item)
 
 
 @inlined
@@ -95,14 +88,18 @@ def count_together(walker: Walker, roots: Array, n_left: int, n_rows: int) -> in
     if tree_bytes * LANES > _SHARED_CACHE_BYTES and n_rows > 512:
         return min(n_left, max(1, _SHARED_CACHE_BYTES // 4 // tree_bytes))
     # More trees share the cost of reading a row. The odd ones go first, when no row is decided.
-    most = min(_OWN_CACHE_BYTES // (tree_bytes + 1), walker.n_features, 128)
+    most = min(OWN_CACHE_BYTES // (tree_bytes + 1), walker.n_features, 128)
     most = max(LANES, most, WALKS // n_rows)
     return n_left % LANES or min(n_left, most // LANES * LANES)
 
 
 @inlined
 def _step(walker: Walker, cells: Array, places: Array, n_walks: int, length: int) -> int:
-    words, shift, rows, n_moved = walker.words, walker.shift, walker.rows, 0
+    """Take one step in every walk, and return how many moved."""
+    words = walker.words
+    shift = walker.shift
+    rows = walker.rows
+    n_moved = 0
     # A node, then a key, is too long a chain for the CPU to overlap, so each has its own loop.
     for walk in range(0, 0 if length else n_walks, LANES):
         steps.read_nodes(walk, shift, words, places, rows, walker.tested, walker.read)
@@ -120,9 +117,12 @@ def _step(walker: Walker, cells: Array, places: Array, n_walks: int, length: int
 @helper
 def _advance(walker: Walker, cells: Array, places: Array, n_walks: int, length: int) -> int:
     """Step until few walks are moving, and return their number."""
-    rows, n_moving, last = walker.rows, n_walks, unsigned(n_walks - 1)
+    rows = walker.rows
+    last = unsigned(n_walks - 1)
     for spare in range(n_walks, n_walks + -n_walks % LANES):
-        places[unsigned(spare)], rows[unsigned(spare)] = places[last], rows[last]
+        places[unsigned(spare)] = places[last]
+        rows[unsigned(spare)] = rows[last]
+    n_moving = n_walks
     enough = n_walks // (4 if length else 2) if n_walks > 2 * LANES else 0
     while n_moving > enough:
         if length == _SHORTEST:  # a constant gives each case its own loop
@@ -136,19 +136,25 @@ def _advance(walker: Walker, cells: Array, places: Array, n_walks: int, length: 
 
 @inlined
 def _pack(walker: Walker, places: Array, n_walks: int, is_first: bool) -> int:
+    """List the walks that moved in the last step without gaps, and return their number."""
     n_packed = 0
     for vector in range(-(-n_walks // LANES)):
         moved = integer(walker.moved[vector]) & (1 << min(n_walks - vector * LANES, LANES)) - 1
         while moved:
-            old, new = unsigned(vector * LANES + count_bits(~moved & moved - 1)), unsigned(n_packed)
+            lowest_lane = count_bits(~moved & moved - 1)
+            old = unsigned(vector * LANES + lowest_lane)
+            new = unsigned(n_packed)
             walker.walks[new] = old if is_first else unsigned(walker.walks[old])
-            walker.places[new], walker.rows[new] = places[old], walker.rows[old]
-            moved, n_packed = moved & moved - 1, n_packed + 1
+            walker.places[new] = places[old]
+            walker.rows[new] = walker.rows[old]
+            moved &= moved - 1
+            n_packed += 1
     return n_packed
 
 
 @inlined
 def _stage(walker: Walker, start: int, place: int) -> None:
+    """Copy the row that begins at `start` to a `place` in `walker.staged`."""
     if start + walker.n_features + LANES <= len(walker.cells):
         for column in range(0, walker.n_features, LANES):
             copy_lanes(walker.cells, start + column, walker.staged, place + column)
@@ -160,12 +166,15 @@ def _stage(walker: Walker, start: int, place: int) -> None:
 @helper
 def descend(walker: Walker, roots: Array, starts: Array) -> None:
     """Leave in `walker.leaves`, row after row, the leaves of the rows that begin at `starts`."""
-    leaves, n_trees, n_walks = walker.leaves, len(roots), len(roots) * len(starts)
+    leaves = walker.leaves
+    n_trees = len(roots)
+    n_walks = n_trees * len(starts)
     length = walker.length * (n_trees % LANES == 0 or len(starts) == 1)
     for tree in range(n_trees):
         leaves[tree] = roots[tree]
     for row in range(len(starts)):
-        first, start = row * n_trees, integer(starts[row])
+        first = row * n_trees
+        start = integer(starts[row])
         if length:
             _stage(walker, start, row * length)
         for tree in range(0, n_trees, LANES):

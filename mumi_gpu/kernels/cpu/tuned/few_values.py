@@ -6,59 +6,120 @@ import numpy as np
 
 from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.core.jit import compiled, inlined, integer, unsigned
+from mumi_gpu.kernels.cpu.samples import (
+    NodeScratch,
+    first_at,
+    key_of,
+    pack_ranked,
+    sample_of,
+    weight_at,
+)
+from mumi_gpu.kernels.cpu.scoring import Cut, SplitRule, is_heavy_enough, purity, term
 
+_LEAST_SAMPLES = 12
 _MOST_VALUES = 32
-_SLOT_BITS = 7
-_SLOTS = 1 << _SLOT_BITS
+_FINE_BITS = 12  # the lowest of a key, which are zeros in a round number
+_BUCKET_BITS = 7
+_BUCKETS = 1 << _BUCKET_BITS
 
 
 class Histogram(NamedTuple):
     """A hash table by key, with linear probing."""
 
-    keys: Array  # 0 in a free slot
+    keys: Array  # 0 in a free bucket
     sizes: Array
-    weights: Array  # (n_slots, n_classes)
-    used: Array  # key << 32 | slot, in order
+    weights: Array  # (n_buckets, n_classes)
+    used: Array  # each key with its bucket, packed by `pack_ranked` and in order
 
 
 @compiled
 def new_histogram(n_classes: int) -> Histogram:
-    keys, sizes = np.zeros(_SLOTS, np.uint32), np.empty(_SLOTS, np.int64)
-    return Histogram(keys, sizes, np.empty((_SLOTS, n_classes)), np.empty(_MOST_VALUES, np.uint64))
+    return Histogram(
+        keys=np.zeros(_BUCKETS, np.uint32),
+        sizes=np.empty(_BUCKETS, np.int64),
+        weights=np.empty((_BUCKETS, n_classes)),
+        used=np.empty(_MOST_VALUES, np.uint64),
+    )
 
 
 @inlined
-def fill_histogram(
-    histogram: Histogram, column: Array, labels: Array, weights: Array, n: int, n_classes: int
-) -> int:
-    """Return how many values the column has, or 0 if too many. `weights` are a node's pairs."""
-    if n < 12 or (column[0] | column[unsigned(n // 2)] | column[unsigned(n - 1)]) & 0xFFF:
-        return 0  # these are not round numbers
-    keys, used, n_values, fits = histogram.keys, histogram.used, 0, True
+def _insert_in_order(used: Array, n_used: int, new: int) -> None:
+    place = n_used
+    while place and used[unsigned(place - 1)] > new:
+        used[unsigned(place)] = used[unsigned(place - 1)]
+        place -= 1
+    used[unsigned(place)] = new
+
+
+@inlined
+def fill_histogram(histogram: Histogram, node: NodeScratch, n: int, n_classes: int) -> int:
+    """Return how many values `node.column` has, or 0 if it has or seems to have too many."""
+    column = node.column
+    if n < _LEAST_SAMPLES:
+        return 0
+    if (column[0] | column[unsigned(n // 2)] | column[unsigned(n - 1)]) & ((1 << _FINE_BITS) - 1):
+        return 0
+    keys = histogram.keys
+    n_values = 0
+    fits = True
     for sample in range(n):
         key = column[sample]
-        slot = unsigned(np.uint32((key >> 12) * 0x9E3779B1) >> (32 - _SLOT_BITS))
-        while keys[slot] != key and keys[slot]:
-            slot = (slot + unsigned(1)) & unsigned(_SLOTS - 1)
-        if keys[slot] != key:
+        bucket = unsigned(np.uint32((key >> _FINE_BITS) * 0x9E3779B1) >> (32 - _BUCKET_BITS))
+        while keys[bucket] != key and keys[bucket]:
+            bucket = (bucket + unsigned(1)) & unsigned(_BUCKETS - 1)
+        if keys[bucket] != key:
             if n_values == _MOST_VALUES:
                 fits = False
                 break
-            keys[slot], histogram.sizes[slot] = key, 0
+            keys[bucket] = key
+            histogram.sizes[bucket] = 0
             for label in range(n_classes):
-                histogram.weights[slot, label] = 0
-            place, entry, n_values = n_values, unsigned(key) << unsigned(32) | slot, n_values + 1
-            while place and used[unsigned(place - 1)] > entry:
-                used[unsigned(place)], place = used[unsigned(place - 1)], place - 1
-            used[unsigned(place)] = entry
-        histogram.sizes[slot] += 1
+                histogram.weights[bucket, label] = 0
+            _insert_in_order(histogram.used, n_values, pack_ranked(key, bucket))
+            n_values += 1
+        histogram.sizes[bucket] += 1
+        weight = weight_at(node.weights, sample)
         if n_classes == 2:  # a sample may then be partly in each
-            histogram.weights[slot, 0] += weights[unsigned(2 * sample + 1)]
-            histogram.weights[slot, 1] += (
-                weights[unsigned(2 * sample)] - weights[unsigned(2 * sample + 1)]
-            )
+            first = first_at(node.weights, sample)
+            histogram.weights[bucket, 0] += first
+            histogram.weights[bucket, 1] += weight - first
         else:
-            histogram.weights[slot, labels[sample]] += weights[unsigned(2 * sample)]
+            histogram.weights[bucket, node.labels[sample]] += weight
     for place in range(n_values):
-        keys[np.uint32(used[place])] = 0
+        keys[sample_of(histogram.used[place])] = 0
     return integer(n_values * fits)
+
+
+@inlined
+def scan_histogram(
+    histogram: Histogram,
+    node: NodeScratch,
+    n_values: int,
+    n_classes: int,
+    least_size: int,
+    most_size: int,
+    rule: SplitRule,
+) -> Cut:
+    """Do what `sorted_scan.scan_sorted` does, a value at a time and not a sample at a time."""
+    used = histogram.used
+    for label in range(n_classes):
+        node.left[label] = 0
+    best = -np.inf
+    best_size = best_place = size = 0
+    for place in range(n_values - 1):
+        bucket = sample_of(used[place])
+        size += histogram.sizes[bucket]
+        left = right = n_left = total = 0.0
+        for label in range(n_classes):
+            weight = node.left[label] = node.left[label] + histogram.weights[bucket, label]
+            left += term(weight, rule.entropy)
+            right += term(node.totals[label] - weight, rule.entropy)
+            n_left += weight
+            total += node.totals[label]
+        score = purity(left, right, n_left, total - n_left, rule.entropy)
+        allowed = (least_size <= size) & (size <= most_size)
+        if (score > best) & allowed & is_heavy_enough(n_left, total, rule.min_weight):
+            best = score
+            best_size = size
+            best_place = place
+    return Cut(best, best_size, key_of(used[best_place]), key_of(used[best_place + 1]))

@@ -1,176 +1,195 @@
 """Score every threshold of a small two-class node without sorting it.
 
-Most nodes of a regrown subtree are small. For `LANES` samples at a time, one pass over the node
-adds up all that lies at or below each of them. That is quadratic, but has no branch and no
-scattered access, and the scores are those of a sorted scan, bit for bit.
+Most nodes of a regrown subtree are small. Each sample's key is tried as a cut. For `LANES` cuts at
+a time, one pass over the node adds up the samples that lie at or below each cut::
+
+    keys              5   2   9   2
+    weights           1   3   1   2
+    weight up to key  6   5   7   5
+
+That is quadratic, but has no branch and no scattered access. The sums are those of a sorted scan,
+and so are the scores, bit for bit.
 """
 
 import functools
-from typing import Any
+import inspect
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
 
 from mumi_gpu.kernels.core.arrays import Array
-from mumi_gpu.kernels.core.jit import compiled, inlined, integer, intrinsic, unsigned
+from mumi_gpu.kernels.core.intrinsics import INT32
+from mumi_gpu.kernels.core.jit import (
+    compiled,
+    inlined,
+    integer,
+    intrinsic,
+    unsigned,
+)
 from mumi_gpu.kernels.core.keys import MISSING
-from mumi_gpu.kernels.core.numba_internals import data_of
-from mumi_gpu.kernels.cpu.split import (
-    Samples,
-    SplitRule,
-    between,
+from mumi_gpu.kernels.core.numba_internals import loop, variable
+from mumi_gpu.kernels.cpu.samples import (
+    TreeSamples,
     is_known_constant,
     note_constant,
-    score_two,
-    shuffled,
 )
-from mumi_gpu.kernels.cpu.tuned.sorts import LANES, count_least
-from mumi_gpu.kernels.cpu.tuned.vectors import add_where, spread
+from mumi_gpu.kernels.cpu.scoring import (
+    NO_FEATURE,
+    Split,
+    SplitRule,
+    between,
+    no_split,
+    shuffled,
+    two_class_score,
+)
+from mumi_gpu.kernels.cpu.tuned.packed_weights import (
+    FIRST_SHIFT,
+    MOST_WEIGHT,
+    PADDING,
+    SIZE_SHIFT,
+    WEIGHT_SHIFT,
+    pack_weights,
+    size_in,
+    weight_in,
+)
+from mumi_gpu.kernels.cpu.tuned.two_values import count_least
+from mumi_gpu.kernels.cpu.tuned.vectors import (
+    INDICES,
+    LANES,
+    Reals,
+    add_where,
+    arguments,
+    load_vector,
+    shuffle,
+    spread,
+    store_vector,
+)
 
-NOT_SMALL = -2
+NOT_SMALL = -2  # in place of a feature: the node is left to `split.best_split`
 _MOST_SAMPLES = 208
 _MOST_ENUMERATED = 7
 _ROOM = _MOST_SAMPLES + LANES
-# A sample's count, its whole weight and the first class's part of that are added as one word.
-_MOST_WEIGHT = (1 << 11) - 1
-_SIZE_SHIFT, _FIRST_SHIFT = 22, 11
-_CHAINS = 4  # independent sums, to hide the latency of an addition
+_CHAINS = PADDING  # independent sums, which hide the latency of an addition
+_DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
+
+
+class SmallScratch(NamedTuple):
+    """The last three arrays have two rows: one for the best feature yet, and one for the next."""
+
+    words: Array  # each sample's, from `pack_weights`
+    firsts: Array  # for regression, each sample's weight in the first class
+    lone_cut: Array  # stands in for the keys, as cuts, if they have only two values
+    keys: Array
+    sums: Array  # of the words up to each cut
+    scores: Array  # of each cut
 
 
 @compiled
-def new_scratch() -> tuple[Array, Array]:
-    """Keys, sums and scores come in two sets: the best feature's so far, and the one in hand."""
-    return np.zeros((6, _ROOM), np.uint32), np.zeros((3, _ROOM))
+def new_small_scratch() -> SmallScratch:
+    return SmallScratch(
+        words=np.zeros(_ROOM, np.uint32),
+        firsts=np.zeros(_ROOM),
+        lone_cut=np.zeros(_ROOM, np.uint32),
+        keys=np.zeros((2, _ROOM), np.uint32),
+        sums=np.zeros((2, _ROOM), np.uint32),
+        scores=np.zeros((2, _ROOM)),
+    )
+
+
+def _emit_sums(
+    builder: Any, cuts: Any, keys: Any, n: Any, words: Any, firsts: Any
+) -> tuple[Any, Any]:
+    """Add up the words of the samples at or below each of a vector of cuts, and any `firsts`."""
+    word_chains = [variable(builder, INDICES(None)) for _ in range(_CHAINS)]
+    first_chains = [variable(builder, _DOUBLES(None)) for _ in range(_CHAINS)]
+    with loop(builder, n, _CHAINS) as start:
+        for chain in range(_CHAINS):
+            sample = builder.add(start, n.type(chain))
+            key = spread(builder, builder.load(builder.gep(keys, [sample])))
+            goes_left = builder.icmp_unsigned("<=", key, cuts)
+            add_where(builder, goes_left, word_chains[chain], words, sample)
+            if firsts is not None:
+                add_where(builder, goes_left, first_chains[chain], firsts, sample)
+    word_sums = functools.reduce(builder.add, map(builder.load, word_chains))
+    if firsts is None:
+        return word_sums, _emit_field(builder, word_sums, FIRST_SHIFT)
+    return word_sums, functools.reduce(builder.fadd, map(builder.load, first_chains))
+
+
+def _emit_field(builder: Any, words: Any, shift: int) -> Any:
+    """Unpack one field from a vector of words, as floats."""
+    shifted = builder.lshr(words, INDICES([shift] * LANES))
+    return builder.sitofp(builder.and_(shifted, INDICES([MOST_WEIGHT] * LANES)), _DOUBLES)
+
+
+def _emit_larger(builder: Any, first: Any, second: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", first, second), first, second)
+
+
+def _emit_largest_lane(builder: Any, vector: Any) -> Any:
+    distance = LANES // 2
+    while distance:
+        swapped = shuffle(builder, vector, [lane ^ distance for lane in range(LANES)])
+        vector = _emit_larger(builder, vector, swapped)
+        distance //= 2
+    return builder.extract_element(vector, INT32(0))
 
 
 @intrinsic
 def _score_cuts(
     _: Any,
     keys: Any,
-    packed: Any,
+    words: Any,
+    firsts: Any,
     cuts: Any,
+    sizes: Any,
+    class_weights: Any,
     sums: Any,
     scores: Any,
-    sizes: Any,
-    totals: Any,
-    firsts: Any,
 ) -> Any:
-    """Fill in the `sums` up to each cut and its Gini score, and return the best.
+    """Fill in the `sums` of the words up to each cut, and its Gini score. Return the best score.
 
-    `sizes` are the numbers of keys and of cuts, and the least that may go to a side; a cut that
-    sends fewer scores 0. Whatever lies after the last cut only repeats one, or sends none. `firsts`
-    is None, or stands in for the first class's part of `packed`.
+    `sizes` are the numbers of keys and of cuts, and the fewest samples that may go to a side. A cut
+    that sends fewer scores 0. Whatever lies in `cuts` after the last one only repeats a cut, or
+    sends no sample to one side. `firsts` is None, or stands in for that field of the words.
     """
-    arrays = keys, packed, cuts, sums, scores
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        words, reals = (ir.VectorType(kind, LANES) for kind in (ir.IntType(32), ir.DoubleType()))
-        keys, packed, cuts, sums, scores = (
-            context.make_array(kind)(context, builder, value).data
-            for kind, value in zip(arrays, args, strict=False)
+        keys, words, firsts, cuts, sizes, class_weights, sums, scores = arguments(
+            context, builder, signature, args
         )
-        parts = data_of(context, builder, firsts, args[7])
-        n, n_cuts, least = cgutils.unpack_tuple(builder, args[5])
-
-        everywhere = functools.partial(spread, builder, n_lanes=LANES)
-
-        def lanes(data: Any, first: Any, kind: Any) -> Any:
-            return builder.bitcast(builder.gep(data, [first]), kind.as_pointer())
-
-        def field(sum_: Any, shift: int) -> Any:
-            bits = builder.and_(
-                builder.lshr(sum_, words([shift] * LANES)), words([_MOST_WEIGHT] * LANES)
-            )
-            return builder.sitofp(bits, reals)
-
-        def squares(first: Any, second: Any) -> Any:
-            return builder.fadd(builder.fmul(first, first), builder.fmul(second, second))
-
-        def larger(first: Any, second: Any) -> Any:
-            return builder.select(builder.fcmp_ordered(">", first, second), first, second)
-
-        all_first, all_second = map(everywhere, cgutils.unpack_tuple(builder, args[6]))
-        low, high = (
-            everywhere(builder.sitofp(size, reals.element))
-            for size in (least, builder.sub(n, least))
+        n, n_cuts, min_leaf = (builder.extract_value(sizes, place) for place in range(3))
+        all_first, all_second = (
+            spread(builder, builder.extract_value(class_weights, label)) for label in range(2)
         )
-        best = cgutils.alloca_once_value(builder, reals(None))
-        chains = [cgutils.alloca_once(builder, words) for _ in range(_CHAINS)]
-        part_chains = [cgutils.alloca_once(builder, reals) for _ in range(_CHAINS)]
-        with cgutils.for_range_slice(builder, n.type(0), n_cuts, n.type(LANES)) as (start, _):
-            own = builder.load(lanes(cuts, start, words), align=4)
-            for chain in (*chains, *part_chains):
-                builder.store(chain.type.pointee(None), chain)
-            with cgutils.for_range_slice(builder, n.type(0), n, n.type(_CHAINS)) as (sample, _):
-                for extra, chain in enumerate(chains):
-                    place = builder.add(sample, n.type(extra))
-                    key = everywhere(builder.load(builder.gep(keys, [place])))
-                    counted = builder.icmp_unsigned("<=", key, own)
-                    add_where(builder, counted, chain, packed, place)
-                    if parts is not None:
-                        add_where(builder, counted, part_chains[extra], parts, place)
-            below = functools.reduce(builder.add, map(builder.load, chains))
-            n_left, first, size = (field(below, shift) for shift in (0, _FIRST_SHIFT, _SIZE_SHIFT))
-            if parts is not None:
-                first = functools.reduce(builder.fadd, map(builder.load, part_chains))
-            second, n_right = (
-                builder.fsub(n_left, first),
-                builder.fsub(builder.fadd(all_first, all_second), n_left),
-            )
-            left = builder.fmul(squares(first, second), n_right)
-            right = builder.fmul(
-                squares(builder.fsub(all_first, first), builder.fsub(all_second, second)), n_left
-            )
-            score = builder.fdiv(builder.fadd(left, right), builder.fmul(n_left, n_right))
+        least_size = spread(builder, builder.sitofp(min_leaf, _DOUBLES.element))
+        most_size = spread(builder, builder.sitofp(builder.sub(n, min_leaf), _DOUBLES.element))
+        best = variable(builder, _DOUBLES(None))
+        with loop(builder, n_cuts, LANES) as start:
+            some_cuts = load_vector(builder, builder.gep(cuts, [start]))
+            word_sums, first = _emit_sums(builder, some_cuts, keys, n, words, firsts)
+            n_left = _emit_field(builder, word_sums, WEIGHT_SHIFT)
+            size = _emit_field(builder, word_sums, SIZE_SHIFT)
+            terms = (Reals(builder, vector) for vector in (all_first, all_second, n_left, first))
+            score = inspect.unwrap(two_class_score)(*terms).vector
             allowed = builder.and_(
-                builder.fcmp_ordered(">=", size, low), builder.fcmp_ordered("<=", size, high)
+                builder.fcmp_ordered(">=", size, least_size),
+                builder.fcmp_ordered("<=", size, most_size),
             )
-            score = builder.select(allowed, score, reals(None))
-            builder.store(below, lanes(sums, start, words), align=4)
-            builder.store(score, lanes(scores, start, reals), align=8)
-            builder.store(larger(score, builder.load(best)), best)
-        result, width = builder.load(best), LANES // 2
-        while width:
-            turned = words([lane ^ width for lane in range(LANES)])
-            result, width = (
-                larger(result, builder.shuffle_vector(result, result, turned)),
-                width // 2,
-            )
-        return builder.extract_element(result, words.element(0))
+            score = builder.select(allowed, score, _DOUBLES(None))
+            store_vector(builder, word_sums, builder.gep(sums, [start]))
+            store_vector(builder, score, builder.gep(scores, [start]))
+            builder.store(_emit_larger(builder, score, builder.load(best)), best)
+        return _emit_largest_lane(builder, builder.load(best))
 
-    return types.float64(*arrays, sizes, totals, firsts), generate
+    return types.float64(keys, words, firsts, cuts, sizes, class_weights, sums, scores), generate
 
 
 @inlined
-def pack(samples: Samples, lo: int, n: int, label: int, packed: Array) -> tuple[int, int]:
-    """Return the weight of one class and of the other, or -1 if they cannot be packed."""
-    weights, labels = samples.weights[unsigned(lo) :], samples.labels[unsigned(lo) :]
-    whole, first, total = True, 0, 0
-    for sample in range(n):
-        weight: Any = np.int32(min(weights[sample], np.float32(_MOST_WEIGHT + 1)))
-        own = weight * (labels[sample] == label)
-        packed[sample] = 1 << _SIZE_SHIFT | own << _FIRST_SHIFT | weight
-        whole, first, total = (
-            whole & (np.float32(weight) == weights[sample]),
-            first + own,
-            total + weight,
-        )
-    for spare in range(_CHAINS):
-        packed[unsigned(n + spare)] = 0
-    return (first, total - first) if whole and total <= _MOST_WEIGHT else (-1, -1)
-
-
-@inlined
-def unpack(sum_: int) -> tuple[int, int, int]:
-    """Return the weight of each class, and the number of samples."""
-    first = sum_ >> _FIRST_SHIFT & _MOST_WEIGHT
-    return first, (sum_ & _MOST_WEIGHT) - first, sum_ >> _SIZE_SHIFT
-
-
-@inlined
-def _ceiling(packed: Array, firsts: Array, n: int, totals: tuple[float, float]) -> float:
-    """Return the best score of any way to part a few samples, or infinity for more."""
+def _best_possible(scratch: SmallScratch, n: int, all_first: float, all_second: float) -> float:
+    """Return the best score of any way to part a few samples with targets, or infinity for more."""
     if n > _MOST_ENUMERATED:
         return np.inf
     best = n_left = first = 0.0
@@ -179,89 +198,119 @@ def _ceiling(packed: Array, firsts: Array, n: int, totals: tuple[float, float]) 
         while not step >> sample & 1:
             sample += 1
         sign = 1 - 2 * (step >> (sample + 1) & 1)
-        n_left += sign * integer(packed[sample] & _MOST_WEIGHT)
-        first += sign * firsts[sample]
-        best = max(best, score_two(totals[0], totals[1], n_left, first))
+        n_left += sign * weight_in(scratch.words[sample])
+        first += sign * scratch.firsts[sample]
+        best = max(best, two_class_score(all_first, all_second, n_left, first))
     return best
 
 
 @inlined
+def _split_at_best_cut(
+    scratch: SmallScratch, row: int, n: int, n_cuts: int, feature: int, score: float
+) -> Split:
+    """Find the lowest cut with this score in a `row` of the scratch, and the next key above it."""
+    keys = scratch.keys[unsigned(row)]
+    sums = scratch.sums[unsigned(row)]
+    scores = scratch.scores[unsigned(row)]
+    lower = upper = left_sum = np.uint32(0xFFFFFFFF)
+    for cut in range(n_cuts):
+        is_best = scores[cut] == score
+        lower = min(lower, keys[cut] if is_best else lower)
+        left_sum = min(left_sum, sums[cut] if is_best else left_sum)
+    if n_cuts == 1:  # the lone cut is at the least key
+        for sample in range(n):
+            lower = min(lower, keys[sample])
+    for sample in range(n):
+        upper = min(upper, keys[sample] if keys[sample] > lower else upper)
+    key = between(integer(lower), integer(upper), 0.5)
+    return Split(score, feature, key, 2 * size_in(left_sum) <= n)
+
+
+@inlined
+def not_small() -> Split:
+    return Split(-np.inf, integer(NOT_SMALL), integer(0), False)
+
+
+@inlined
 def best_small_split(
-    samples: Samples,
+    samples: TreeSamples,
     lo: int,
     n: int,
+    totals: Array,
+    scratch: SmallScratch,
     n_features: int,
     rule: SplitRule,
-    seed: Any,
-    totals: Array,
-    words: Array,
-    scores: Array,
-) -> tuple[float, int, int, bool]:
-    """Like `best_split`, for two classes. The feature is `NOT_SMALL` if this way cannot serve."""
+    seed: int,
+) -> Split:
+    """Return what `split.best_split` does for two classes, or else `not_small()`."""
     if n > _MOST_SAMPLES or rule.entropy or rule.random_splits or rule.min_weight > 0:
-        return 0.0, NOT_SMALL, 0, False
-    packed, lone_cut, starts = words[4], words[5], samples.starts[unsigned(lo) :]
-    first, second = pack(samples, lo, n, samples.labels[unsigned(lo)], packed)
-    regression, firsts, sums = samples.regression, scores[2], (float(first), float(second))
-    if regression:
-        sums = totals[0], totals[1]
-        for sample in range(n + _CHAINS):
-            firsts[sample] = samples.firsts[unsigned(lo + sample)] if sample < n else 0
-    ceiling = _ceiling(packed, firsts, n, sums) if regression else sums[0] + sums[1]
-    best, best_feature, best_cuts, spare, n_visited, any_varied = 0.0, -1, 0, 0, 0, False
-    while (
-        first >= 0 and n_visited < n_features and (n_visited < rule.max_features or not any_varied)
-    ):
+        return not_small()
+    words = scratch.words
+    fits, first, second = pack_weights(samples, lo, n, samples.labels[unsigned(lo)], words)
+    if not fits:
+        return not_small()
+    all_first = float(first)
+    all_second = float(second)
+    best_possible = all_first + all_second  # the score of two pure sides
+    if samples.regression:
+        all_first = totals[0]
+        all_second = totals[1]
+        for sample in range(n + PADDING):
+            scratch.firsts[sample] = samples.firsts[unsigned(lo + sample)] if sample < n else 0
+        best_possible = _best_possible(scratch, n, all_first, all_second)
+
+    starts = samples.starts[unsigned(lo) :]
+    best = 0.0
+    best_feature = NO_FEATURE
+    best_n_cuts = 0
+    free_row = 0  # of the scratch; the other has the best feature
+    n_visited = 0
+    any_varied = False
+    while n_visited < n_features and (n_visited < rule.max_features or not any_varied):
         feature = shuffled(seed, n_visited, n_features)
         n_visited += 1
         if is_known_constant(samples, feature, lo, n):
             continue
-        cells, keys = samples.cells[unsigned(feature * samples.stride) :], words[unsigned(spare)]
+        cells = samples.cells[unsigned(feature * samples.stride) :]
+        keys = scratch.keys[unsigned(free_row)]
         # A minimum in this loop would be compiled to a branch that cannot be predicted.
-        leader, differences, n_missing = cells[unsigned(starts[0])], 0, 0
+        first_key = cells[unsigned(starts[0])]
+        differing_bits = n_missing = 0
         for sample in range(n):
             key = keys[sample] = cells[unsigned(starts[sample])]
-            differences, n_missing = differences | (key ^ leader), n_missing + (key == MISSING)
-        if not differences:
+            differing_bits |= key ^ first_key
+            n_missing += key == MISSING
+        if not differing_bits:
             note_constant(samples, feature, lo, n)
             continue
         if n_missing:
-            return 0.0, NOT_SMALL, 0, False
-        any_varied, other, n_cuts = True, np.uint32(leader ^ differences), n
-        least, most = min(leader, other), max(leader, other)  # if there are only two values
-        if n > 2 * LANES and count_least(keys, n, least, most):  # as in a one-hot column
-            lone_cut[0], n_cuts = least, 1
-        cuts, sizes = keys if n_cuts > 1 else lone_cut, (n, n_cuts, rule.min_leaf)
-        below, own_scores = words[unsigned(2 + spare)], scores[unsigned(spare)]
-        if regression:
-            score = _score_cuts(keys, packed, cuts, below, own_scores, sizes, sums, firsts)
+            return not_small()
+        any_varied = True
+
+        n_cuts = n
+        other_key = np.uint32(first_key ^ differing_bits)  # if there are only two values
+        least = min(first_key, other_key)
+        if n > 2 * LANES and count_least(keys, n, least, max(first_key, other_key)):
+            scratch.lone_cut[0] = least
+            n_cuts = 1
+        cuts = keys if n_cuts > 1 else scratch.lone_cut
+        sums = scratch.sums[unsigned(free_row)]
+        scores = scratch.scores[unsigned(free_row)]
+        sizes = n, n_cuts, rule.min_leaf
+        class_weights = all_first, all_second
+        if samples.regression:
+            score = _score_cuts(
+                keys, words, scratch.firsts, cuts, sizes, class_weights, sums, scores
+            )
         else:
-            score = _score_cuts(keys, packed, cuts, below, own_scores, sizes, sums, None)
+            score = _score_cuts(keys, words, None, cuts, sizes, class_weights, sums, scores)
         if score > best:
-            best, best_feature, best_cuts, spare = score, feature, n_cuts, 1 - spare
-            if score >= ceiling:  # a later feature could only tie
+            best = score
+            best_feature = feature
+            best_n_cuts = n_cuts
+            free_row = 1 - free_row
+            if score >= best_possible:  # a later feature could only tie
                 break
-    if best_feature < 0:
-        return -np.inf, -1 if first >= 0 else NOT_SMALL, 0, False
-    keys, below, own_scores = (
-        words[unsigned(1 - spare)],
-        words[unsigned(3 - spare)],
-        scores[unsigned(1 - spare)],
-    )
-    lower, upper, size = np.uint32(0xFFFFFFFF), np.uint32(0xFFFFFFFF), np.uint32(0xFFFFFFFF)
-    for cut in range(best_cuts):
-        chosen = own_scores[cut] == best
-        lower, size = (
-            min(lower, keys[cut] if chosen else lower),
-            min(size, below[cut] if chosen else size),
-        )
-    for sample in range(n if best_cuts == 1 else 0):
-        lower = min(lower, keys[sample])
-    for sample in range(n):
-        upper = min(upper, keys[sample] if keys[sample] > lower else upper)
-    return (
-        best,
-        best_feature,
-        between(integer(lower), integer(upper), 0.5),
-        2 * (integer(size) >> _SIZE_SHIFT) <= n,
-    )
+    if best_feature == NO_FEATURE:
+        return no_split()
+    return _split_at_best_cut(scratch, 1 - free_row, n, best_n_cuts, best_feature, best)
