@@ -9,7 +9,7 @@ from mumi_gpu.kernels import edit, tiling
 from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.core.task import Task
 from mumi_gpu.kernels.cpu import exact as cpu
-from mumi_gpu.kernels.cpu.exact import Change, Rows
+from mumi_gpu.kernels.cpu.exact import Change, StoredRows
 from mumi_gpu.kernels.cpu.records import Pool, Records
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel
@@ -21,7 +21,14 @@ from mumi_gpu.kernels.leaf_index import Entries, Subtrees
 from mumi_gpu.kernels.records import FILLING_FIELDS, POOL, RECORDS, SPLIT_RULE, Filler
 from mumi_gpu.kernels.walk import Walkable
 
-__all__ = ["Change", "Findings", "Rows", "find_stale_nodes", "recount_leaves", "release_records"]
+__all__ = [
+    "Change",
+    "Findings",
+    "StoredRows",
+    "find_stale_nodes",
+    "recount_leaves",
+    "release_records",
+]
 
 _DEFERRED = -2  # in place of a record, as exact.cu says
 _COLUMN_THREADS = 8
@@ -108,7 +115,7 @@ FIND_STALE_NODES = Kernel(
     entries="const u32[]",
     row_bits="int",
     rows=Struct(
-        "Rows",
+        "StoredRows",
         X_encoded="const u32[n_rows, n_features]",
         labels="const int[n_rows]",
         draw_weights="const float[n_rows]",
@@ -174,7 +181,7 @@ def find_stale_nodes(
     trees: Walkable,
     offsets: Array,
     entries: Entries,
-    rows: Rows,
+    rows: StoredRows,
     change: Change,
     seeds: Array,
     max_depth: int,
@@ -224,11 +231,11 @@ def recount_leaves(
     slots: Array,
     places: Array,
     records: Records,
-    record_undo: Callable[[Callable[[], None]], None],
+    keep_undo: Callable[[Callable[[], None]], None],
 ) -> None:
     """Give the leaves at `slots` the totals of the records at `places`.
 
-    `record_undo` is first given a function that undoes this, and does nothing if it never happened.
+    `keep_undo` is first given a function that undoes this, and does nothing if it never happened.
     """
     old_counts = device.xp.empty((len(slots), forest.counts.shape[1]), forest.counts.dtype)
     is_done = device.counters(1, np.int32)
@@ -237,7 +244,7 @@ def recount_leaves(
         if is_done[0]:
             edit.store_leaves(device, forest, slots, old_counts)
 
-    record_undo(undo)
+    keep_undo(undo)
     device.run(
         RECOUNT_LEAVES,
         (len(slots), 1, 0),  # one thread, so that it is done whole or not at all

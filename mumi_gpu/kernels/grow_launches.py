@@ -16,17 +16,17 @@ _MOST_TIERS = 4
 _LEAST_TIER_RATIO = 4
 _LAST_TIER_LIMIT = 32
 _SPLIT_WORDS = 3
-_TASK_WORDS = 4
+_PENDING_NODE_WORDS = 4
 _COLUMN_BYTES = 1 << 30
 
 
 class _Queue(NamedTuple):
-    tasks: Array
-    n_tasks: Array
+    nodes: Array
+    n_nodes: Array
 
 
 class _Level(NamedTuple):
-    tasks: Array
+    nodes: Array
     first_tiles: Array
     counts: Array  # the nodes times 2**32 plus their tiles; and the size of the largest
 
@@ -41,8 +41,8 @@ class _Sorting(NamedTuple):
     splits: Array  # (most_columns, most_tiles)
 
 
-_QUEUE = Struct("Queue", tasks="OpenNode[]", n_tasks="int[]")
-_LEVEL = Struct("Level", tasks="OpenNode[]", first_tiles="int[]", counts="u64[]")
+_QUEUE = Struct("Queue", nodes="PendingNode[]", n_nodes="int[]")
+_LEVEL = Struct("Level", nodes="PendingNode[]", first_tiles="int[]", counts="u64[]")
 FIELDS: dict[str, Any] = FILLING_FIELDS | {
     "old_order": "int[]",
     "block_limit": "int",
@@ -107,8 +107,8 @@ class GrowLaunches:
             self._next_queue()
 
     def _new_queue(self) -> _Queue:
-        tasks = self.gpu.xp.empty((self.n_samples, _TASK_WORDS), np.uint64)
-        return _Queue(tasks, self.gpu.counters(1, np.int32))
+        nodes = self.gpu.xp.empty((self.n_samples, _PENDING_NODE_WORDS), np.uint64)
+        return _Queue(nodes, self.gpu.counters(1, np.int32))
 
     def _next_queue(self) -> None:
         self.call.set(queue=self.call.args.next_queue, next_queue=None)
@@ -129,7 +129,7 @@ class GrowLaunches:
     def _new_level(self) -> _Level:
         most_nodes = self.n_samples // (self.block_limit + 1)
         return _Level(
-            self.gpu.xp.empty((most_nodes, _TASK_WORDS), np.uint64),
+            self.gpu.xp.empty((most_nodes, _PENDING_NODE_WORDS), np.uint64),
             self.gpu.xp.empty(most_nodes, np.int32),
             self.gpu.counters(2, np.uint64),
         )

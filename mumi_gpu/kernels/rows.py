@@ -99,11 +99,11 @@ def take_out_rows(
     device: Device,
     rows: Array,
     columns: dict[str, Array],
-    record_undo: Callable[[Callable[[], None]], None],
+    keep_undo: Callable[[Callable[[], None]], None],
 ) -> None:
     """Give `rows`, which are on the host, the label -1 and zeros in the other `columns`.
 
-    Those are some of the fields of `RowColumns`. `record_undo` is first given a function that
+    Those are some of the fields of `RowColumns`. `keep_undo` is first given a function that
     undoes this, and does nothing if it never happened.
     """
     xp = device.xp
@@ -126,7 +126,7 @@ def take_out_rows(
             for name, column in columns.items():
                 column[device.to_device(rows)] = saved[name]
 
-    record_undo(undo)
+    keep_undo(undo)
     table, is_alone = absent._replace(**columns), len(rows) == 1
     device.run(
         TAKE_OUT_ROWS,

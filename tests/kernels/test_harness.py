@@ -50,9 +50,9 @@ FAULTS = {
     ),
     "a plain add by one thread of each block": (
         "grow",
-        "atomicAdd(args.next_queue.n_tasks, 1)",
-        "(*args.next_queue.n_tasks)++",
-        "a race on next_queue.n_tasks",
+        "atomicAdd(args.next_queue.n_nodes, 1)",
+        "(*args.next_queue.n_nodes)++",
+        "a race on next_queue.n_nodes",
     ),
 }
 TICKETS = """

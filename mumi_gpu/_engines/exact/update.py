@@ -11,7 +11,7 @@ from mumi_gpu._model import Model
 from mumi_gpu._model.request import Changes, Edit, Request
 from mumi_gpu._training import bags
 from mumi_gpu._training.regrowth import Regrowth
-from mumi_gpu.kernels.exact import Change, Findings, Rows, find_stale_nodes, recount_leaves
+from mumi_gpu.kernels.exact import Change, Findings, StoredRows, find_stale_nodes, recount_leaves
 from mumi_gpu.kernels.records import NO_RECORD
 
 # A request for more than one row in this many costs about as much as a fit.
@@ -102,7 +102,7 @@ def _find_stale(model: Model, trainer: Trainer, change: Change) -> Findings:
     forest, store, params, index = model.forest, model.rows, model.tree_params, trainer.index
     assert isinstance(store.source, DeviceRows)
     targets = store.targets if forest.regression else forest.device.xp.empty(0)
-    rows = Rows(
+    rows = StoredRows(
         store.source.rows.single, store.labels, index.draw_weights, trainer.row_keys, targets
     )
     found = find_stale_nodes(

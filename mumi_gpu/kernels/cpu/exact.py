@@ -54,7 +54,7 @@ from mumi_gpu.kernels.cpu.targets import (
 )
 
 
-class Rows(NamedTuple):
+class StoredRows(NamedTuple):
     """Every row of the store."""
 
     X_encoded: Array
@@ -65,7 +65,7 @@ class Rows(NamedTuple):
 
 
 class Change(NamedTuple):
-    """The rows that leave or arrive, with the fields of `Rows`."""
+    """The rows that leave or arrive, with the fields of `StoredRows`."""
 
     X_encoded: Array
     labels: Array
@@ -82,7 +82,7 @@ class _Job(NamedTuple):
     shift: int
     entries: Array
     row_bits: int
-    rows: Rows
+    rows: StoredRows
     max_depth: int
     rule: SplitRule
     records: Records
@@ -126,7 +126,9 @@ def _adjust(
 
 
 @helper
-def _read_node(rows: Rows, entries: Array, row_bits: int, samples: TreeSamples, head: Array) -> int:
+def _read_node(
+    rows: StoredRows, entries: Array, row_bits: int, samples: TreeSamples, head: Array
+) -> int:
     n, totals = 0, head[TOTALS:]
     for cell in range(len(totals)):
         totals[cell] = 0
@@ -255,7 +257,7 @@ def find_stale_nodes(
     offsets: Array,
     entries: Array,
     row_bits: int,
-    rows: Rows,
+    rows: StoredRows,
     change: Change,
     seeds: Array,
     max_depth: int,

@@ -81,7 +81,7 @@ class _Tree(NamedTuple):
     left_sizes: Array
 
 
-class _OpenNode(NamedTuple):
+class _PendingNode(NamedTuple):
     """A node that waits to be grown, from the samples `lo` to `hi`."""
 
     number: int  # within its tree
@@ -92,11 +92,11 @@ class _OpenNode(NamedTuple):
     link: int  # where its record would hang, or `NO_RECORD`
 
 
-_N_FIELDS = len(_OpenNode._fields)
+_N_FIELDS = len(_PendingNode._fields)
 
 
 class _Scratch(NamedTuple):
-    stack: Array  # a row for each `_OpenNode`
+    stack: Array  # a row for each `_PendingNode`
     node: NodeScratch
     tuning: Tuning
     small: SmallScratch
@@ -104,8 +104,8 @@ class _Scratch(NamedTuple):
 
 
 @inlined
-def _read_open_node(cells: Array) -> _OpenNode:
-    return _OpenNode(cells[0], cells[1], cells[2], cells[3], cells[4], cells[5])
+def _read_pending_node(cells: Array) -> _PendingNode:
+    return _PendingNode(cells[0], cells[1], cells[2], cells[3], cells[4], cells[5])
 
 
 @inlined
@@ -192,7 +192,7 @@ def _grow_tree(
     own: TreeSamples,
     stride: int,
     offset: int,
-    root: _OpenNode,
+    root: _PendingNode,
     n_entries: int,
     n_features: int,
     max_depth: int,
@@ -215,7 +215,7 @@ def _grow_tree(
     n_waiting = n_nodes = 1
     while n_waiting:
         n_waiting -= 1
-        number, lo, hi, depth, seed_bits, link = _read_open_node(scratch.stack[n_waiting])
+        number, lo, hi, depth, seed_bits, link = _read_pending_node(scratch.stack[n_waiting])
         seed = unsigned(seed_bits)
         n = hi - lo
 
@@ -259,7 +259,7 @@ def _grow_tree(
         left_size = middle * n_entries // n_samples - lo * n_entries // n_samples
         _write_split(tree, number, split, n_nodes, left_size)
         for side in range(2):
-            child = _OpenNode(
+            child = _PendingNode(
                 number=n_nodes,
                 lo=middle if side else lo,
                 hi=hi if side else middle,
@@ -361,7 +361,7 @@ def grow_trees(
             own,
             feature_stride,
             first,
-            _OpenNode(
+            _PendingNode(
                 number=0, lo=0, hi=n_samples, depth=0, seed=integer(seeds[tree]), link=root_link
             ),
             offsets[tree + 1] - first,

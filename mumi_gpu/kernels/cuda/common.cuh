@@ -38,7 +38,7 @@ struct Extent;
 struct Finding;
 struct Node;
 struct Split;
-struct OpenNode;
+struct PendingNode;
 
 #define MISSING 0
 

@@ -70,25 +70,26 @@ extern "C" __global__ void adjust_records(const __grid_constant__ FindStaleNodes
 struct Check {
     const FindStaleNodes& args;
     const Block& block;
-    const Finding& at;
+    const Finding& finding;
     bool is_kept;
     Record record;
 
-    __device__ Check(const FindStaleNodes& args, const Block& block, const Finding& at, int spare)
+    __device__ Check(const FindStaleNodes& args, const Block& block, const Finding& finding,
+                     int spare)
         : args(args),
           block(block),
-          at(at),
-          is_kept(record_at(args.pool, at.link) != NO_RECORD),
-          record(Record::of(args.records, record_at(args.pool, at.link), args.spares, spare,
-                            args.n_classes)) {}
+          finding(finding),
+          is_kept(record_number(args.pool, finding.link) != NO_RECORD),
+          record(Record::of(args.records, record_number(args.pool, finding.link), args.spares,
+                            spare, args.n_classes)) {}
 
-    __device__ i64 depth_left() const { return args.max_depth - at.node.depth; }
-    __device__ bool was_split() const { return args.nodes[at.node.slot].is_split(); }
+    __device__ i64 depth_left() const { return args.max_depth - finding.node.depth; }
+    __device__ bool was_split() const { return args.nodes[finding.node.slot].is_split(); }
 
     // Return the steps that fill the record from `n` entries, which start at `lo`.
     __device__ auto filling(i64 lo, int n) const {
         auto sample_at = [&args = args, lo](int place) {
-            const Rows& rows = args.rows;
+            const StoredRows& rows = args.rows;
             const u32 entry = args.entries[lo + place];
             const i64 row = row_of(entry, args.row_bits);
             if (!remains(row, rows.labels, rows.n_rows)) return Sample{-1};
@@ -99,7 +100,7 @@ struct Check {
                        record,
                        sample_at,
                        n,
-                       at.seed,
+                       finding.seed,
                        args.rows.X_encoded,
                        args.rows.n_features,
                        args.rows.keys,
@@ -110,7 +111,8 @@ struct Check {
     __device__ int state_from_totals() const {
         const i64 most_sorted = args.rule.most_sorted;
         if (!is_kept)
-            return at.node.hi - at.node.lo <= most_sorted || !was_split() ? STALE : ADJUSTED;
+            return finding.node.hi - finding.node.lo <= most_sorted || !was_split() ? STALE
+                                                                                    : ADJUSTED;
         const double* head = record.head;
         if (record.size() <= most_sorted) return STALE;
         if (REGRESSION && !(head[N_LOW] && head[N_HIGH] &&
@@ -133,7 +135,7 @@ struct Check {
             !record.may_split(depth_left(), args.rule))
             return STALE;
         const Split best = record.best_split(block, args.rule);
-        const Node old = args.nodes[at.node.slot];
+        const Node old = args.nodes[finding.node.slot];
         if (best.score == NO_SCORE) return old.is_split() ? STALE : UNCHANGED;
         return old.has_split(args.shift, best.feature, best.missing_right, best.key) ? UNCHANGED
                                                                                      : STALE;
@@ -155,10 +157,10 @@ struct Check {
         state = state_from_totals();
         if (state != ADJUSTED) return keep(state);
         if (needs_filling()) {
-            const i64 n_entries = at.node.hi - at.node.lo;
+            const i64 n_entries = finding.node.hi - finding.node.lo;
             if (n_entries > args.block_limit || (is_kept && args.change.n_rows > 1))
                 return ADJUSTED;
-            filling(at.node.lo, n_entries).fill_whole(depth_left(), args.rule);
+            filling(finding.node.lo, n_entries).fill_whole(depth_left(), args.rule);
         }
         return keep(state_from_columns());
     }
@@ -171,7 +173,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
     const Block block{(int)args.n_classes};
     const Change& change = args.change;
     const Deferred& deferred = args.deferred;
-    Finding& at = *(Finding*)block.own();
+    Finding& finding = *(Finding*)block.own();
     const i64 n_walks = deferred.cells ? deferred.n_cells : change.n_trees * change.n_rows;
     for (i64 walk = blockIdx.x; walk < n_walks; walk += gridDim.x) {
         const i64 cell = deferred.cells ? deferred.cells[walk] : walk, tree = cell / change.n_rows;
@@ -182,25 +184,27 @@ extern "C" __global__ void __launch_bounds__(512, 1)
         int state = deferred.cells ? deferred.states[deferred.owners[walk]] : ADJUSTED;
         if (threadIdx.x == 0) {
             const Subtree root{args.roots[tree], 0, args.offsets[tree], args.offsets[tree + 1]};
-            at = deferred.cells ? args.found[cell] : Finding{root, args.seeds[tree], tree};
+            finding = deferred.cells ? args.found[cell] : Finding{root, args.seeds[tree], tree};
         }
         for (;; state = ADJUSTED) {
             __syncthreads();
-            if (state == ADJUSTED) state = Check(args, block, at, blockIdx.x).state();
-            const bool goes_on = state == UNCHANGED && args.nodes[at.node.slot].is_split();
+            if (state == ADJUSTED) state = Check(args, block, finding, blockIdx.x).state();
+            const bool goes_on = state == UNCHANGED && args.nodes[finding.node.slot].is_split();
             __syncthreads();
             if (!goes_on) break;
             if (threadIdx.x) continue;
-            at.node = at.node.step(args.nodes, args.shift, args.left_sizes,
-                                   change.X_encoded + cell % change.n_rows * args.rows.n_features);
-            at.seed = child_seed(at.seed, at.node.slot & 1);
-            at.link = child_link(args.pool, record_at(args.pool, at.link), at.node.slot & 1);
+            finding.node =
+                finding.node.step(args.nodes, args.shift, args.left_sizes,
+                                  change.X_encoded + cell % change.n_rows * args.rows.n_features);
+            finding.seed = child_seed(finding.seed, finding.node.slot & 1);
+            finding.link = child_link(args.pool, record_number(args.pool, finding.link),
+                                      finding.node.slot & 1);
         }
         if (threadIdx.x) continue;
-        at.record = state == ADJUSTED ? DEFERRED
-                    : state == STALE  ? NO_RECORD
-                                      : record_at(args.pool, at.link);
-        args.found[cell] = at;
+        finding.record = state == ADJUSTED ? DEFERRED
+                         : state == STALE  ? NO_RECORD
+                                           : record_number(args.pool, finding.link);
+        args.found[cell] = finding;
     }
 }
 
@@ -211,11 +215,11 @@ extern "C" __global__ void __launch_bounds__(512, 1)
     const i64 tile_size = RUN * blockDim.x;
     for (i64 tile = blockIdx.x; tile < args.first_tiles[args.n_refilled]; tile += gridDim.x) {
         const int item = owner_of(args.first_tiles, args.n_refilled, tile);
-        const Finding& at = args.found[args.refilled[item]];
-        const i64 lo = at.node.lo + (tile - args.first_tiles[item]) * tile_size;
-        const Check check(args, block, at, item);
-        check.filling(lo, min(tile_size, at.node.hi - lo))
-            .fill_tile(args.step, lo == at.node.lo, args.surveys, item, check.depth_left(),
+        const Finding& finding = args.found[args.refilled[item]];
+        const i64 lo = finding.node.lo + (tile - args.first_tiles[item]) * tile_size;
+        const Check check(args, block, finding, item);
+        check.filling(lo, min(tile_size, finding.node.hi - lo))
+            .fill_tile(args.step, lo == finding.node.lo, args.surveys, item, check.depth_left(),
                        args.rule);
     }
 }
@@ -262,7 +266,8 @@ extern "C" __global__ void release_records(const __grid_constant__ ReleaseRecord
     const OldRecords records{args, args.pool.free, args.pool.capacity};
     const Rounds& rounds = args.rounds;
     for (i64 item = blockIdx.x; item < rounds.n_tops; item += gridDim.x) {
-        const int top = rounds.tops ? rounds.tops[item] : record_at(args.pool, args.links[item]);
+        const int top =
+            rounds.tops ? rounds.tops[item] : record_number(args.pool, args.links[item]);
         if (top != NO_RECORD) sweep(records, top, rounds);
     }
 }

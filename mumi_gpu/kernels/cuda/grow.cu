@@ -22,26 +22,27 @@
 
 __device__ inline void grow_node(const Grower& grower, Stack& stack) {
     const GrowTrees& args = grower.args;
-    const OpenNode& task = stack.current;
+    const PendingNode& pending = stack.current;
     const double* totals = grower.block.totals();
     Range range;
     Split best;
-    if (BINNED && task.size() > args.rule.most_sorted) {
-        if (threadIdx.x == 0) grower.take_record(task);
+    if (BINNED && pending.size() > args.rule.most_sorted) {
+        if (threadIdx.x == 0) grower.take_record(pending);
         __syncthreads();
-        const Record record = grower.record_of(task, blockIdx.x);
-        grower.filling(task, record, 0, task.size()).fill_whole(grower.depth_left(task), args.rule);
-        best = grower.best_binned_split(task, record);
+        const Record record = grower.record_of(pending, blockIdx.x);
+        grower.filling(pending, record, 0, pending.size())
+            .fill_whole(grower.depth_left(pending), args.rule);
+        best = grower.best_binned_split(pending, record);
         range = record.range();
     } else {
-        const auto reader = grower.reader(args.order + grower.start_of(task));
-        range = range_of(grower.block, reader, task.size());
+        const auto reader = grower.reader(args.order + grower.start_of(pending));
+        range = range_of(grower.block, reader, pending.size());
         if (threadIdx.x == 0) stack.range = range;
-        add_up(grower.block, reader, task.size(), range);
+        add_up(grower.block, reader, pending.size(), range);
         best = grower.best_sorted_split(stack);
         range = stack.range;
     }
-    if (grower.finish(task, totals, range, best, &stack)) grower.partition_whole(task, best);
+    if (grower.finish(pending, totals, range, best, &stack)) grower.partition_whole(pending, best);
 }
 
 // One tier, with one block a node. If there is no queue yet, it starts from the roots.
@@ -50,15 +51,15 @@ extern "C" __global__ void __launch_bounds__(512, 1)
     const Grower grower(args);
     Stack& stack = *(Stack*)grower.block.own();
     const Queue& queue = args.queue;
-    const int n_tasks = queue.tasks ? *queue.n_tasks : args.n_trees;
-    for (int item = blockIdx.x; item < n_tasks; item += gridDim.x) {
-        if (!queue.tasks)
+    const int n_nodes = queue.nodes ? *queue.n_nodes : args.n_trees;
+    for (int item = blockIdx.x; item < n_nodes; item += gridDim.x) {
+        if (!queue.nodes)
             for (i64 i = args.offsets[item] + threadIdx.x; i < args.offsets[item + 1];
                  i += blockDim.x)
                 args.order[i] = i;
         if (threadIdx.x == 0) {
             stack.n_waiting = 0;
-            grower.hand_on(queue.tasks ? queue.tasks[item] : grower.open_root(item), &stack);
+            grower.hand_on(queue.nodes ? queue.nodes[item] : grower.open_root(item), &stack);
         }
         for (;;) {
             __syncthreads();

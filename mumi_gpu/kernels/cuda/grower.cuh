@@ -1,27 +1,27 @@
 // The steps of growing one node, which the kernels in grow.cu share.
 
 // A node that waits to be grown. Its samples are [lo, hi) of its tree's part of `order`.
-struct OpenNode {
+struct PendingNode {
     u64 seed;
     int tree, node, lo, hi, link, depth;
 
     __device__ int size() const { return hi - lo; }
 };
-static_assert(sizeof(OpenNode) == 4 * 8);
+static_assert(sizeof(PendingNode) == 4 * 8);
 
 // The nodes that a block will grow itself. Only its first thread changes this.
 struct Stack {
     // The smaller child goes first, so each waiting node is at least twice the size of the next.
     static constexpr int MOST_WAITING = 20;
-    OpenNode waiting[MOST_WAITING];
+    PendingNode waiting[MOST_WAITING];
     // The node in hand is here too, since it would spill from registers.
-    OpenNode current;
+    PendingNode current;
     Range range;
     Split best;
     int n_waiting;
     bool is_done;
 
-    __device__ void push(const OpenNode& task) { waiting[n_waiting++] = task; }
+    __device__ void push(const PendingNode& pending) { waiting[n_waiting++] = pending; }
     __device__ void pop() {
         is_done = !n_waiting;
         if (n_waiting) current = waiting[--n_waiting];
@@ -53,35 +53,35 @@ struct Grower {
     __device__ explicit Grower(const GrowTrees& args) : args(args), block{(int)args.n_classes} {}
 
     // One thread makes a tree's root.
-    __device__ OpenNode open_root(int tree) const {
+    __device__ PendingNode open_root(int tree) const {
         args.n_nodes[tree] = 1;
         const int link = BINNED ? args.recording.root_links[tree] : NO_RECORD;
         if (link != NO_RECORD) args.recording.pool.links[link] = NO_RECORD;
-        return OpenNode{args.seeds[tree], tree, 0, 0, args.sizes[tree], link, 0};
+        return PendingNode{args.seeds[tree], tree, 0, 0, args.sizes[tree], link, 0};
     }
 
     // One thread passes a node on: to the next level of tiled nodes, to its own block's `stack` if
     // it has one, or to the next launch.
-    __device__ void hand_on(const OpenNode& task, Stack* stack) const {
-        if (task.size() > args.block_limit) {
+    __device__ void hand_on(const PendingNode& pending, Stack* stack) const {
+        if (pending.size() > args.block_limit) {
             const Level& level = args.next_level;
-            const u64 n_tiles = (task.size() + args.tile_size - 1) / args.tile_size;
+            const u64 n_tiles = (pending.size() + args.tile_size - 1) / args.tile_size;
             const u64 booked = atomicAdd(level.counts, 1ull << 32 | n_tiles);
-            level.tasks[booked >> 32] = task;
+            level.nodes[booked >> 32] = pending;
             level.first_tiles[booked >> 32] = (u32)booked;
-            atomicMax(level.counts + 1, (u64)task.size());
-        } else if (stack && task.size() > args.next_limit) {
-            stack->push(task);
+            atomicMax(level.counts + 1, (u64)pending.size());
+        } else if (stack && pending.size() > args.next_limit) {
+            stack->push(pending);
         } else {
-            args.next_queue.tasks[atomicAdd(args.next_queue.n_tasks, 1)] = task;
+            args.next_queue.nodes[atomicAdd(args.next_queue.n_nodes, 1)] = pending;
         }
     }
 
-    __device__ i64 start_of(const OpenNode& task) const {
-        return args.offsets[task.tree] + task.lo;
+    __device__ i64 start_of(const PendingNode& pending) const {
+        return args.offsets[pending.tree] + pending.lo;
     }
-    __device__ int depth_left(const OpenNode& task) const {
-        return args.max_depths[task.tree] - task.depth;
+    __device__ int depth_left(const PendingNode& pending) const {
+        return args.max_depths[pending.tree] - pending.depth;
     }
     __device__ int entries_before(int tree, i64 sample) const {
         return sample * (args.offsets[tree + 1] - args.offsets[tree]) / args.sizes[tree];
@@ -105,17 +105,18 @@ struct Grower {
         u32 key = key_of(sample, split.feature);
         return key == MISSING ? split.missing_right : key > split.key;
     }
-    __device__ bool may_split(const OpenNode& task, const double* totals) const {
-        return ::may_split(totals, block.n_classes, task.size(), depth_left(task), args.rule);
+    __device__ bool may_split(const PendingNode& pending, const double* totals) const {
+        return ::may_split(totals, block.n_classes, pending.size(), depth_left(pending), args.rule);
     }
 
     // Score the thresholds in the tile of a sorted column that begins at `first`. After the first
     // tile, `block.before()` must have each class's weight in the earlier ones. This one's is
     // added.
-    __device__ Split score_tile(const OpenNode& task, const u64* sorted, int first, int column,
-                                int side, const double* totals, const Range& range) const {
+    __device__ Split score_tile(const PendingNode& pending, const u64* sorted, int first,
+                                int column, int side, const double* totals,
+                                const Range& range) const {
         const SplitRule& rule = args.rule;
-        const int n = task.size(), begin = first + RUN * threadIdx.x;
+        const int n = pending.size(), begin = first + RUN * threadIdx.x;
         // An exact forest has no random splits, and its kernel needs their registers.
         const bool is_random = !BINNED && rule.random_splits;
         u32 cut = 0;
@@ -123,8 +124,8 @@ struct Grower {
             const int n_missing = count_missing(sorted, n, side);
             u32 least = sorted[side ? n_missing : 0] >> 32;
             u32 most = sorted[side ? n - 1 : n - 1 - n_missing] >> 32;
-            cut = between(least, most, uniform(task.seed, 2 * column + 4));
-            if (side != (n_missing && least < most && uniform(task.seed, 2 * column + 5) < 0.5))
+            cut = between(least, most, uniform(pending.seed, 2 * column + 4));
+            if (side != (n_missing && least < most && uniform(pending.seed, 2 * column + 5) < 0.5))
                 return Split{NO_SCORE};
         }
 
@@ -187,13 +188,13 @@ struct Grower {
     // Try every threshold of a node whose column fits in the block's room, and whose class totals
     // are in the block's.
     __device__ Split best_sorted_split(Stack& stack) const {
-        const OpenNode& task = stack.current;
-        const int n = task.size(), *samples = args.order + start_of(task);
+        const PendingNode& pending = stack.current;
+        const int n = pending.size(), *samples = args.order + start_of(pending);
         u64* entries = block.room();
         if (threadIdx.x == 0) stack.best = Split{NO_SCORE};
-        int most_visits = may_split(task, block.totals()) ? args.n_features : 0;
+        int most_visits = may_split(pending, block.totals()) ? args.n_features : 0;
         for (int visit = 0; visit < most_visits; ++visit) {
-            const int column = shuffled(task.seed, visit, args.n_features);
+            const int column = shuffled(pending.seed, visit, args.n_features);
             for (int side = 0; side < 2; ++side) {
                 __syncthreads();
                 for (int i = threadIdx.x; i < n; i += blockDim.x)
@@ -203,8 +204,8 @@ struct Grower {
                 if (entries[0] >> 32 == last) break;
                 most_visits = args.rule.max_features;  // since some feature varies
                 for (int first = 0; first < n; first += RUN * blockDim.x) {
-                    const Split split =
-                        score_tile(task, entries, first, column, side, block.totals(), stack.range);
+                    const Split split = score_tile(pending, entries, first, column, side,
+                                                   block.totals(), stack.range);
                     if (threadIdx.x == 0 && split.score > stack.best.score) stack.best = split;
                 }
                 if (last != HIGHEST) break;
@@ -215,37 +216,38 @@ struct Grower {
     }
 
     // One thread gives a node a record, if it is large enough and the pool has one left.
-    __device__ void take_record(const OpenNode& task) const {
+    __device__ void take_record(const PendingNode& pending) const {
         const Pool& pool = args.recording.pool;
-        if (task.link == NO_RECORD || task.size() < pool.least_rows) return;
+        if (pending.link == NO_RECORD || pending.size() < pool.least_rows) return;
         const int n_free = pool.n_free + atomicAdd(pool.balance, -1);
         if (n_free <= 0) return;
-        const int record = pool.links[task.link] = pool.free[n_free - 1];
+        const int record = pool.links[pending.link] = pool.free[n_free - 1];
         for (int side = 0; side < 2; ++side) pool.links[child_link(pool, record, side)] = NO_RECORD;
     }
-    __device__ Record record_of(const OpenNode& task, int spare) const {
-        return Record::of(args.recording.records, record_at(args.recording.pool, task.link),
+    __device__ Record record_of(const PendingNode& pending, int spare) const {
+        return Record::of(args.recording.records, record_number(args.recording.pool, pending.link),
                           args.spares, spare, block.n_classes);
     }
-    __device__ auto filling(const OpenNode& task, const Record& record, int first, int n) const {
+    __device__ auto filling(const PendingNode& pending, const Record& record, int first,
+                            int n) const {
         return Filling{block,
                        record,
-                       reader(args.order + start_of(task) + first),
+                       reader(args.order + start_of(pending) + first),
                        n,
-                       task.seed,
+                       pending.seed,
                        args.X_encoded,
                        args.n_features,
                        args.recording.row_keys,
                        args.bins_fit};
     }
-    __device__ Split best_binned_split(const OpenNode& task, const Record& record) const {
-        if (!record.may_split(depth_left(task), args.rule)) return Split{NO_SCORE};
+    __device__ Split best_binned_split(const PendingNode& pending, const Record& record) const {
+        if (!record.may_split(depth_left(pending), args.rule)) return Split{NO_SCORE};
         return record.best_split(block, args.rule);
     }
 
     // Write the node, as a split if the best one gains enough, and say whether it does.
-    __device__ bool finish(const OpenNode& task, const double* totals, Range range, Split best,
-                           Stack* stack) const {
+    __device__ bool finish(const PendingNode& pending, const double* totals, Range range,
+                           Split best, Stack* stack) const {
         const bool entropy = args.rule.entropy;
         double total = 0, terms = 0;
         for (int label = 0; label < block.n_classes; ++label)
@@ -255,29 +257,29 @@ struct Grower {
         const double gain =
             (best.score - unsplit + 1e-9 * total) * (REGRESSION ? span * span / 2 : 1);
         const bool splits = best.score > NO_SCORE && gain >= args.rule.min_gain;
-        const i64 node = 2 * args.offsets[task.tree] + task.node;
+        const i64 node = 2 * args.offsets[pending.tree] + pending.node;
         for (int label = threadIdx.x; label < block.n_classes; label += blockDim.x)
             args.counts[node * block.n_classes + label] =
                 splits ? 0 : range.leaf_count(totals, label);
         if (threadIdx.x) return splits;
 
-        const int child = args.left[node] = splits ? atomicAdd(args.n_nodes + task.tree, 2) : 0;
-        const int middle = task.lo + (splits ? best.n_left : 0);
+        const int child = args.left[node] = splits ? atomicAdd(args.n_nodes + pending.tree, 2) : 0;
+        const int middle = pending.lo + (splits ? best.n_left : 0);
         args.feature[node] = splits ? best.feature : 0;
         args.left_sizes[node] =
-            entries_before(task.tree, middle) - entries_before(task.tree, task.lo);
+            entries_before(pending.tree, middle) - entries_before(pending.tree, pending.lo);
         args.missing_right[node] = splits && best.missing_right;
         args.threshold[node] = __uint_as_float(splits ? single_bits(best.key) : 0);
         if (!splits) return false;
         const Pool& pool = args.recording.pool;
-        const int larger = 2 * best.n_left < task.size();
+        const int larger = 2 * best.n_left < pending.size();
         for (int turn = 0; turn < 2; ++turn) {
             const int side = larger ^ turn;
-            const int link = child_link(pool, record_at(pool, task.link), side);
-            hand_on(
-                OpenNode{child_seed(task.seed, side), task.tree, child + side,
-                         side ? middle : task.lo, side ? task.hi : middle, link, task.depth + 1},
-                stack);
+            const int link = child_link(pool, record_number(pool, pending.link), side);
+            hand_on(PendingNode{child_seed(pending.seed, side), pending.tree, child + side,
+                                side ? middle : pending.lo, side ? pending.hi : middle, link,
+                                pending.depth + 1},
+                    stack);
         }
         return true;
     }
@@ -285,7 +287,7 @@ struct Grower {
     // Deal up to a tile of `samples` out to the node's two sides. The block's last thread calls
     // `reserve(side, n)`, which returns how many of that side's places were taken before.
     template <class Reserve>
-    __device__ void partition(const OpenNode& task, const int* samples, int n, Split split,
+    __device__ void partition(const PendingNode& pending, const int* samples, int n, Split split,
                               Reserve reserve) const {
         const int begin = min((int)(RUN * threadIdx.x), n);
         int own[RUN], n_right = 0;
@@ -304,7 +306,7 @@ struct Grower {
             starts[1] = reserve(1, n_right) + split.n_left;
         }
         __syncthreads();
-        int* order = args.order + start_of(task);
+        int* order = args.order + start_of(pending);
         int left = starts[0] + begin - n_right_before, right = starts[1] + n_right_before;
 #pragma unroll
         for (int i = 0; i < RUN; ++i)
@@ -317,18 +319,18 @@ struct Grower {
             args.old_order[start + i] = args.order[start + i];
     }
 
-    __device__ void partition_whole(const OpenNode& task, Split split) const {
-        const int n = task.size(), tile_size = RUN * blockDim.x;
+    __device__ void partition_whole(const PendingNode& pending, Split split) const {
+        const int n = pending.size(), tile_size = RUN * blockDim.x;
         if (n > tile_size) {
-            set_aside(start_of(task), n);
+            set_aside(start_of(pending), n);
             __syncthreads();
         }
-        const int* samples = (n > tile_size ? args.old_order : args.order) + start_of(task);
+        const int* samples = (n > tile_size ? args.old_order : args.order) + start_of(pending);
         int n_left = 0, n_right = 0;
         auto reserve = [&](int side, int n_more) {
             return (side ? n_right += n_more : n_left += n_more) - n_more;
         };
         for (int first = 0; first < n; first += tile_size)
-            partition(task, samples + first, n - first, split, reserve);
+            partition(pending, samples + first, n - first, split, reserve);
     }
 };

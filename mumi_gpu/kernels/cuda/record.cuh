@@ -15,7 +15,7 @@ __device__ inline double priority_of(u64 bits) { return (double)((bits >> 11) + 
 __device__ inline int child_link(const Pool& pool, int record, int side) {
     return record == NO_RECORD ? NO_RECORD : pool.n_trees + 2 * record + side;
 }
-__device__ inline int record_at(const Pool& pool, int link) {
+__device__ inline int record_number(const Pool& pool, int link) {
     return link == NO_RECORD ? NO_RECORD : pool.links[link];
 }
 

@@ -4,7 +4,7 @@
 // One block's share of a level. `place` is its column's, among those in hand.
 struct Tile {
     int number, place, node, first, n;
-    const OpenNode& task;
+    const PendingNode& pending;
     i64 start;
 
     __device__ Tile(const Grower& grower, int item)
@@ -12,9 +12,9 @@ struct Tile {
           place(item / count_tiles(grower.args.level)),
           node(owner_of(grower.args.level.first_tiles, count_nodes(grower.args.level), number)),
           first((number - grower.args.level.first_tiles[node]) * grower.args.tile_size),
-          task(grower.args.level.tasks[node]),
-          start(grower.start_of(task)) {
-        n = min(grower.args.tile_size, task.size() - first);
+          pending(grower.args.level.nodes[node]),
+          start(grower.start_of(pending)) {
+        n = min(grower.args.tile_size, pending.size() - first);
     }
 };
 
@@ -41,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
         auto reserve = [&](int side, int n) {
             return atomicAdd(args.cursors + 2 * tile.node + side, n);
         };
-        grower.partition(tile.task, args.old_order + tile.start + tile.first, tile.n, split,
+        grower.partition(tile.pending, args.old_order + tile.start + tile.first, tile.n, split,
                          reserve);
     });
 }
@@ -55,13 +55,13 @@ extern "C" __global__ void __launch_bounds__(512, 1)
         if (args.step == OPEN) {
             grower.set_aside(tile.start + tile.first, tile.n);
             if (tile.first) return;
-            if (threadIdx.x == 0) grower.take_record(tile.task);
+            if (threadIdx.x == 0) grower.take_record(tile.pending);
             __syncthreads();
         }
-        const Record record = grower.record_of(tile.task, tile.node);
-        grower.filling(tile.task, record, tile.first, tile.n)
+        const Record record = grower.record_of(tile.pending, tile.node);
+        grower.filling(tile.pending, record, tile.first, tile.n)
             .fill_tile(args.step, !tile.first, args.surveys, tile.node,
-                       grower.depth_left(tile.task), args.rule);
+                       grower.depth_left(tile.pending), args.rule);
     });
 }
 
@@ -70,10 +70,10 @@ extern "C" __global__ void __launch_bounds__(512, 1)
     choose_binned_splits(const __grid_constant__ GrowTrees args) {
     const Grower grower(args);
     for (int node = blockIdx.x; node < count_nodes(args.level); node += gridDim.x) {
-        const OpenNode& task = args.level.tasks[node];
-        const Record record = grower.record_of(task, node);
-        Split best = grower.best_binned_split(task, record);
-        if (!grower.finish(task, record.totals(), record.range(), best, nullptr))
+        const PendingNode& pending = args.level.nodes[node];
+        const Record record = grower.record_of(pending, node);
+        Split best = grower.best_binned_split(pending, record);
+        if (!grower.finish(pending, record.totals(), record.range(), best, nullptr))
             best.score = NO_SCORE;
         if (threadIdx.x == 0) args.chosen[node] = best;
     }

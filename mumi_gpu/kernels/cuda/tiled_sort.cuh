@@ -35,8 +35,8 @@ struct ColumnTile {
 
     // Return the column's feature, or -1 if it offers no split.
     __device__ int feature() const {
-        if (!grower.may_split(tile.task, totals())) return -1;
-        const u64 seed = tile.task.seed;
+        if (!grower.may_split(tile.pending, totals())) return -1;
+        const u64 seed = tile.pending.seed;
         int feature = shuffled(seed, column() / 2, args.n_features);
         // If none of the first `max_features` varies, the next that does takes the first's place.
         for (int visit = 1; column() < 2 && !(flags()[feature] & VARIES); ++visit) {
@@ -106,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
     for_each_tile(args, args.n_columns, [&](const Grower& grower, const Tile& tile) {
         const ColumnTile own{grower, tile};
         if (own.feature() < 0) return;
-        const i64 n = tile.task.size(), run = (i64)args.tile_size << args.step;
+        const i64 n = tile.pending.size(), run = (i64)args.tile_size << args.step;
         const i64 start = (own.n_before() >> args.step) * run;
         const i64 other = (own.n_before() >> args.step ^ 1) * run;
         const u64* source = own.sorted(args.step);
@@ -126,7 +126,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
         add_up(
             grower.block, [&](int i) { return grower.sample_at((u32)entries[i]); }, tile.n,
             own.range());
-        const int n_tiles = (tile.task.size() - 1) / args.tile_size + 1;
+        const int n_tiles = (tile.pending.size() - 1) / args.tile_size + 1;
         for (int label = threadIdx.x; label < args.n_classes; label += blockDim.x)
             for (int item = own.n_before() + 1; item <= n_tiles; item += item & -item)
                 atomicAdd(own.sums(item) + label, grower.block.totals()[label]);
@@ -147,8 +147,8 @@ extern "C" __global__ void __launch_bounds__(512, 1)
             grower.block.before()[label] = sum;
         }
         __syncthreads();
-        const Split split = grower.score_tile(tile.task, own.sorted(args.step), tile.first, feature,
-                                              own.side(), own.totals(), own.range());
+        const Split split = grower.score_tile(tile.pending, own.sorted(args.step), tile.first,
+                                              feature, own.side(), own.totals(), own.range());
         if (threadIdx.x) return;
         args.sorting.splits[own.cell()] = split;
         atomicMax(args.sorting.best + 2 * tile.node, double_key(split.score));
@@ -178,7 +178,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
         __syncthreads();
         const bool is_last = args.first_column + args.n_columns == 2 * args.rule.max_features;
         const Range range = REGRESSION ? sorting.extents[node].range() : Range{};
-        if (is_last && !grower.finish(args.level.tasks[node],
+        if (is_last && !grower.finish(args.level.nodes[node],
                                       sorting.totals + node * args.n_classes, range, best, nullptr))
             best.score = NO_SCORE;
         if (threadIdx.x == 0) args.chosen[node] = best;

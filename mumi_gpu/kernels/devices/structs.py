@@ -33,7 +33,7 @@ _ITEMS: dict[str, tuple[type, ...]] = {name: (dtype,) for name, dtype in _NUMBER
     "Extent": (np.uint64,),
     "Finding": (np.int64,),
     "Split": (np.uint64,),
-    "OpenNode": (np.uint64,),
+    "PendingNode": (np.uint64,),
 }
 WIDTHS = {"Key": "KEY_BYTES", "Node": "WORD_BYTES", "Count": "COUNT_BYTES", "Value": "VALUE_BYTES"}
 
@@ -81,23 +81,23 @@ class Struct:
         check = f"static_assert(sizeof({self.name}) == {self.dtype.itemsize});"
         return f"struct {self.name} {{\n{members}}};\n{check}\n"
 
-    def fill(self, record: np.void, values: Mapping[str, Any], widths: dict[str, int]) -> None:
-        """Write `values` into a `record` of this `dtype`, and their macros into `widths`."""
+    def fill(self, packed: np.void, values: Mapping[str, Any], widths: dict[str, int]) -> None:
+        """Write `values` into `packed`, an item of this `dtype`, and their macros into `widths`."""
         sizes: dict[str, int] = {}
         for field, value in values.items():
             kind = self.fields[field]
             if isinstance(kind, str):
-                record[field] = value
+                packed[field] = value
             elif isinstance(kind, Struct):
                 parts = kind._blank() if value is None else value._asdict()
-                kind.fill(record[field], parts, widths)
+                kind.fill(packed[field], parts, widths)
             elif value is None:
-                record[field] = 0
+                packed[field] = 0
             else:
                 self._check_array(field, kind, value, sizes, widths)
-                record[field] = value.data.ptr if value.size else 0
+                packed[field] = value.data.ptr if value.size else 0
         for name, size in sizes.items():
-            record[name] = size
+            packed[name] = size
 
     def _blank(self) -> dict[str, Any]:
         return {field: 0 if isinstance(kind, str) else None for field, kind in self.fields.items()}
