@@ -47,11 +47,14 @@ class LeafIndex:
         If the `draws_are_known`, they are those that the trees were grown on. `most_weight` is
         the bound on a tree's weight for which `draw_weights` were rounded.
         """
-        device, n_rows = forest.device, store.source.shape[0]
-        self.draw_weights, self.draws_are_known = device.to_device(draw_weights), draws_are_known
+        device = forest.device
+        n_rows = store.source.shape[0]
+        self.draw_weights = device.to_device(draw_weights)
+        self.draws_are_known = draws_are_known
         self.most_weight = most_weight
         self._task = forest.task
-        self._row_bits, self._most_per_row = n_rows.bit_length(), 1
+        self._row_bits = n_rows.bit_length()
+        self._most_per_row = 1
         self._vacancy_step = ENTRIES_PER_VACANCY if store.expects_rows else 0
         self.offsets = np.zeros(forest.n_original + 1, np.int64)
         self.entries = kernels.Entries(device.xp.empty(0, np.uint32), self._row_bits)
@@ -69,10 +72,12 @@ class LeafIndex:
 
     def _sort(self, forest: Forest, store: RowStore, trees: slice, draws: Array) -> None:
         """Add the entries of the next group of trees."""
-        device, xp = forest.device, forest.device.xp
+        device = forest.device
+        xp = forest.device.xp
         sizes, most_draws = kernels.survey_draws(device, draws, self._row_bits)
         self._note_draws(most_draws)
-        rows, wanted = xp.arange(draws.shape[1], dtype=np.int32), None
+        rows = xp.arange(draws.shape[1], dtype=np.int32)
+        wanted = None
         if 2 * sizes.sum() < len(rows):
             wanted = draws.any(axis=0)
             rows = xp.flatnonzero(wanted).astype(np.int32)
@@ -100,7 +105,8 @@ class LeafIndex:
 
         The index is then never copied, nor held twice.
         """
-        old, (n_done, n_needed) = self.entries.entries, self.offsets[[trees.start, trees.stop]]
+        old = self.entries.entries
+        n_done, n_needed = self.offsets[[trees.start, trees.stop]]
         if n_needed <= len(old):
             return
         n_to_come = int(n_needed / trees.stop * (n_trees - trees.stop) * (1 + _GUESS_MARGIN))
@@ -200,7 +206,8 @@ class LeafIndex:
     def write(self, device: Device, ranges: Ranges, order: Array, journal: Journal | None) -> None:
         """Put the remaining rows of these ranges in this order."""
         # The journal gets only what undoing needs, since a large request has many ranges.
-        offsets, old = ranges.samples.offsets, ranges.old
+        offsets = ranges.samples.offsets
+        old = ranges.old
         write = partial(kernels.write_ranges, device, self.entries.entries, ranges.starts, offsets)
         if journal is not None:
             journal.record(lambda: write(device.xp.diff(offsets).astype(np.int32), old))

@@ -78,7 +78,8 @@ def _with_more_room(
     forest: Forest, new: NewSubtrees, n_lacking: Array
 ) -> tuple[Forest, NewSubtrees]:
     """Move the trees apart, so that each has the pairs that it lacks, and move the tops along."""
-    room, crowded = np.diff(forest.offsets), np.flatnonzero(n_lacking > 0)
+    room = np.diff(forest.offsets)
+    crowded = np.flatnonzero(n_lacking > 0)
     room[crowded] = with_slack(room[crowded] + 2 * n_lacking[crowded].astype(np.int64))
     roomy = forest.relocated(room)
     tops = forest.device.to_host(new.places.tops)

@@ -96,7 +96,8 @@ class Forest:
 
     def some_trees(self, trees: slice) -> Walkable:
         """Return neighbouring trees alone, with their slots numbered from the first."""
-        first, stop = self.offsets[trees.start], self.offsets[trees.stop]
+        first = self.offsets[trees.start]
+        stop = self.offsets[trees.stop]
         roots = self.everything.roots[trees] - int(first)
         return Walkable(self.slots.nodes[first:stop], self.shift, roots)
 
@@ -152,7 +153,8 @@ class Forest:
         return self._read(self.offsets[: self.n_original + 1])
 
     def _read(self, offsets: Array) -> tuple[Trees, Array]:
-        start, stop = offsets[0], offsets[-1]
+        start = offsets[0]
+        stop = offsets[-1]
         nodes, counts = self.device.fetch(self.slots.nodes[start:stop], self.counts[start:stop])
         to_left, feature, missing_right, keys = node_format.unpack(nodes, self.shift)
         left = np.where(to_left, np.arange(len(nodes)) + to_left, -1)
@@ -191,7 +193,8 @@ class Forest:
 
     def spans(self, start: int, stop: int) -> list[tuple[Array, slice]]:
         """Return each array with its part for a range of slots."""
-        slots, pairs = slice(start, stop), slice(start // 2, stop // 2)
+        slots = slice(start, stop)
+        pairs = slice(start // 2, stop // 2)
         return list(
             zip(
                 self.slots,

@@ -39,7 +39,8 @@ def kept_splits(joined: Trees, roots: Array, limits: Limits) -> Array:
 
 def pruned(trees: Trees, limits: Limits) -> tuple[Trees, Array]:
     """Return trees that lie end to end after pruning, and each of their nodes' old place."""
-    roots, sizes = trees.offsets[:-1], np.diff(trees.offsets)
+    roots = trees.offsets[:-1]
+    sizes = np.diff(trees.offsets)
     joined = trees._replace(left=(trees.left + roots.repeat(sizes)) * (trees.left > 0))
     is_split = kept_splits(joined, roots, limits)
     lefts = joined.left[is_split]

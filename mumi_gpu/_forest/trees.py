@@ -140,15 +140,19 @@ class Trees(NamedTuple):
         """Return what every node of one level-ordered tree would hold as a leaf."""
         if not self.regression:
             return self.sum_upwards(self.counts)
-        (weights, means), centre = self.counts.T, np.median(self.counts[self.left == 0, 1])
+        weights, means = self.counts.T
+        centre = np.median(self.counts[self.left == 0, 1])
         totals, errors = self.sum_upwards(np.c_[weights, weights * (means - centre)]).T
         return np.c_[totals, np.where(self.left, centre + errors / totals, means)]
 
     def depth(self) -> int:
         """Return the depth of one level-ordered tree."""
-        splits, node, depth = np.flatnonzero(self.left), len(self.left) - 1, 0
+        splits = np.flatnonzero(self.left)
+        node = len(self.left) - 1
+        depth = 0
         while node:
-            node, depth = splits[(node - 1) // 2], depth + 1
+            node = splits[(node - 1) // 2]
+            depth += 1
         return depth
 
 
@@ -164,7 +168,8 @@ def split_gains(tree: Trees, entropy: bool) -> Array:
     counts = tree.subtree_counts()
     lefts = tree.left[tree.left > 0]
     if tree.regression:
-        (n_left, left), (n_right, right) = counts[lefts].T, counts[lefts + 1].T
+        n_left, left = counts[lefts].T
+        n_right, right = counts[lefts + 1].T
         return (left - right) ** 2 * (n_left * n_right / (n_left + n_right))
     weighted = impurity(counts, entropy) * counts.sum(axis=1)
     return weighted[tree.left > 0] - weighted[lefts] - weighted[lefts + 1]
@@ -193,8 +198,10 @@ def offsets_of(sizes: Array, xp: Array) -> Array:
 @compiled
 def _level_order(left: Array, right: Array, roots: Array) -> Array:
     """Return the nodes that the roots reach, or none if they are not trees."""
-    order, seen = np.zeros(len(left), np.int64), np.zeros(len(left), np.bool_)
-    n_done, n_found = 0, min(len(roots), len(left))
+    order = np.zeros(len(left), np.int64)
+    seen = np.zeros(len(left), np.bool_)
+    n_done = 0
+    n_found = min(len(roots), len(left))
     for place in range(n_found):
         order[place] = roots[place]
     while n_done < n_found:
@@ -204,7 +211,8 @@ def _level_order(left: Array, right: Array, roots: Array) -> Array:
             for child in (left[node], right[node]):
                 if not 0 < child < len(left) or seen[child]:
                     return order[:0]
-                seen[child], order[n_found] = True, child
+                seen[child] = True
+                order[n_found] = child
                 n_found += 1
     return order[:n_found]
 

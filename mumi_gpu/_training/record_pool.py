@@ -22,7 +22,8 @@ class RecordPool:
     def __init__(
         self, device: Device, n_trees: int, n_entries: int, n_classes: int, rule: SplitRule
     ) -> None:
-        xp, self.device = device.xp, device
+        xp = device.xp
+        self.device = device
         size = record_bytes(rule.max_features, n_classes)
         budget = max(_ANY_FOREST_BYTES, _BYTES_PER_ENTRY * n_entries)
         worthwhile = max(rule.most_sorted + 1, _ROWS_PER_CLASS * n_classes)
@@ -41,14 +42,16 @@ class RecordPool:
 
     def trim(self) -> None:
         """Give up most unused records. After a fit, those are the last ones."""
-        pool, n_used = self.pool, len(self.pool.free) - self.pool.n_free
+        pool = self.pool
+        n_used = len(self.pool.free) - self.pool.n_free
         n_kept = min(len(pool.free), n_used + n_used // 4 + 64)
 
         def shorter(array: Array, length: int) -> Array:
             return array[:length] if self.device.has_lazy_pages else array[:length].copy()
 
         self.records = Records(*(shorter(part, n_kept) for part in self.records))
-        links, free = shorter(pool.links, pool.n_trees + 2 * n_kept), shorter(pool.free, n_kept)
+        links = shorter(pool.links, pool.n_trees + 2 * n_kept)
+        free = shorter(pool.free, n_kept)
         free[: n_kept - n_used] = self.device.xp.arange(n_used, n_kept, dtype=np.int32)
         self.pool = pool._replace(links=links, free=free, n_free=n_kept - n_used)
 
@@ -89,7 +92,8 @@ class RecordPool:
             grown = growth.grow(batch, device, table, rows, recording)
             if not batch.is_packed:
                 return grown
-            n_free, n_taken = self.pool.n_free, -int(self.pool.balance[0])
+            n_free = self.pool.n_free
+            n_taken = -int(self.pool.balance[0])
             if n_taken <= n_free:
                 self._restart(n_free - n_taken)
                 return grown
@@ -99,6 +103,7 @@ class RecordPool:
             wanted = 2 * n_free + 1
 
     def _restart(self, n_free: int) -> None:
+        """Note how many records are free, and give the kernels a new counter of changes to that."""
         self.pool = self.pool._replace(n_free=n_free, balance=self.device.counters(1, np.int32))
 
     def _likely_records(self, n_entries: int) -> int:
@@ -106,7 +111,9 @@ class RecordPool:
 
     def _reserve(self, n_wanted: int) -> None:
         """Make the pool larger if it has too few free records. It must then be settled."""
-        xp, pool, n_old = self.device.xp, self.pool, len(self.pool.free)
+        xp = self.device.xp
+        pool = self.pool
+        n_old = len(self.pool.free)
         if n_wanted <= pool.n_free:
             return
         n_new = max(n_wanted - pool.n_free, n_old // 4)
@@ -118,7 +125,8 @@ class RecordPool:
 
         self.records = Records(*(longer(part, n_new) for part in self.records))
         # The new ones go under the others, so that the lowest numbers are taken first.
-        free, n_free = xp.zeros(n_old + n_new, np.int32), pool.n_free + n_new
+        free = xp.zeros(n_old + n_new, np.int32)
+        n_free = pool.n_free + n_new
         free[:n_new] = xp.arange(n_old + n_new - 1, n_old - 1, -1, dtype=np.int32)
         free[n_new:n_free] = pool.free[: pool.n_free]
         self.pool = pool._replace(links=longer(pool.links, 2 * n_new), free=free, n_free=n_free)

@@ -90,7 +90,8 @@ class Regrowth:
         `packed`, the host waits for each batch; it does so anyway unless they are few. With
         `limits`, each subtree is pruned.
         """
-        store, device = self._store, self._store.device
+        store = self._store
+        device = self._store.device
         batches = self._batches(grid)
         is_large = len(batches) > 1 or self._sizes.sum() > _MOST_UNPACKED
         packed = packed or limits is not None or is_large or store.source.is_remote
@@ -118,7 +119,8 @@ class Regrowth:
                 )
                 yield ranges.samples.rows, partial(grower(some), batch)
 
-        results, parts = store.map_rows(tasks()), []
+        results = store.map_rows(tasks())
+        parts = []
         for grown in tqdm(results, "subtrees", len(batches), leave=False) if progress else results:
             self._index.write(device, waiting.pop(0), device.to_device(grown.order), journal)
             if limits is not None:
@@ -136,7 +138,8 @@ class Regrowth:
 
     def _batches(self, grid: Array | None) -> list[slice]:
         """Join neighbouring subtrees into batches that fit the device's working memory."""
-        n_binned, sizes = 0 if grid is None else len(grid), self._sizes
+        n_binned = 0 if grid is None else len(grid)
+        sizes = self._sizes
         fitting = growth.samples_per_batch(self._store.device, self._n_classes, n_binned)
         fetched = self._store.source.most_fetched()
         budget = min(fitting, fetched)

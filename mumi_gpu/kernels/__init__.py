@@ -2,7 +2,8 @@
 
 A family of primitives, such as `walk`, has three files: `walk.py` describes the kernels and
 allocates their outputs, `cpu/walk.py` has them in Numba, and `cuda/walk.cu` in CUDA. The layers
-above import the first of these, and `core`, but nothing from `cpu`.
+above import the first of these, and `core`, but nothing from `cpu`. Quicker forms of the plain
+Numba kernels are in `cpu/tuned`.
 """
 
 from mumi_gpu.kernels.core.arrays import Array

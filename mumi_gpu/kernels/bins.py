@@ -49,7 +49,8 @@ def survey_bins(
 
     Returns each bin's greatest key or `MISSING`, and the last row that lies on its edge or -1.
     """
-    greatest, on_edge = device.xp.zeros_like(grid), device.xp.full(grid.shape, -1, np.int32)
+    greatest = device.xp.zeros_like(grid)
+    on_edge = device.xp.full(grid.shape, -1, np.int32)
     device.run(
         SURVEY_BINS,
         (*X_encoded.shape, 10),

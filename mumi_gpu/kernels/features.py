@@ -39,7 +39,8 @@ def estimate_votes(
     Also returns, for each row, its hard vote, its soft vote and then `cpu.FEATURES`.
     """
     n_trees, n_rows = leaves.shape
-    estimates, pooled = device.xp.empty(n_rows), device.xp.empty((n_rows, 2 + N_FEATURES))
+    estimates = device.xp.empty(n_rows)
+    pooled = device.xp.empty((n_rows, 2 + N_FEATURES))
     device.run(
         ESTIMATE_VOTES,
         (n_rows, 1, 6 * n_trees * counts.shape[1]),

@@ -82,7 +82,9 @@ def grow_trees(
 
     Regression needs the samples' `targets`.
     """
-    xp, n_trees, room = device.xp, len(seeds), 2 * len(samples.rows)
+    xp = device.xp
+    n_trees = len(seeds)
+    room = 2 * len(samples.rows)
     nodes = Nodes(
         n_nodes=device.counters(n_trees, np.int32),
         order=xp.empty(len(samples.rows), np.int32),

@@ -119,7 +119,8 @@ class GrowLaunches:
         n_warps = 1 << ((limit - 1) // (tiling.RUN * tiling.WARP)).bit_length()
         block = min(n_warps * tiling.WARP, tiling.THREADS)
         n_items = self.n_samples if hasattr(call.args, "queue") else len(call.args.sizes)
-        n_blocks, room = call.count_blocks(n_items, block), limit
+        n_blocks = call.count_blocks(n_items, block)
+        room = limit
         if self.filler and limit > call.args.rule.most_sorted:
             n_blocks = min(n_blocks, self.filler.most_spares)
             room = max(call.args.rule.most_sorted, self.filler.room)
@@ -139,7 +140,8 @@ class GrowLaunches:
 
     def _grow_tiled_nodes(self) -> None:
         """A level takes about ten launches, beside which one wait to learn its size is little."""
-        call, xp = self.call, self.gpu.xp
+        call = self.call
+        xp = self.gpu.xp
         call.args.order[:] = xp.arange(self.n_samples, dtype=np.int32)
         call.set(next_queue=self._new_queue(), next_level=self._new_level())
         call.launch("queue_roots")
@@ -162,7 +164,8 @@ class GrowLaunches:
             self._launch("partition_tiles", n_tiles)
 
     def _choose_sorted_splits(self, n_nodes: int, n_tiles: int, largest: int) -> None:
-        call, gpu = self.call, self.gpu
+        call = self.call
+        gpu = self.gpu
         column_bytes = 16 * self.n_samples + 8 * n_tiles * (self.n_classes + _SPLIT_WORDS)
         n_wanted = 2 * call.args.rule.max_features
         most_columns = max(1, min(n_wanted, _COLUMN_BYTES // column_bytes))

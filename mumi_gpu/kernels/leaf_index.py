@@ -51,7 +51,8 @@ _INSERTING_BLOCK = 64
 
 def _launch_survey(call: GpuCall) -> None:
     n_trees, n_rows = call.args.draws.shape
-    part_size, block = tiling.tile_size(), tiling.THREADS // 2
+    part_size = tiling.tile_size()
+    block = tiling.THREADS // 2
     call.set(part_size=part_size)
     call.launch(n_threads=block * n_trees * -(-n_rows // part_size), block=block)
 

@@ -90,10 +90,9 @@ class LeafCopies(NamedTuple):
     """A working copy of the leaves that some rows reach. Its order differs between devices."""
 
     counts: Array  # (n_slots, n_classes)
-    requested: Array  # (n_slots, n_classes) the rows' expected draws, in `cpu.PARTS`
-    beside: (
-        Array  # (n_slots,) the sibling's strongest class that the leaf lacks, or -1 (as with two)
-    )
+    requested: Array  # (n_slots, n_classes) the rows' expected draws, in `PARTS`
+    # (n_slots,) the sibling's strongest class that the leaf lacks, or -1, as with two classes
+    beside: Array
     slots: Array  # (n_trees, n_rows)
     labels: Array  # (n_rows,)
 
@@ -105,9 +104,12 @@ def copy_leaves(
 
     `amounts` are the draws that a tree is expected to have of each row.
     """
-    xp, (n_trees, n_rows), n_classes = device.xp, leaves.shape, counts.shape[1]
+    xp = device.xp
+    n_trees, n_rows = leaves.shape
+    n_classes = counts.shape[1]
     n_slots = n_trees * (min(n_rows, most) * 3 // 2)
-    places, shape = xp.full(n_slots, -1, np.int32), (n_slots, n_classes)
+    places = xp.full(n_slots, -1, np.int32)
+    shape = (n_slots, n_classes)
     copy = LeafCopies(
         xp.zeros(shape, np.float32),
         xp.zeros(shape, np.int64),
@@ -138,7 +140,8 @@ def decrement_counts(
 
     Returns the new counts, and for each slot whether a class has gone from it.
     """
-    counts, cleared = device.xp.zeros_like(copy.counts), device.xp.zeros(len(copy.counts), bool)
+    counts = device.xp.zeros_like(copy.counts)
+    cleared = device.xp.zeros(len(copy.counts), bool)
     device.run(
         DECREMENT_COUNTS,
         (*copy.slots.shape, 4 * len(draw_weights)),
@@ -168,7 +171,7 @@ def propose_relabels(
 ) -> Array:
     """Pick each row's smallest supporting leaves, until its vote would be near its target.
 
-    Returns, for each slot, -1 or ``(priority, old class, new class)`` packed in `CLASS_BITS` each.
+    Returns, for each slot, -1 or a packed proposal for `relabel_leaves`.
     A leaf is picked whole only if no more than ``reaches[label] + margins[row]`` would have to
     move. In the soft vote, a larger one that is mixed can give up ``reaches[label]``. A leaf counts
     as ``penalties[label]`` larger for each requested draw of another class in it.
@@ -199,10 +202,10 @@ def relabel_leaves(
 ) -> Array:
     """Hand the proposed leaves to their new classes, in whole draws like any other.
 
-    Returns four sums for each class, in `cpu.PARTS`: the leaves' votes that it lost, those that it
+    Returns four sums for each class, in `PARTS`: the leaves' votes that it lost, those that it
     gained, and both again times its draws in those leaves, less one for the row that asked.
     """
-    tallies = device.xp.zeros(4 * len(reaches), np.int64)
+    tallies = device.xp.zeros(cpu.N_TALLIES * len(reaches), np.int64)
     device.run(
         RELABEL_LEAVES,
         (len(proposals), 1, 2),
@@ -213,4 +216,4 @@ def relabel_leaves(
         soft=soft,
         tallies=tallies,
     )
-    return tallies.reshape(-1, 4)
+    return tallies.reshape(-1, cpu.N_TALLIES)

@@ -111,7 +111,8 @@ class Filler:
 
     def fill_tiles(self, stage: str, n_nodes: int, n_tiles: int) -> None:
         """Fill in the records of large nodes, by launching `stage` for each step."""
-        call, gpu = self._call, self._call.gpu
+        call = self._call
+        gpu = self._call.gpu
         self.lend_spares(n_nodes)
         surveys = _Surveys(
             extents=gpu.counters(n_nodes * EXTENT_WORDS, np.uint64),

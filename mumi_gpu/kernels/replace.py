@@ -119,7 +119,8 @@ class Replacement:
         No tree has more than `most_pairs`. The CPU's search for free ones goes on from each tree's
         cursor, so that it does not pass over the whole tree; a GPU looks at them all at once.
         """
-        new, xp = self._new, self._device.xp
+        new = self._new
+        xp = self._device.xp
         leaves = xp.empty(len(new.places.tops), np.int32)
         no_grid = xp.empty((0, 0), np.uint64 if is_double else np.uint32)
         self._device.run(
@@ -145,7 +146,9 @@ class Replacement:
 
     def undo(self) -> None:
         """Blank the pairs that were claimed, and put back the slots that were taken out."""
-        device, forest, log = self._device, self._forest, self._log
+        device = self._device
+        forest = self._forest
+        log = self._log
         first_pairs = self._new.trees.offsets.take(self._new.places.firsts[:-1]) // 2
         n_slots, n_wanted, n_found, first_pairs = device.fetch(*self.counters, first_pairs)
         n_claimed = np.minimum(n_wanted, n_found)

@@ -53,7 +53,8 @@ def encode_rows(device: Device, values: Array, double: bool, overflow: Array = N
 
     ``overflow[0]`` is set if a value is beyond float32. The caller reads it when it next waits.
     """
-    xp, (n_rows, n_features) = device.xp, values.shape
+    xp = device.xp
+    n_rows, n_features = values.shape
     X_encoded = xp.empty(values.shape, np.uint64 if double else np.uint32)
     by_column = values.strides[0] < values.strides[1] and n_rows > 1 and n_features > 1
     values = values.T if by_column else values
@@ -127,7 +128,8 @@ def take_out_rows(
                 column[device.to_device(rows)] = saved[name]
 
     keep_undo(undo)
-    table, is_alone = absent._replace(**columns), len(rows) == 1
+    table = absent._replace(**columns)
+    is_alone = len(rows) == 1
     device.run(
         TAKE_OUT_ROWS,
         (len(rows), max(table.values.shape[1], 1), 0),  # one thread, so that it is done whole

@@ -85,7 +85,8 @@ def _fetch(gpu: Device, chosen: Array, close: Array) -> Sequence[Array]:
     _, n_rows, most_close, n_fields = close.shape
     if n_rows == 1:
         return gpu.fetch(chosen, close)
-    chosen, on_host = gpu.to_host(chosen), np.empty(close.shape, np.int64)
+    chosen = gpu.to_host(chosen)
+    on_host = np.empty(close.shape, np.int64)
     if len(places := np.flatnonzero(_listed(_Choices.columns_of(chosen).n_close, most_close))):
         listed = close.reshape(-1, n_fields).take(gpu.to_device(places), axis=0)
         on_host.reshape(-1, n_fields)[places] = gpu.to_host(listed)
@@ -93,7 +94,8 @@ def _fetch(gpu: Device, chosen: Array, close: Array) -> Sequence[Array]:
 
 
 def _launch(call: GpuCall) -> tuple[Array, Array]:
-    gpu, n_classes = call.gpu, call.args.counts.shape[1]
+    gpu = call.gpu
+    n_classes = call.args.counts.shape[1]
     call.set(tile_size=tiling.tile_size(), block_limit=tiling.SORTED_TILES * tiling.tile_size())
     # Its room has two lists of `most_leaves` slots, of half a word each.
     room = call.args.reach.most_leaves

@@ -26,8 +26,10 @@ class Walkable(NamedTuple):
 
 
 def _launch_votes(call: GpuCall) -> None:
-    args, xp = call.args, call.gpu.xp
-    (n_rows, n_features), n_trees = args.X_encoded.shape, len(args.roots)
+    args = call.args
+    xp = call.gpu.xp
+    n_rows, n_features = args.X_encoded.shape
+    n_trees = len(args.roots)
     row_bytes = n_features * args.X_encoded.itemsize
     tile_rows = next((size for size in (BLOCK, 128, 64) if size * row_bytes <= _TILE_BYTES), 0)
     call.choose(
@@ -41,7 +43,8 @@ def _launch_votes(call: GpuCall) -> None:
     firsts = range(0, n_trees, per_launch)
     drops_rows = len(firsts) > 1 and args.early_exit
     if drops_rows:
-        lists, n_open = xp.empty((2, n_rows), np.int32), xp.zeros(len(firsts) + 1, np.int32)
+        lists = xp.empty((2, n_rows), np.int32)
+        n_open = xp.zeros(len(firsts) + 1, np.int32)
     for step, first in enumerate(firsts):
         call.set(first_tree=first, last_tree=min(first + per_launch, n_trees))
         if drops_rows:
@@ -132,18 +135,20 @@ def tally_few(
     double: bool,
     counts: Array,
     task: Task,
-    votes: Any,
+    votes: tuple[Array, Array],
     soft: bool,
     early_exit: bool,
 ) -> tuple[Array, Array] | None:
     """Encode and tally contiguous floats on this thread, or return None if one overflows.
 
-    A device would add half to the time for one row. `votes` are the two of `tally_votes`.
+    Going through a `Device` would add half to the time for one row. `votes` are the `weights` and
+    `cast_before` of `tally_votes`.
     """
-    n_rows, X_encoded = len(values), np.empty(values.shape, np.uint64 if double else np.uint32)
+    n_rows = len(values)
+    X_encoded = np.empty(values.shape, np.uint64 if double else np.uint32)
     shares, winners = _blank_votes(np, n_rows, counts, task)
-    winners[0] = 0
-    encode_rows(0, n_rows, values, False, X_encoded, winners)  # the flag for overflow, at first
+    winners[0] = 0  # until the votes are counted, this cell is the flag for overflow
+    encode_rows(0, n_rows, values, False, X_encoded, winners)
     if winners[0]:
         return None
     cpu.tally_votes(

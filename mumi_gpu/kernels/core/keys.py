@@ -16,14 +16,16 @@ MISSING = 0
 
 
 @inlined
-def single_key(value: Any) -> Any:
+def single_key(value: float) -> Any:
+    """Return the 32-bit key of a value: 2**31, plus or minus the float32 bits of its size."""
     bits = np.int64(np.float32(value).view(np.int32))
     size = bits & 0x7FFFFFFF
     return np.uint32(MISSING if size > 0x7F800000 else (1 << 31) + (-size if bits < 0 else size))
 
 
 @inlined
-def double_key(value: Any) -> Any:
+def double_key(value: float) -> Any:
+    """Return the 64-bit key of a value, in the same way."""
     bits = np.float64(value).view(np.int64)
     size = bits & 0x7FFFFFFFFFFFFFFF
     key = np.uint64(1 << 63) + np.uint64(-size if bits < 0 else size)
@@ -31,7 +33,8 @@ def double_key(value: Any) -> Any:
 
 
 @inlined
-def single_value(key: Any) -> float:
+def single_value(key: int) -> float:
+    """Return the value behind a 32-bit key."""
     size = np.int64(key) - (1 << 31)
     return np.float64(np.uint32(size if size >= 0 else (1 << 31) - size).view(np.float32))
 

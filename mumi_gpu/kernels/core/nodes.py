@@ -17,8 +17,6 @@ leaf index's entries that lie under the left sibling.
 The compiled functions take `words`, the nodes as one flat array. `nodes.cuh` mirrors this file.
 """
 
-from typing import Any
-
 import numpy as np
 
 from mumi_gpu.kernels.core.arrays import Array
@@ -27,7 +25,7 @@ from mumi_gpu.kernels.core.intrinsics import signed
 from mumi_gpu.kernels.core.jit import compiled, inlined, integer, unsigned
 from mumi_gpu.kernels.core.keys import MISSING
 
-FREE, ROOT = 0, 1  # no parent lies at these offsets, which point into the pair itself
+FREE, ROOT = range(2)  # no parent lies at these offsets, which point into the pair itself
 _CLASS_MASK = 0xFFFF
 _MIXED = 1 << 16
 _LEAF = -(1 << 17)
@@ -55,13 +53,13 @@ def feature_of(words: Array, shift: int, split: int) -> int:
 
 
 @inlined
-def threshold_of(words: Array, split: int) -> Any:
+def threshold_of(words: Array, split: int) -> int:
     return words[unsigned(2 * split)]
 
 
 @inlined
 def next_slot(words: Array, shift: int, slot: int, keys: Array) -> int:
-    """Step down for a row."""
+    """Return the child to which the row with these `keys` goes, or for a leaf its own slot."""
     link = signed(words[unsigned(2 * slot + 1)])
     key = keys[unsigned(link & ((1 << (shift - 1)) - 1))]
     right = integer(key > words[unsigned(2 * slot)])
@@ -70,7 +68,7 @@ def next_slot(words: Array, shift: int, slot: int, keys: Array) -> int:
 
 
 @inlined
-def vote_of(words: Array, leaf: int) -> Any:
+def vote_of(words: Array, leaf: int) -> int:
     return unsigned(words[unsigned(2 * leaf)]) & unsigned(_CLASS_MASK)
 
 
@@ -82,27 +80,28 @@ def is_mixed(words: Array, leaf: int) -> bool:
 @inlined
 def is_pure_pair(words: Array, pair: int) -> bool:
     """Say whether both siblings are leaves that hold the same one class."""
-    first, second = signed(words[unsigned(4 * pair)]), signed(words[unsigned(4 * pair + 2)])
+    first = signed(words[unsigned(4 * pair)])
+    second = signed(words[unsigned(4 * pair + 2)])
     return (first == second) & (first & ~_CLASS_MASK == _LEAF)
 
 
 @inlined
 def write_leaf(words: Array, counts: Array, slot: int, source: Array, row: int) -> None:
     """Make a leaf with the class counts ``source[row]``, and the vote that they imply."""
-    best, winner, n_present = counts.dtype.type(0), 0, 0
+    best = counts.dtype.type(0)
+    winner = 0
+    n_present = 0
     for label in range(counts.shape[1]):
         count = counts[unsigned(slot), unsigned(label)] = source[unsigned(row), unsigned(label)]
         best, winner = (count, label) if count > best else (best, winner)
         n_present += count > 0
-    words[unsigned(2 * slot)], words[unsigned(2 * slot + 1)] = (
-        _LEAF | winner | _MIXED * (n_present > 1),
-        0,
-    )
+    words[unsigned(2 * slot)] = _LEAF | winner | _MIXED * (n_present > 1)
+    words[unsigned(2 * slot + 1)] = 0
 
 
 @inlined
 def write_split(
-    words: Array, shift: int, slot: int, left: int, feature: int, missing_right: bool, key: Any
+    words: Array, shift: int, slot: int, left: int, feature: int, missing_right: bool, key: int
 ) -> None:
     words[unsigned(2 * slot)] = key
     words[unsigned(2 * slot + 1)] = (
@@ -114,6 +113,7 @@ def write_split(
 def has_split(
     words: Array, shift: int, slot: int, feature: int, missing_right: bool, key: int
 ) -> bool:
+    """Say whether a slot holds just this split, wherever its children are."""
     link = signed(words[unsigned(2 * slot + 1)])
     same_test = link & ((1 << shift) - 1) == integer(missing_right) << (shift - 1) | feature
     return link != 0 and same_test and integer(words[unsigned(2 * slot)]) == key
@@ -123,17 +123,20 @@ def has_split(
 def distinct_splits(nodes: Array, shift: int) -> tuple[Array, Array]:
     """Return the feature and key of each split, unless a small table shows that it was seen."""
     last_seen = np.full(_SEEN_SPLITS, -1, np.int32)
-    features, keys = np.empty(len(nodes), np.int32), np.empty(len(nodes), nodes.dtype)
+    features = np.empty(len(nodes), np.int32)
+    keys = np.empty(len(nodes), nodes.dtype)
     n_found = 0
     for slot in range(len(nodes)):
-        key, link = nodes[slot, 0], signed(nodes[slot, 1])
+        key = nodes[slot, 0]
+        link = signed(nodes[slot, 1])
         if not link:
             continue
         feature = link & ((1 << (shift - 1)) - 1)
         bucket = scramble(key, feature) % unsigned(_SEEN_SPLITS)
         seen = last_seen[bucket]
         if seen < 0 or keys[seen] != key or features[seen] != feature:
-            features[n_found], keys[n_found] = feature, key
+            features[n_found] = feature
+            keys[n_found] = key
             last_seen[bucket] = n_found
             n_found += 1
     return features[:n_found], keys[:n_found]
@@ -165,5 +168,6 @@ def threshold_keys(nodes: Array) -> Array:
 
 def unpack(nodes: Array, shift: int) -> tuple[Array, Array, Array, Array]:
     """Return the offsets to left children (0 in a leaf), features, sides for NaN and thresholds."""
-    links, flag = nodes.view(f"i{nodes.itemsize}")[:, 1], 1 << (shift - 1)
+    links = nodes.view(f"i{nodes.itemsize}")[:, 1]
+    flag = 1 << (shift - 1)
     return links >> shift, links & (flag - 1), links & flag != 0, threshold_keys(nodes)

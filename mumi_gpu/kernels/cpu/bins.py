@@ -1,7 +1,5 @@
 """Place rows on a grid of thresholds."""
 
-from typing import Any
-
 import numpy as np
 
 from mumi_gpu.kernels.core.arrays import Array
@@ -11,8 +9,10 @@ from mumi_gpu.kernels.core.keys import MISSING, single_key
 
 
 @inlined
-def _bin_of(edges: Array, key: Any) -> int:
-    low, n = 0, len(edges)
+def _bin_of(edges: Array, key: int) -> int:
+    """Return how many of the sorted edges are below `key`. The last is above every key."""
+    low = 0
+    n = len(edges)
     while n > 1:  # without a branch on the key, which could not be predicted
         low += (n // 2) * (edges[unsigned(low + n // 2 - 1)] < key)
         n -= n // 2

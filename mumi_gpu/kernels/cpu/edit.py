@@ -86,7 +86,7 @@ def _write_node(
     within: int,
     top: int,
     pairs: Array,
-    key: Any,
+    key: int,
 ) -> None:
     """Write the node that is `within` a tree, whose root goes to `top` and the rest to `pairs`."""
     slot = 2 * pairs[unsigned((within - 1) >> 1)] + ((within - 1) & 1) if within else top
@@ -113,7 +113,8 @@ def write_trees(
 ) -> None:
     words = forest.nodes.reshape(-1)
     for tree in range(start, stop):
-        first, top = trees.offsets[tree], integer(tops[tree])
+        first = trees.offsets[tree]
+        top = integer(tops[tree])
         own_pairs = pairs[(first - tree) // 2 :]
         for node in range(first, trees.offsets[tree + 1]):
             _write_node(words, forest, shift, trees, node, node - first, top, own_pairs, keys[node])
@@ -128,11 +129,13 @@ def _blank(words: Array, counts: Array, slot: int) -> None:
 
 @inlined
 def _reserve(log: SlotLog, n_slots: int) -> int:
+    """Take so many places in the log, and return the first, which may be beyond its end."""
     return integer(atomic_add(log.n_slots, 0, unsigned(n_slots)))
 
 
 @inlined
 def _move_to_log(words: Array, forest: Slots, log: SlotLog, place: int, is_top: bool) -> None:
+    """Copy the slot that is listed at `place` into the log, and blank it in the forest."""
     slot = integer(log.slots[place])
     for word in range(2):
         log.nodes[place, word] = words[unsigned(2 * slot + word)]
@@ -150,7 +153,9 @@ def _move_to_log(words: Array, forest: Slots, log: SlotLog, place: int, is_top: 
 @helper
 def _take_out(words: Array, forest: Slots, shift: int, top: int, log: SlotLog) -> bool:
     """Move a subtree into the log, level by level, and say whether there was room for it all."""
-    first, n_slots, capacity = _reserve(log, 1), 1, len(log.slots)
+    first = _reserve(log, 1)
+    n_slots = 1
+    capacity = len(log.slots)
     if first >= capacity:
         return False
     log.slots[first] = top
@@ -171,7 +176,8 @@ def _take_out(words: Array, forest: Slots, shift: int, top: int, log: SlotLog) -
             for place in range(following, capacity):
                 log.slots[place] = -1
             return False
-        first, n_slots = following, n_children
+        first = following
+        n_slots = n_children
     return True
 
 
@@ -180,8 +186,10 @@ def _claim_pairs(
     parents: Array, tree_offsets: Array, cursors: Array, tree: int, pairs: Array, n_wanted: int
 ) -> int:
     """List free pairs of a tree, from its end backwards, and return how many were found."""
-    end, n_found = tree_offsets[tree + 1] // 2, 0
-    size, cursor = end - tree_offsets[tree] // 2, cursors[tree]
+    end = tree_offsets[tree + 1] // 2
+    n_found = 0
+    size = end - tree_offsets[tree] // 2
+    cursor = cursors[tree]
     for _ in range(size):
         if n_found == n_wanted:
             break
@@ -194,6 +202,7 @@ def _claim_pairs(
 
 @inlined
 def _key_of(threshold: float, feature: int, grid: Array, is_double: bool) -> Any:
+    """Return the key of a threshold from the grower, which with a `grid` numbers an edge."""
     if len(grid):
         # Halfway between two bins is the middle one of the edges that part them, which cuML takes.
         return unsigned(grid[feature, integer(min(threshold, grid.shape[1] - 1))])
@@ -220,6 +229,10 @@ def replace_subtrees(
     claims: Claims,
     leaves: Array,
 ) -> None:
+    """In each tree, take the old subtrees out, claim free pairs, and write the new ones.
+
+    A tree is left unfinished if the log overflows or it lacks pairs. The caller then undoes all.
+    """
     words = forest.nodes.reshape(-1)
     for tree in range(start, stop):
         own = range(subtrees.firsts[tree], subtrees.firsts[tree + 1])
@@ -230,13 +243,15 @@ def replace_subtrees(
             leaves[subtree] = subtrees.tops[subtree] if subtrees.sizes[subtree] == 1 else -1
         if not is_logged:
             continue
-        pairs, n_wanted = claims.pairs[trees.offsets[own.start] // 2 :], claims.n_wanted[tree]
+        pairs = claims.pairs[trees.offsets[own.start] // 2 :]
+        n_wanted = claims.n_wanted[tree]
         n_found = _claim_pairs(forest.parents, tree_offsets, cursors, tree, pairs, n_wanted)
         claims.n_found[tree] = n_found
         if n_found < n_wanted:
             continue
         for subtree in own:
-            first, top = trees.offsets[subtree], integer(subtrees.tops[subtree])
+            first = trees.offsets[subtree]
+            top = integer(subtrees.tops[subtree])
             for node in range(first, first + subtrees.sizes[subtree]):
                 key = _key_of(thresholds[node], trees.feature[node], grid, is_double)
                 _write_node(words, forest, shift, trees, node, node - first, top, pairs, key)
@@ -261,19 +276,23 @@ def merge_siblings(
     old_left_sizes: Array,
     n_merges: Array,
 ) -> None:
-    words, places = nodes.reshape(-1), np.empty(leaves.shape[1] + 1, np.int32)
+    """Climb from each leaf while it can merge with its sibling, and log what each merge changes."""
+    words = nodes.reshape(-1)
+    places = np.empty(leaves.shape[1] + 1, np.int32)
     for tree in range(start, stop):
         n_places = 0
         for place in range(leaves.shape[1]):  # without a branch, which could not be predicted
             leaf = leaves[tree, place]
             mergeable = (leaf >= 0) & is_pure_pair(words, max(integer(leaf), 0) >> 1)
             prefetch(parents, (integer(leaf) >> 1) * mergeable)
-            places[unsigned(n_places)], leaves[tree, place] = place, leaf if mergeable else -1
+            places[unsigned(n_places)] = place
+            leaves[tree, place] = leaf if mergeable else -1
             n_places += mergeable
         for place in places[:n_places]:
             leaf = integer(leaves[tree, place])
             while leaf >= 0 and is_pure_pair(words, leaf >> 1) and parents[leaf >> 1] != ROOT:
-                merge, parent = atomic_add(n_merges, 0, 1), parent_of(parents, leaf)
+                merge = atomic_add(n_merges, 0, 1)
+                parent = parent_of(parents, leaf)
                 if merge >= len(old_slots):
                     leaves[tree, place] = leaf
                     return

@@ -1,6 +1,6 @@
 """Find where rows that leave or arrive would make a fresh fit grow another tree."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.core.intrinsics import prefetch
@@ -38,6 +38,7 @@ from mumi_gpu.kernels.cpu.records import (
     Pool,
     Records,
     child_link,
+    count_classes,
 )
 from mumi_gpu.kernels.cpu.samples import TreeSamples, laid_out, new_samples
 from mumi_gpu.kernels.cpu.scoring import NO_FEATURE, SplitRule, child_seed, may_split
@@ -92,8 +93,11 @@ class _Job(NamedTuple):
 @inlined
 def _adjust_range(head: Array, target: float, weight: float, sign: int) -> float:
     """Return the row's part in the first class, or mark the node stale if its range changes."""
-    range_, total = head[RANGE_AT:], head[TOTALS] + head[TOTALS + 1] + sign * weight
-    low, high, step = range_[LOW], range_[HIGH], range_[STEP]
+    range_ = head[RANGE_AT:]
+    total = head[TOTALS] + head[TOTALS + 1] + sign * weight
+    low = range_[LOW]
+    high = range_[HIGH]
+    step = range_[STEP]
     range_[N_LOW] += sign * (target == low)
     range_[N_HIGH] += sign * (target == high)
     if not (low <= target <= high and range_[N_LOW] and range_[N_HIGH] and step_of(total) == step):
@@ -105,12 +109,18 @@ def _adjust_range(head: Array, target: float, weight: float, sign: int) -> float
 def _adjust(
     record: Records, regression: bool, change: Change, row: int, draws: int, seed: int, paths: int
 ) -> None:
-    head, sign = record.head, 1 if draws > 0 else -1
-    weight, n_classes = weight_of(draws, change.draw_weights[row]), len(head) - TOTALS - 1
-    head[STATE], first = max(head[STATE], ADJUSTED), 0.0
+    """Count a row into a record, or out of it if its `draws` are negative."""
+    head = record.head
+    sign = 1 if draws > 0 else -1
+    weight = weight_of(draws, change.draw_weights[row])
+    n_classes = count_classes(record)
+    head[STATE] = max(head[STATE], ADJUSTED)
+    # For regression, a row's weight is shared between the first class and the second.
+    first = 0.0
     label = integer(change.labels[row])
     if regression:
-        first, label = _adjust_range(head, change.targets[row], abs(weight), sign), 1
+        first = _adjust_range(head, change.targets[row], abs(weight), sign)
+        label = 1
     head[TOTALS] += first
     head[TOTALS + label] += weight - first
     head[N_ROWS] += sign
@@ -129,7 +139,9 @@ def _adjust(
 def _read_node(
     rows: StoredRows, entries: Array, row_bits: int, samples: TreeSamples, head: Array
 ) -> int:
-    n, totals = 0, head[TOTALS:]
+    """Put a node's remaining rows in `samples` and their totals in `head`, and count them."""
+    n = 0
+    totals = head[TOTALS:]
     for cell in range(len(totals)):
         totals[cell] = 0
     for place in range(len(entries)):
@@ -154,7 +166,7 @@ def _read_node(
         measure_targets(
             samples.targets[:n], samples.weights[:n], samples.firsts[:n], head[RANGE_AT:], totals
         )
-    totals[-1] = n
+    head[N_ROWS] = n
     return n
 
 
@@ -168,15 +180,17 @@ def _can_split(record: Records, depth_left: int, rule: SplitRule) -> bool:
 
 @helper
 def _is_stale(
-    job: _Job, node: Subtree, seed: Any, place: int, samples: TreeSamples, scratch: BinnedScratch
+    job: _Job, node: Subtree, seed: int, number: int, samples: TreeSamples, scratch: BinnedScratch
 ) -> bool:
-    """Say whether a fresh fit would not make this node, whose record is at `place`."""
+    """Say whether a fresh fit would not make this node, whose record has this `number`."""
     slot, depth, lo, hi = node
     rule = job.rule
-    record = record_at(job.records, place, scratch)
-    head, n_features = record.head, job.rows.X_encoded.shape[1]
-    was_split, depth_left = is_split(job.words, slot), job.max_depth - depth
-    if place == NO_RECORD:
+    record = record_at(job.records, number, scratch)
+    head = record.head
+    n_features = job.rows.X_encoded.shape[1]
+    was_split = is_split(job.words, slot)
+    depth_left = job.max_depth - depth
+    if number == NO_RECORD:
         if hi - lo <= rule.most_sorted or not was_split:
             return True
         head[N_VISITED] = 0
@@ -189,7 +203,7 @@ def _is_stale(
     ):
         n = _read_node(job.rows, job.entries[lo:hi], job.row_bits, samples, head)
         # A node that has outgrown having no record gets one by being regrown.
-        outgrown = place == NO_RECORD and n > 2 * job.pool.least_rows
+        outgrown = number == NO_RECORD and n > 2 * job.pool.least_rows
         if n <= rule.most_sorted or outgrown or not _can_split(record, depth_left, rule):
             return True
         own = laid_out(samples, samples.cells, 1, lo)
@@ -211,37 +225,46 @@ def _check_tree(
     job: _Job,
     tree: int,
     root: Subtree,
-    root_seed: Any,
+    root_seed: int,
     change: Change,
     samples: TreeSamples,
     scratch: BinnedScratch,
     found: Array,
 ) -> None:
-    words, shift, pool, draws = job.words, job.shift, job.pool, change.draws[tree]
+    """Adjust the records on every row's path, and then find where each row's walk must end."""
+    words = job.words
+    shift = job.shift
+    pool = job.pool
+    draws = change.draws[tree]
     for row in range(len(draws)):
-        slot, seed, place = root.slot, root_seed, integer(pool.links[tree])
-        while draws[row] and place != NO_RECORD:
-            record = record_at(job.records, place, scratch)
+        slot = root.slot
+        seed = root_seed
+        number = integer(pool.links[tree])
+        while draws[row] and number != NO_RECORD:
+            record = record_at(job.records, number, scratch)
             _adjust(record, job.regression, change, row, draws[row], seed, scratch.paths)
             slot = next_slot(words, shift, slot, change.X_encoded[row])
-            seed, place = child_seed(seed, slot & 1), pool.links[child_link(pool, place, slot & 1)]
+            seed = child_seed(seed, slot & 1)
+            number = pool.links[child_link(pool, number, slot & 1)]
     for row in range(len(draws)):
         node = root
         seed = root_seed
         link = tree
+        # This stands if the tree did not draw the row.
         _write_finding(found[row], Subtree(-1, 0, 0, 0), 0, NO_RECORD, NO_RECORD)
         while draws[row]:
-            place = NO_RECORD if link == NO_RECORD else integer(pool.links[link])
-            head = record_at(job.records, place, scratch).head
-            if place == NO_RECORD or head[STATE] == ADJUSTED:
-                is_stale = _is_stale(job, node, seed, place, samples, scratch)
+            number = NO_RECORD if link == NO_RECORD else integer(pool.links[link])
+            head = record_at(job.records, number, scratch).head
+            if number == NO_RECORD or head[STATE] == ADJUSTED:
+                is_stale = _is_stale(job, node, seed, number, samples, scratch)
                 head[STATE] = STALE if is_stale else UNCHANGED
             if head[STATE] == STALE or not is_split(words, node.slot):
-                kept = NO_RECORD if head[STATE] == STALE else place
+                kept = NO_RECORD if head[STATE] == STALE else number
                 _write_finding(found[row], node, integer(seed), link, kept)
                 break
             node = step_down(words, shift, job.left_sizes, change.X_encoded[row], node)
-            seed, link = child_seed(seed, node.slot & 1), child_link(pool, place, node.slot & 1)
+            seed = child_seed(seed, node.slot & 1)
+            link = child_link(pool, number, node.slot & 1)
 
 
 @compiled
@@ -332,8 +355,10 @@ def recount_leaves(
     is_done: Array,
 ) -> None:
     for item in range(start, stop):
-        slot, head = integer(slots[item]), records.head[places[item]]
-        totals, range_ = head[TOTALS:], head[RANGE_AT:]
+        slot = integer(slots[item])
+        head = records.head[places[item]]
+        totals = head[TOTALS:]
+        range_ = head[RANGE_AT:]
         for label in range(counts.shape[1]):
             old_counts[item, label] = counts[slot, label]
             counts[slot, label] = totals[label]

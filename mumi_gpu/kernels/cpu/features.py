@@ -23,7 +23,8 @@ FEATURES = (
 )
 N_FEATURES = len(FEATURES)
 _N_TERMS = 10
-_FEW_MISSED, _HEAVY = 0.02, 0.05
+_FEW_MISSED = 0.02
+_HEAVY = 0.05
 _ROWS = 248  # not a power of two, whose multiples would crowd into a few sets of the cache
 # Where the facts about each row's leaf lie in the scratch array, after the sums of the terms.
 _SIZE, _OWN, _TOTAL, _VOTE, _NEXT_OWN, _NEXT_TOTAL, _END = (
@@ -35,24 +36,32 @@ _SIZE, _OWN, _TOTAL, _VOTE, _NEXT_OWN, _NEXT_TOTAL, _END = (
 def _read_facts(
     counts: Array, n_classes: int, leaves: Array, labels: Array, scratch: Array
 ) -> None:
+    """Copy what one tree says of each row's leaf, and of its sibling, into the scratch array."""
     for row in range(len(labels)):
-        leaf, label = integer(leaves[row]), integer(labels[row])
-        own, total, rival, rival_label = summarise(counts, n_classes, leaf, label)
-        scratch[_OWN + row], scratch[_TOTAL + row] = own, total
-        scratch[_VOTE + row] = wins(own, label, rival, rival_label)
-        own, total, _, _ = summarise(counts, n_classes, leaf ^ 1, label)
-        scratch[_NEXT_OWN + row], scratch[_NEXT_TOTAL + row] = own, total
+        leaf = integer(leaves[row])
+        label = integer(labels[row])
+        summary = summarise(counts, n_classes, leaf, label)
+        scratch[_OWN + row] = summary.own
+        scratch[_TOTAL + row] = summary.total
+        scratch[_VOTE + row] = wins(summary, label)
+        sibling = summarise(counts, n_classes, leaf ^ 1, label)
+        scratch[_NEXT_OWN + row] = sibling.own
+        scratch[_NEXT_TOTAL + row] = sibling.total
 
 
 @helper
 def _add_terms(scratch: Array, n_rows: int) -> None:
     """One array with a fixed stride shows the compiler that it may work on several rows at once."""
     for row in range(n_rows):
-        size, own, total = scratch[_SIZE + row], scratch[_OWN + row], scratch[_TOTAL + row]
+        size = scratch[_SIZE + row]
+        own = scratch[_OWN + row]
+        total = scratch[_TOTAL + row]
         next_total = scratch[_NEXT_TOTAL + row]
         paired = 1.0 * ((next_total > 0) & (own > 0))  # a split's counts are zeros
         next_share = scratch[_NEXT_OWN + row] / (next_total * paired + (1 - paired))
-        share, small, alone = own / total, size / (size + total), size / max(size, own)
+        share = own / total
+        small = size / (size + total)
+        alone = size / max(size, own)
         supports = math.sqrt(small) * share
         scratch[row] += scratch[_VOTE + row]
         scratch[_ROWS + row] += share
@@ -68,7 +77,9 @@ def _add_terms(scratch: Array, n_rows: int) -> None:
 
 @inlined
 def _combine(means: Array, missed: float, features: Array) -> None:
-    drawn, heavy = 1 - missed, _HEAVY / (missed + _HEAVY)
+    """Turn a row's mean terms, in the order of `_add_terms`, into its `FEATURES`."""
+    drawn = 1 - missed
+    heavy = _HEAVY / (missed + _HEAVY)
     features[0] = drawn * (means[2] * missed / (missed * missed + _FEW_MISSED))
     features[1] = drawn * (1 - heavy) * (means[3] - means[1] * means[1])
     features[2] = drawn * (1 - heavy) * (means[4] * (1 - means[1]))
@@ -93,11 +104,13 @@ def estimate_votes(
     pooled: Array,
     estimates: Array,
 ) -> None:
-    scratch, means = np.empty(_END), np.empty(_N_TERMS)
+    scratch = np.empty(_END)
+    means = np.empty(_N_TERMS)
     for first in range(start, stop, _ROWS):
         some = labels[first : min(first + _ROWS, stop)]
         for row in range(len(some)):
-            scratch[row:_SIZE:_ROWS], scratch[_SIZE + row] = 0, sizes[first + row]
+            scratch[row:_SIZE:_ROWS] = 0
+            scratch[_SIZE + row] = sizes[first + row]
         for tree in range(len(leaves)):
             if counts.shape[1] == 2:
                 _read_facts(counts, 2, leaves[tree, first:], some, scratch)
@@ -105,10 +118,12 @@ def estimate_votes(
                 _read_facts(counts, counts.shape[1], leaves[tree, first:], some, scratch)
             _add_terms(scratch, len(some))
         for row in range(first, first + len(some)):
-            features, drop = pooled[row, 2:], 0.0
+            features = pooled[row, 2:]
+            drop = 0.0
             for term in range(_N_TERMS):
                 means[term] = scratch[term * _ROWS + row - first] / len(leaves)
-            pooled[row, 0], pooled[row, 1] = means[0], means[1]
+            pooled[row, 0] = means[0]
+            pooled[row, 1] = means[1]
             _combine(means, misses[row], features)
             for index in range(N_FEATURES):
                 drop += coefficients[labels[row], index] * features[index]

@@ -72,11 +72,13 @@ def row_of(entry: int, row_bits: int) -> int:
 
 @inlined
 def remains(row: int, labels: Array) -> bool:
+    """Say whether an entry's row is still there: the entry is not vacant, nor the row removed."""
     return row < len(labels) and labels[unsigned(row)] >= 0
 
 
 @inlined
 def weight_of(draws: int, draw_weight: float) -> float:
+    """Return the weight of a row's draws, rounded to float32 as a sample's is."""
     return np.float64(np.float32(draws * np.float64(draw_weight)))
 
 
@@ -107,14 +109,17 @@ def survey_draws(
     most_draws: Array,
 ) -> None:
     for tree in range(start, stop):
-        own, total, most = draws[tree], 0, np.int32(0)
+        own = draws[tree]
+        total = 0
+        most = np.int32(0)
         for place in range(len(own)):
             total += _entries_for(own[place], row_bits)
             most = max(most, own[place])
         if vacancy_step:
             for place in range(0, len(own), vacancy_step):
                 total += own[place] > 0
-        n_entries[tree], most_draws[tree] = total, most
+        n_entries[tree] = total
+        most_draws[tree] = most
 
 
 @compiled
@@ -135,7 +140,9 @@ def sort_by_leaf(
     vacancy_step: int,
     cursors: Array,
 ) -> None:
-    words, draw_bits = nodes.reshape(-1), 32 - row_bits
+    """Sort by counting: size each leaf, give each its range, and then deal the rows out."""
+    words = nodes.reshape(-1)
+    draw_bits = 32 - row_bits
     padded = range(0, len(rows), vacancy_step) if vacancy_step else range(0)
     for tree in range(start, stop):
         for place in range(len(rows)):
@@ -143,9 +150,11 @@ def sort_by_leaf(
         for place in padded:
             cursors[unsigned(leaves[tree, place])] += draws[tree, place] > 0
         # From left to right, turn each node's cursor into the start of its range.
-        slot, n_before = integer(roots[tree]), 0
+        slot = integer(roots[tree])
+        n_before = 0
         while True:
-            size, cursors[slot] = cursors[slot], n_before
+            size = cursors[slot]
+            cursors[slot] = n_before
             if is_split(words, slot):
                 slot = left_child(words, shift, slot)
                 continue
@@ -159,7 +168,8 @@ def sort_by_leaf(
             slot += 1
         own = entries[offsets[tree] :]
         for place in range(len(rows)):
-            n_draws, leaf = integer(draws[tree, place]), unsigned(leaves[tree, place])
+            n_draws = integer(draws[tree, place])
+            leaf = unsigned(leaves[tree, place])
             while n_draws > 0:
                 entry = pack_entry(rows[place], min(n_draws, 1 << draw_bits), row_bits)
                 own[unsigned(cursors[leaf])] = entry
@@ -189,7 +199,8 @@ def read_ranges(
 ) -> None:
     rows, sample_labels, weights, offsets, sizes = samples
     for item in range(start, stop):
-        sample, n = offsets[item], offsets[item + 1] - offsets[item]
+        sample = offsets[item]
+        n = offsets[item + 1] - offsets[item]
         own = entries[starts[item] :]
         for place in range(n):
             ahead = row_of(own[unsigned(min(place + 16, n - 1))], row_bits)
@@ -200,14 +211,16 @@ def read_ranges(
                 old_entries[unsigned(offsets[item] + place)] = entry
             row = row_of(entry, row_bits)
             if remains(row, labels):
-                rows[unsigned(sample)], sample_labels[unsigned(sample)] = row, labels[unsigned(row)]
+                rows[unsigned(sample)] = row
+                sample_labels[unsigned(sample)] = labels[unsigned(row)]
                 draws = draws_of(entry, row_bits)
                 weights[unsigned(sample)] = weight_of(draws, draw_weights[unsigned(row)])
                 kept_entries[unsigned(sample)] = entry
                 sample += 1
         sizes[item] = sample - offsets[item]
         for place in range(sample, offsets[item + 1]):
-            rows[place], sample_labels[place] = 0, -1
+            rows[place] = 0
+            sample_labels[place] = -1
         if regression:
             for place in range(offsets[item], offsets[item + 1]):
                 sample_targets[place] = targets[unsigned(rows[place])] if place < sample else 0
@@ -225,7 +238,8 @@ def write_ranges(
     order: Array,
 ) -> None:
     for item in range(start, stop):
-        own, first = entries[starts[item] :], offsets[item]
+        own = entries[starts[item] :]
+        first = offsets[item]
         n_entries = offsets[item + 1] - first
         for place in range(n_entries):
             own[place] = VACANT

@@ -27,6 +27,7 @@ class RowColumns(NamedTuple):
 
 @inlined
 def _encode(value: float, X_encoded: Array, row: int, column: int) -> bool:
+    """Store the key of a value, and say whether the value is beyond the range of float32."""
     if X_encoded.itemsize == 4:
         X_encoded[unsigned(row), unsigned(column)] = single_key(value)
     else:
@@ -49,7 +50,8 @@ def encode_rows(
                     )
     else:
         # One long row vectorises better than many short ones.
-        source, target = values[start:stop].reshape(1, -1), X_encoded[start:stop].reshape(1, -1)
+        source = values[start:stop].reshape(1, -1)
+        target = X_encoded[start:stop].reshape(1, -1)
         for cell in range(source.size):
             overflowed |= _encode(source[0, unsigned(cell)], target, 0, cell)
     if overflowed:
@@ -70,7 +72,8 @@ def _poisson(rate: float, chance: float, remaining: float) -> int:
     """Invert the distribution, given the chance of no draw."""
     if rate > 500:  # the series would underflow, and the spread no longer matters
         return int(min(rate, 2.0**30))
-    remaining, count = remaining - chance, 0
+    remaining -= chance
+    count = 0
     while remaining > 0 and chance > 0:
         count += 1
         chance *= rate * (1 / count)
@@ -84,8 +87,10 @@ def draw_rows(
 ) -> None:
     for tree in range(start, stop):
         for row in range(len(rates)):
-            rate, chance = rates[row], misses[row]
-            remaining, count = uniform(seeds[tree], row_keys[row]) - chance, 0
+            rate = rates[row]
+            chance = misses[row]
+            remaining = uniform(seeds[tree], row_keys[row]) - chance
+            count = 0
             for step in range(1, _USUAL_DRAWS + 1):  # without a branch, so that it is vectorised
                 count += remaining > 0
                 chance *= rate * (1 / step)

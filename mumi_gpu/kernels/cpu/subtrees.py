@@ -26,7 +26,7 @@ from mumi_gpu.kernels.cpu.leaf_index import (
     write_about,
 )
 
-NOT_DRAWN, DRAWN = 0, 1
+NOT_DRAWN, DRAWN = range(2)
 
 
 class Stored(NamedTuple):
@@ -56,9 +56,8 @@ class Reach(NamedTuple):
     """
 
     size: float  # it has at most this many entries, times a random factor of at least 1
-    chance_per_gain: (
-        float  # it loses a share of its gain with the row, which times this is its chance
-    )
+    # It loses a share of its gain with the row. That share, times this, is its chance.
+    chance_per_gain: float
     most_leaves: int  # the gain is worked out only while the row's side has fewer leaves
     min_leaf: int  # it would leave fewer remaining rows than this on the row's side
     min_weight: float  # or less weight than this
@@ -83,7 +82,8 @@ def _add_leaves(
 
     For regression the sums are of weights and of errors about `target`.
     """
-    slot, n_leaves = top, 0
+    slot = top
+    n_leaves = 0
     while n_leaves < most:
         while is_split(words, slot):
             slot = left_child(words, shift, slot)
@@ -104,13 +104,18 @@ def _add_leaves(
 
 @inlined
 def _gain(inside: Array, outside: Array, own: int, removed: float, regression: bool) -> float:
+    """Return a split's gain from its sides' sums, less `removed` of class `own` on the inside."""
     if regression:
-        n_inside, n_outside = inside[0] - removed, outside[0]
+        n_inside = inside[0] - removed
+        n_outside = outside[0]
         gap = inside[1] / n_inside - outside[1] / n_outside
         return gap * gap * (n_inside * n_outside / (n_inside + n_outside)) if n_inside > 0 else 0.0
-    n_inside, n_outside, gain = -removed, 0.0, 0.0
+    n_inside = -removed
+    n_outside = 0.0
+    gain = 0.0
     for label in range(len(inside)):
-        n_inside, n_outside = n_inside + inside[label], n_outside + outside[label]
+        n_inside += inside[label]
+        n_outside += outside[label]
     if n_inside <= 0:
         return 0.0
     for label in range(len(inside)):
@@ -131,7 +136,7 @@ def _highest_rejected(
     weight: float,
     target: float,
     reach: Reach,
-    seed: Any,
+    seed: int,
     sums: Array,
 ) -> int:
     """Climb from the leaf, and return the least depth at which a split is rejected."""
@@ -150,7 +155,8 @@ def _highest_rejected(
         n_leaves += _add_leaves(
             words, counts, parents, shift, regression, slot ^ 1, reach.most_leaves, target, outside
         )
-        slot, depth = parent_of(parents, slot), depth - 1
+        slot = parent_of(parents, slot)
+        depth -= 1
         gain = _gain(inside, outside, label, 0.0, regression)
         lost = gain - _gain(inside, outside, label, removed, regression)
         dominates = regression and 4 * lost > gain  # an outlier can decide a split of any size
@@ -166,7 +172,8 @@ def _could_be_a_leaf(
     entries: Array, row_bits: int, stored: Stored, node: Subtree, reach: Reach
 ) -> bool:
     """Say whether enough rows, and enough weight, remain in a node."""
-    n_remaining, weight = 0, 0.0
+    n_remaining = 0
+    weight = 0.0
     for place in range(node.lo, node.hi):
         entry = integer(entries[unsigned(place)])
         row = row_of(entry, row_bits)
@@ -188,15 +195,17 @@ def _is_close(
     side: Subtree,
     first: int,
     feature: int,
-    key: Any,
-    threshold: Any,
+    key: int,
+    threshold: int,
     closeness: Closeness,
 ) -> bool:
     """Search the row's `side` of a split, from the entry `first` on and then from its start."""
     if key == MISSING or not closeness.n_between:
         return False
-    low, high = min(key, threshold), max(key, threshold)
-    size, n_found = side.hi - side.lo, 0
+    low = min(key, threshold)
+    high = max(key, threshold)
+    size = side.hi - side.lo
+    n_found = 0
     for step in range(size if len(stored.X_encoded) else 0):
         place = first + step if first + step < side.hi else first + step - size
         row = row_of(entries[unsigned(place)], row_bits)
@@ -217,7 +226,7 @@ def _nearest_keys(
     stored: Stored,
     node: Subtree,
     feature: int,
-    threshold: Any,
+    threshold: int,
 ) -> tuple[Any, Any]:
     """Return the remaining rows' nearest keys on both sides of a threshold, or else `MISSING`."""
     below = np.uint64(MISSING)
@@ -266,7 +275,8 @@ def choose_subtrees(
     chosen: Array,
     close: Array,
 ) -> None:
-    words, sums = nodes.reshape(-1), np.empty((2, counts.shape[1]))
+    words = nodes.reshape(-1)
+    sums = np.empty((2, counts.shape[1]))
     for tree in range(start, stop):
         for row in range(len(labels)):
             leaf = node = Subtree(

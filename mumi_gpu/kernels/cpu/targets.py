@@ -18,11 +18,13 @@ LOW, HIGH, STEP, N_LOW, N_HIGH = range(RANGE := 5)
 
 @inlined
 def step_of(total: float) -> float:
+    """Return a power of two whose multiples add up exactly, as far as twice this total weight."""
     return np.int64(np.float64(total).view(np.int64) & (0x7FF << 52)).view(np.float64) * 2.0**-51
 
 
 @inlined
 def first_part(target: float, weight: float, low: float, high: float, step: float) -> float:
+    """Return how much of a row's weight goes to the first class, as a multiple of `step`."""
     return np.rint(weight * ((target - low) / (high - low)) / step) * step if high > low else 0.0
 
 
@@ -41,19 +43,21 @@ def measure_targets(
     """Fill in each row's part in the first class, the range, and the two classes' totals."""
     low = high = targets[0]
     for row in range(len(targets)):
-        low, high = min(low, targets[row]), max(high, targets[row])
+        low = min(low, targets[row])
+        high = max(high, targets[row])
     total = _total(weights)
-    step, n_low, n_high = step_of(total), 0, 0
+    step = step_of(total)
+    n_low = 0
+    n_high = 0
     for row in range(len(targets)):
         firsts[row] = first_part(targets[row], np.float64(weights[row]), low, high, step)
-        n_low, n_high = n_low + (targets[row] == low), n_high + (targets[row] == high)
-    range_[LOW], range_[HIGH], range_[STEP], range_[N_LOW], range_[N_HIGH] = (
-        low,
-        high,
-        step,
-        n_low,
-        n_high,
-    )
+        n_low += targets[row] == low
+        n_high += targets[row] == high
+    range_[LOW] = low
+    range_[HIGH] = high
+    range_[STEP] = step
+    range_[N_LOW] = n_low
+    range_[N_HIGH] = n_high
     totals[0] = _total(firsts)
     totals[1] = total - totals[0]
 

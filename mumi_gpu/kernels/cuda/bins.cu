@@ -1,7 +1,8 @@
 // Place rows on a grid of thresholds. Both kernels have one thread for each value.
 
 extern "C" __global__ void bin_rows(const __grid_constant__ BinRows args) {
-    const i64 cell = thread_index(), feature = cell % args.n_features;
+    const i64 cell = thread_index();
+    const i64 feature = cell % args.n_features;
     if (cell >= args.n_threads) return;
     if (feature == 0) args.numbers[cell / args.n_features] = cell / args.n_features;
     const Key key = args.X_encoded[args.rows[cell / args.n_features] * args.n_features + feature];
@@ -10,7 +11,8 @@ extern "C" __global__ void bin_rows(const __grid_constant__ BinRows args) {
 }
 
 extern "C" __global__ void survey_bins(const __grid_constant__ SurveyBins args) {
-    const i64 cell = thread_index(), first = cell % args.n_features * args.n_edges;
+    const i64 cell = thread_index();
+    const i64 first = cell % args.n_features * args.n_edges;
     if (cell >= args.n_threads || args.labels[cell / args.n_features] < 0) return;
     const Key key = args.X_encoded[cell];
     const i64 place = first + count_below(args.grid + first, args.n_edges - 1, key);

@@ -4,17 +4,21 @@
 #define RUN 4
 
 // A bitonic network whose comparators all point one way, so that it needs no padding.
-__device__ inline void sort_entries(u64* entries, u32 n) {
+__device__ inline void sort_words(u64* words, u32 n) {
     __syncthreads();
     for (u32 span = 1; span < n; span *= 2)
         for (u32 gap = span; gap; gap /= 2) {
             for (u32 pair = threadIdx.x;; pair += blockDim.x) {
-                u32 low = 2 * pair - (pair & (gap - 1)),
-                    high = low ^ (gap == span ? 2 * gap - 1 : gap);
+                u32 low = 2 * pair - (pair & (gap - 1));
+                u32 high = low ^ (gap == span ? 2 * gap - 1 : gap);
                 if (low >= n) break;
                 if (high >= n) continue;
-                u64 first = entries[low], second = entries[high];
-                if (first > second) entries[low] = second, entries[high] = first;
+                u64 first = words[low];
+                u64 second = words[high];
+                if (first > second) {
+                    words[low] = second;
+                    words[high] = first;
+                }
             }
             __syncthreads();
         }
@@ -68,7 +72,8 @@ struct Block {
     template <class T>
     __device__ T sum_before(T value) const {
         const u32 thread = threadIdx.x;
-        T *values = (T*)scratch(), *groups = values + blockDim.x;
+        T* values = (T*)scratch();
+        T* groups = values + blockDim.x;
         values[thread] = value;
         __syncthreads();
         if (thread < blockDim.x / GROUP) {
@@ -91,8 +96,10 @@ struct Block {
     template <class T, class Join>
     __device__ T reduce(T value, Join join) const {
         static_assert(sizeof(T) <= 8 * SCRATCH_WORDS);
-        const u32 thread = threadIdx.x, n_groups = blockDim.x / GROUP;
-        T *values = (T*)scratch(), *groups = values + blockDim.x;
+        const u32 thread = threadIdx.x;
+        const u32 n_groups = blockDim.x / GROUP;
+        T* values = (T*)scratch();
+        T* groups = values + blockDim.x;
         values[thread] = value;
         __syncthreads();
         if (thread < n_groups) {

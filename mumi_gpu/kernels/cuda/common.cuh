@@ -75,16 +75,20 @@ __device__ inline u32 single_key(u32 bits) {
 }
 
 __device__ inline u64 double_key(double value) {
-    u64 bits = __double_as_longlong(value), zero = 1ull << 63, size = bits & (zero - 1);
+    u64 bits = __double_as_longlong(value);
+    u64 zero = 1ull << 63;
+    u64 size = bits & (zero - 1);
     return size > 0x7FF0000000000000ull ? MISSING : bits >> 63 ? zero - size : zero + size;
 }
 
 __device__ inline u32 single_bits(u32 key) { return key >> 31 ? key - 0x80000000 : 0u - key; }
 
 __device__ inline double portable_log2(double value) {
-    i64 bits = __double_as_longlong(value), exponent = (bits - 0x3FE6A09E667F3BCDll) >> 52;
+    i64 bits = __double_as_longlong(value);
+    i64 exponent = (bits - 0x3FE6A09E667F3BCDll) >> 52;
     double mantissa = __longlong_as_double(bits - exponent * (1ll << 52));
-    double ratio = (mantissa - 1) / (mantissa + 1), series = 0;
+    double ratio = (mantissa - 1) / (mantissa + 1);
+    double series = 0;
 #pragma unroll
     for (int power = 19; power > 0; power -= 2) series = series * (ratio * ratio) + 1.0 / power;
     return exponent + ratio * series * 2.8853900817779268;

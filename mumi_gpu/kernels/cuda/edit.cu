@@ -130,7 +130,8 @@ extern "C" __global__ void replace_subtrees(const __grid_constant__ ReplaceSubtr
     const i64 node = thread_index();
     if (node >= args.n_threads || *args.log.n_slots > args.log.capacity) return;
     const i64 subtree = owner_of(args.trees.offsets, args.subtrees.n_subtrees, node);
-    const i64 within = node - args.trees.offsets[subtree], tree = tree_of(args, subtree);
+    const i64 within = node - args.trees.offsets[subtree];
+    const i64 tree = tree_of(args, subtree);
     if (within >= args.subtrees.sizes[subtree]) return;
     if (args.claims.n_found[tree] < args.claims.n_wanted[tree]) return;
     const int* pairs = pairs_of(args, tree) + args.first_pairs[subtree];
@@ -144,10 +145,12 @@ extern "C" __global__ void replace_subtrees(const __grid_constant__ ReplaceSubtr
 // least one sees both, and whichever frees the pair goes on.
 extern "C" __global__ void merge_siblings(const __grid_constant__ MergeSiblings args) {
     const Slots forest{args.nodes, args.counts, args.parents, args.left_sizes, args.n_classes};
-    const i64 item = thread_index(), n_classes = args.n_classes;
+    const i64 item = thread_index();
+    const i64 n_classes = args.n_classes;
     if (item >= args.n_threads) return;
     for (int leaf = args.leaves[item]; leaf >= 0 && is_pure_pair(args.nodes + (leaf & ~1));) {
-        const int pair = leaf >> 1, offset = ((volatile int*)args.parents)[pair];
+        const int pair = leaf >> 1;
+        const int offset = ((volatile int*)args.parents)[pair];
         if (offset == FREE || offset == ROOT) break;
         const i64 merge = atomicAdd((u64*)args.n_merges, 1ull);
         if (merge >= args.capacity) {

@@ -26,9 +26,11 @@ static_assert(sizeof(Finding) == 7 * 8);
 extern "C" __global__ void adjust_records(const __grid_constant__ FindStaleNodes args) {
     const Change& change = args.change;
     const i64 cell = thread_index() / COLUMN_THREADS;
-    const i64 tree = cell / change.n_rows, row = cell % change.n_rows;
+    const i64 tree = cell / change.n_rows;
+    const i64 row = cell % change.n_rows;
     if (thread_index() >= args.n_threads || !change.draws[cell]) return;
-    const int lane = threadIdx.x % COLUMN_THREADS, sign = change.draws[cell] > 0 ? 1 : -1;
+    const int lane = threadIdx.x % COLUMN_THREADS;
+    const int sign = change.draws[cell] > 0 ? 1 : -1;
     const Sample sample{row, change.labels[row],
                         weight_of(sign * change.draws[cell], change.draw_weights[row]),
                         REGRESSION ? change.targets[row] : 0};
@@ -176,7 +178,8 @@ extern "C" __global__ void __launch_bounds__(512, 1)
     Finding& finding = *(Finding*)block.own();
     const i64 n_walks = deferred.cells ? deferred.n_cells : change.n_trees * change.n_rows;
     for (i64 walk = blockIdx.x; walk < n_walks; walk += gridDim.x) {
-        const i64 cell = deferred.cells ? deferred.cells[walk] : walk, tree = cell / change.n_rows;
+        const i64 cell = deferred.cells ? deferred.cells[walk] : walk;
+        const i64 tree = cell / change.n_rows;
         if (!change.draws[cell]) {
             if (threadIdx.x == 0) args.found[cell] = Finding{Subtree{-1}};
             continue;

@@ -14,14 +14,18 @@ extern "C" __global__ void __launch_bounds__(256, 2)
     i64 row = thread_index();
     if (row >= args.n_threads) return;
     int label = args.labels[row];
-    double size = args.sizes[row], missed = args.misses[row], means[N_TERMS] = {};
+    double size = args.sizes[row];
+    double missed = args.misses[row];
+    double means[N_TERMS] = {};
     for (i64 tree = 0; tree < args.n_trees; ++tree) {
         int index = args.leaves[tree * args.n_threads + row];
-        Summary leaf(args.counts, index, label, args.n_classes),
-            next(args.counts, index ^ 1, label, args.n_classes);
+        Summary leaf(args.counts, index, label, args.n_classes);
+        Summary next(args.counts, index ^ 1, label, args.n_classes);
         bool paired = next.total > 0 && leaf.own > 0;  // a split's counts are zeros
-        double share = leaf.own / leaf.total, small = size / (size + leaf.total);
-        double alone = size / fmax(size, leaf.own), supports = sqrt(small) * share;
+        double share = leaf.own / leaf.total;
+        double small = size / (size + leaf.total);
+        double alone = size / fmax(size, leaf.own);
+        double supports = sqrt(small) * share;
         means[0] += leaf.wins;
         means[1] += share;
         means[2] += leaf.own == 0;
@@ -38,7 +42,9 @@ extern "C" __global__ void __launch_bounds__(256, 2)
 #pragma unroll
     for (int term = 0; term < N_TERMS; ++term) means[term] /= args.n_trees;
     const double* weights = args.coefficients + label * (N_FEATURES + 1);
-    double drawn = 1 - missed, heavy = HEAVY / (missed + HEAVY), drop = 0;
+    double drawn = 1 - missed;
+    double heavy = HEAVY / (missed + HEAVY);
+    double drop = 0;
     const double features[N_FEATURES] = {
         drawn * (means[2] * missed / (missed * missed + FEW_MISSED)),
         drawn * (1 - heavy) * (means[3] - means[1] * means[1]),
@@ -50,7 +56,8 @@ extern "C" __global__ void __launch_bounds__(256, 2)
         drawn * (means[9] * heavy),
     };
     double* own = args.pooled + row * (2 + N_FEATURES);
-    own[0] = means[0], own[1] = means[1];
+    own[0] = means[0];
+    own[1] = means[1];
 #pragma unroll
     for (int index = 0; index < N_FEATURES; ++index) {
         own[2 + index] = features[index];

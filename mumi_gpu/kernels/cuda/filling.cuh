@@ -81,8 +81,10 @@ struct Filling {
 
     // Work out the edges of `n_new` features, from the one at `visit`. EDGES threads take each.
     __device__ void find_edges(const int* strata_rows, int visit, int n_new, u32* edges) const {
-        const int lane = threadIdx.x % EDGES, team = threadIdx.x / EDGES;
-        u32 *keys = (u32*)block.scratch() + team * EDGES, *sorted = keys + blockDim.x;
+        const int lane = threadIdx.x % EDGES;
+        const int team = threadIdx.x / EDGES;
+        u32* keys = (u32*)block.scratch() + team * EDGES;
+        u32* sorted = keys + blockDim.x;
         for (int first = 0; first < n_new; first += blockDim.x / EDGES) {
             const int column = first + team;
             const bool has_work = column < n_new;

@@ -7,7 +7,9 @@ extern "C" __global__ void narrow_gap(const __grid_constant__ NarrowGap args) {
     const i64 row = thread_index();
     if (row >= args.n_rows) return;
     const Key* keys = args.X_encoded + row * args.n_features;
-    const u64 key = keys[args.gap.feature], below = args.gap.below, above = args.gap.above;
+    const u64 key = keys[args.gap.feature];
+    const u64 below = args.gap.below;
+    const u64 above = args.gap.above;
     if (key < below || key >= above || args.labels[row] < 0) return;
     i64 slot = 0;
     for (int depth = 0; depth < args.gap.depth && args.nodes[slot].is_split(); ++depth)

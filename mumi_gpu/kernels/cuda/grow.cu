@@ -20,6 +20,8 @@
 #include "grower.cuh"
 #include "tiled.cuh"
 
+// Make the node in hand a leaf or a split, with all the block's threads. A split's children go on
+// the stack, or into the next tier's queue.
 __device__ inline void grow_node(const Grower& grower, Stack& stack) {
     const GrowTrees& args = grower.args;
     const PendingNode& pending = stack.current;
@@ -40,9 +42,16 @@ __device__ inline void grow_node(const Grower& grower, Stack& stack) {
         if (threadIdx.x == 0) stack.range = range;
         add_up(grower.block, reader, pending.size(), range);
         best = grower.best_sorted_split(stack);
-        range = stack.range;
+        range = stack.range;  // read again, so that it needs no registers during the search
     }
-    if (grower.finish(pending, totals, range, best, &stack)) grower.partition_whole(pending, best);
+    const bool is_split = grower.finish(pending, totals, range, best, &stack);
+    if (is_split) grower.partition_whole(pending, best);
+}
+
+// Start a tree's part of `order` with its samples as they are given.
+__device__ inline void list_samples(const GrowTrees& args, int tree) {
+    for (i64 i = args.offsets[tree] + threadIdx.x; i < args.offsets[tree + 1]; i += blockDim.x)
+        args.order[i] = i;
 }
 
 // One tier, with one block a node. If there is no queue yet, it starts from the roots.
@@ -53,14 +62,12 @@ extern "C" __global__ void __launch_bounds__(512, 1)
     const Queue& queue = args.queue;
     const int n_nodes = queue.nodes ? *queue.n_nodes : args.n_trees;
     for (int item = blockIdx.x; item < n_nodes; item += gridDim.x) {
-        if (!queue.nodes)
-            for (i64 i = args.offsets[item] + threadIdx.x; i < args.offsets[item + 1];
-                 i += blockDim.x)
-                args.order[i] = i;
+        if (!queue.nodes) list_samples(args, item);
         if (threadIdx.x == 0) {
             stack.n_waiting = 0;
             grower.hand_on(queue.nodes ? queue.nodes[item] : grower.open_root(item), &stack);
         }
+        // The first barrier ends the last node's work, and the second shows all threads the next.
         for (;;) {
             __syncthreads();
             if (threadIdx.x == 0) stack.pop();

@@ -3,7 +3,11 @@
 // A node that waits to be grown. Its samples are [lo, hi) of its tree's part of `order`.
 struct PendingNode {
     u64 seed;
-    int tree, node, lo, hi, link, depth;
+    int tree;
+    int number;  // within its tree
+    int lo, hi;
+    int link;  // where its record would hang, or NO_RECORD
+    int depth;
 
     __device__ int size() const { return hi - lo; }
 };
@@ -29,10 +33,23 @@ struct Stack {
 };
 static_assert(sizeof(Stack) <= 8 * Block::OWN_WORDS);
 
-// A level's two counts share a word, so that its nodes and their tiles are booked in one order.
-__device__ inline int count_nodes(const Level& level) { return level.counts[0] >> 32; }
-__device__ inline int count_tiles(const Level& level) { return (u32)level.counts[0]; }
+// A *booking* has a number of nodes in its upper half and their tiles in its lower. One atomic then
+// gives a node its place in a level and its first tile, in the same order.
+__device__ inline u64 pack_booking(u64 n_nodes, u64 n_tiles) { return n_nodes << 32 | n_tiles; }
+__device__ inline int nodes_in(u64 booking) { return booking >> 32; }
+__device__ inline int tiles_in(u64 booking) { return (u32)booking; }
 
+enum LevelCount { BOOKED, LARGEST_NODE };
+__device__ inline int count_nodes(const Level& level) { return nodes_in(level.counts[BOOKED]); }
+__device__ inline int count_tiles(const Level& level) { return tiles_in(level.counts[BOOKED]); }
+
+// A column is sorted as words that have a key in the upper half and its sample in the lower.
+__device__ inline u64 pack_ranked(u32 key, int sample) { return (u64)key << 32 | sample; }
+__device__ inline u32 key_in(u64 ranked) { return ranked >> 32; }
+__device__ inline u32 sample_in(u64 ranked) { return (u32)ranked; }
+
+// Return the key of a threshold that lies a `share` of the way from `lower`, which it sends left,
+// to `upper`, which it sends right.
 __device__ inline u32 between(u32 lower, u32 upper, double share) {
     if (upper == HIGHEST) return HIGHEST - 1;
     double value = widen(single_bits(lower)) * (1 - share) + widen(single_bits(upper)) * share;
@@ -42,10 +59,13 @@ __device__ inline u32 between(u32 lower, u32 upper, double share) {
 
 // Missing values are sorted first in a column with a `side` of 1, and otherwise last.
 __device__ inline int count_missing(const u64* sorted, int n, int side) {
-    if (side) return count_below(sorted, n, (u64)(LOWEST + 1) << 32);
-    return sorted[n - 1] >> 32 == HIGHEST ? n - count_below(sorted, n, (u64)HIGHEST << 32) : 0;
+    if (side) return count_below(sorted, n, pack_ranked(LOWEST + 1, 0));
+    return key_in(sorted[n - 1]) == HIGHEST ? n - count_below(sorted, n, pack_ranked(HIGHEST, 0))
+                                            : 0;
 }
 
+// One block's view of a launch. All its threads call each method together, unless a comment says
+// that one thread does.
 struct Grower {
     const GrowTrees& args;
     const Block block;
@@ -66,10 +86,10 @@ struct Grower {
         if (pending.size() > args.block_limit) {
             const Level& level = args.next_level;
             const u64 n_tiles = (pending.size() + args.tile_size - 1) / args.tile_size;
-            const u64 booked = atomicAdd(level.counts, 1ull << 32 | n_tiles);
-            level.nodes[booked >> 32] = pending;
-            level.first_tiles[booked >> 32] = (u32)booked;
-            atomicMax(level.counts + 1, (u64)pending.size());
+            const u64 booked = atomicAdd(level.counts + BOOKED, pack_booking(1, n_tiles));
+            level.nodes[nodes_in(booked)] = pending;
+            level.first_tiles[nodes_in(booked)] = tiles_in(booked);
+            atomicMax(level.counts + LARGEST_NODE, (u64)pending.size());
         } else if (stack && pending.size() > args.next_limit) {
             stack->push(pending);
         } else {
@@ -77,12 +97,14 @@ struct Grower {
         }
     }
 
+    // Return where a node's samples begin in `order`.
     __device__ i64 start_of(const PendingNode& pending) const {
         return args.offsets[pending.tree] + pending.lo;
     }
     __device__ int depth_left(const PendingNode& pending) const {
         return args.max_depths[pending.tree] - pending.depth;
     }
+    // Return a sample's place in the leaf index, once a tree's samples are spread over its range.
     __device__ int entries_before(int tree, i64 sample) const {
         return sample * (args.offsets[tree + 1] - args.offsets[tree]) / args.sizes[tree];
     }
@@ -97,9 +119,10 @@ struct Grower {
     __device__ u32 key_of(int sample, int column) const {
         return args.X_encoded[args.rows[sample] * args.n_features + column];
     }
-    __device__ u64 entry_of(int sample, int column, int side) const {
+    // Return the word by which a sample is sorted, with missing values on the given `side`.
+    __device__ u64 ranked_of(int sample, int column, int side) const {
         u32 key = key_of(sample, column);
-        return (u64)(key != MISSING ? key : side ? LOWEST : HIGHEST) << 32 | sample;
+        return pack_ranked(key != MISSING ? key : side ? LOWEST : HIGHEST, sample);
     }
     __device__ bool goes_right(int sample, Split split) const {
         u32 key = key_of(sample, split.feature);
@@ -116,36 +139,44 @@ struct Grower {
                                 int column, int side, const double* totals,
                                 const Range& range) const {
         const SplitRule& rule = args.rule;
-        const int n = pending.size(), begin = first + RUN * threadIdx.x;
+        const int n = pending.size();
+        const int begin = first + RUN * threadIdx.x;
         // An exact forest has no random splits, and its kernel needs their registers.
         const bool is_random = !BINNED && rule.random_splits;
+        // A random split allows only this threshold, and one side for missing values.
         u32 cut = 0;
         if (is_random) {
             const int n_missing = count_missing(sorted, n, side);
-            u32 least = sorted[side ? n_missing : 0] >> 32;
-            u32 most = sorted[side ? n - 1 : n - 1 - n_missing] >> 32;
+            u32 least = key_in(sorted[side ? n_missing : 0]);
+            u32 most = key_in(sorted[side ? n - 1 : n - 1 - n_missing]);
             cut = between(least, most, uniform(pending.seed, 2 * column + 4));
             if (side != (n_missing && least < most && uniform(pending.seed, 2 * column + 5) < 0.5))
                 return Split{NO_SCORE};
         }
 
+        // Each thread takes RUN neighbouring samples, and the cut after each of them.
         int own_labels[RUN];
         float own_weights[RUN];
         double own_firsts[RUN];
-        double left_terms[RUN] = {}, right_terms[RUN] = {}, n_left[RUN] = {}, total = 0;
+        double left_terms[RUN] = {};
+        double right_terms[RUN] = {};
+        double n_left[RUN] = {};
+        double total = 0;
 #pragma unroll
         for (int i = 0; i < RUN; ++i) {
-            own_labels[i] = begin + i < n ? args.labels[(u32)sorted[begin + i]] : -1;
-            own_weights[i] = begin + i < n ? args.weights[(u32)sorted[begin + i]] : 0;
+            own_labels[i] = begin + i < n ? args.labels[sample_in(sorted[begin + i])] : -1;
+            own_weights[i] = begin + i < n ? args.weights[sample_in(sorted[begin + i])] : 0;
             own_firsts[i] =
                 REGRESSION && begin + i < n
-                    ? range.first_part(args.targets[(u32)sorted[begin + i]], own_weights[i])
+                    ? range.first_part(args.targets[sample_in(sorted[begin + i])], own_weights[i])
                     : 0;
         }
+        // This is the weight that one of the thread's samples has in a class.
         auto part = [&](int i, int label) -> double {
             if (REGRESSION) return label ? own_weights[i] - own_firsts[i] : own_firsts[i];
             return own_labels[i] == label ? own_weights[i] : 0;
         };
+        // A running sum across the block gives each class's weight on the left of every cut.
         for (int label = 0; label < block.n_classes; ++label) {
             if (totals[label] == 0) continue;
             const double earlier = first ? block.before()[label] : 0;
@@ -165,22 +196,27 @@ struct Grower {
             if (threadIdx.x == blockDim.x - 1) block.before()[label] = sum;
         }
 
+        // Each thread finds its best cut, and the block then takes the first of the best.
         double score = NO_SCORE;
         int size = 0;
 #pragma unroll
         for (int i = 0; i < RUN; ++i) {
             if (begin + i + 1 < rule.min_leaf || begin + i >= n - rule.min_leaf) continue;
             if (!BINNED && fmin(n_left[i], total - n_left[i]) < rule.min_weight) continue;
-            u32 lower = sorted[begin + i] >> 32, upper = sorted[begin + i + 1] >> 32;
+            u32 lower = key_in(sorted[begin + i]);
+            u32 upper = key_in(sorted[begin + i + 1]);
             if (lower == upper || lower == LOWEST) continue;
             if (is_random && !(lower <= cut && cut < upper)) continue;
             double here =
                 purity(left_terms[i], right_terms[i], n_left[i], total - n_left[i], rule.entropy);
-            if (here > score) score = here, size = begin + i + 1;
+            if (here > score) {
+                score = here;
+                size = begin + i + 1;
+            }
         }
         block.share_best(score, size);
         if (score == NO_SCORE) return Split{NO_SCORE};
-        if (!is_random) cut = between(sorted[size - 1] >> 32, sorted[size] >> 32, 0.5);
+        if (!is_random) cut = between(key_in(sorted[size - 1]), key_in(sorted[size]), 0.5);
         const bool missing_right = count_missing(sorted, n, side) ? side == 0 : size <= n - size;
         return Split{score, column, size, cut, missing_right};
     }
@@ -189,8 +225,9 @@ struct Grower {
     // are in the block's.
     __device__ Split best_sorted_split(Stack& stack) const {
         const PendingNode& pending = stack.current;
-        const int n = pending.size(), *samples = args.order + start_of(pending);
-        u64* entries = block.room();
+        const int n = pending.size();
+        const int* samples = args.order + start_of(pending);
+        u64* ranked = block.room();
         if (threadIdx.x == 0) stack.best = Split{NO_SCORE};
         int most_visits = may_split(pending, block.totals()) ? args.n_features : 0;
         for (int visit = 0; visit < most_visits; ++visit) {
@@ -198,17 +235,17 @@ struct Grower {
             for (int side = 0; side < 2; ++side) {
                 __syncthreads();
                 for (int i = threadIdx.x; i < n; i += blockDim.x)
-                    entries[i] = entry_of(samples[i], column, side);
-                sort_entries(entries, n);
-                const u32 last = entries[n - 1] >> 32;
-                if (entries[0] >> 32 == last) break;
+                    ranked[i] = ranked_of(samples[i], column, side);
+                sort_words(ranked, n);
+                const u32 last = key_in(ranked[n - 1]);
+                if (key_in(ranked[0]) == last) break;
                 most_visits = args.rule.max_features;  // since some feature varies
                 for (int first = 0; first < n; first += RUN * blockDim.x) {
-                    const Split split = score_tile(pending, entries, first, column, side,
+                    const Split split = score_tile(pending, ranked, first, column, side,
                                                    block.totals(), stack.range);
                     if (threadIdx.x == 0 && split.score > stack.best.score) stack.best = split;
                 }
-                if (last != HIGHEST) break;
+                if (last != HIGHEST) break;  // no value is missing, so the other side is the same
             }
         }
         __syncthreads();
@@ -224,10 +261,12 @@ struct Grower {
         const int record = pool.links[pending.link] = pool.free[n_free - 1];
         for (int side = 0; side < 2; ++side) pool.links[child_link(pool, record, side)] = NO_RECORD;
     }
+    // Return the node's record, or the `spare` one with this number if it keeps none.
     __device__ Record record_of(const PendingNode& pending, int spare) const {
         return Record::of(args.recording.records, record_number(args.recording.pool, pending.link),
                           args.spares, spare, block.n_classes);
     }
+    // Return the steps that count `n` of the node's samples, from `first`, into its record.
     __device__ auto filling(const PendingNode& pending, const Record& record, int first,
                             int n) const {
         return Filling{block,
@@ -245,19 +284,27 @@ struct Grower {
         return record.best_split(block, args.rule);
     }
 
-    // Write the node, as a split if the best one gains enough, and say whether it does.
-    __device__ bool finish(const PendingNode& pending, const double* totals, Range range,
-                           Split best, Stack* stack) const {
+    // Say whether a split with this score lowers the weighted impurity by `min_gain` or more.
+    __device__ bool gains_enough(double score, const double* totals, Range range) const {
         const bool entropy = args.rule.entropy;
-        double total = 0, terms = 0;
-        for (int label = 0; label < block.n_classes; ++label)
-            total += totals[label], terms += term(totals[label], entropy);
+        double total = 0;
+        double terms = 0;
+        for (int label = 0; label < block.n_classes; ++label) {
+            total += totals[label];
+            terms += term(totals[label], entropy);
+        }
         const double unsplit = entropy ? terms - term(total, true) : terms / total;
         const double span = range.high - range.low;
-        const double gain =
-            (best.score - unsplit + 1e-9 * total) * (REGRESSION ? span * span / 2 : 1);
-        const bool splits = best.score > NO_SCORE && gain >= args.rule.min_gain;
-        const i64 node = 2 * args.offsets[pending.tree] + pending.node;
+        const double gain = (score - unsplit + 1e-9 * total) * (REGRESSION ? span * span / 2 : 1);
+        return score > NO_SCORE && gain >= args.rule.min_gain;
+    }
+
+    // Write the node, as a split if the best one gains enough, and say whether it does. The first
+    // thread hands the children on, the larger one first.
+    __device__ bool finish(const PendingNode& pending, const double* totals, Range range,
+                           Split best, Stack* stack) const {
+        const bool splits = gains_enough(best.score, totals, range);
+        const i64 node = 2 * args.offsets[pending.tree] + pending.number;
         for (int label = threadIdx.x; label < block.n_classes; label += blockDim.x)
             args.counts[node * block.n_classes + label] =
                 splits ? 0 : range.leaf_count(totals, label);
@@ -290,7 +337,8 @@ struct Grower {
     __device__ void partition(const PendingNode& pending, const int* samples, int n, Split split,
                               Reserve reserve) const {
         const int begin = min((int)(RUN * threadIdx.x), n);
-        int own[RUN], n_right = 0;
+        int own[RUN];
+        int n_right = 0;
         bool is_right[RUN];
 #pragma unroll
         for (int i = 0; i < RUN; ++i) {
@@ -307,7 +355,8 @@ struct Grower {
         }
         __syncthreads();
         int* order = args.order + start_of(pending);
-        int left = starts[0] + begin - n_right_before, right = starts[1] + n_right_before;
+        int left = starts[0] + begin - n_right_before;
+        int right = starts[1] + n_right_before;
 #pragma unroll
         for (int i = 0; i < RUN; ++i)
             if (own[i] >= 0) order[is_right[i] ? right++ : left++] = own[i];
@@ -319,16 +368,24 @@ struct Grower {
             args.old_order[start + i] = args.order[start + i];
     }
 
+    // Put the samples that go left first, in a node that this block takes alone.
     __device__ void partition_whole(const PendingNode& pending, Split split) const {
-        const int n = pending.size(), tile_size = RUN * blockDim.x;
+        const int n = pending.size();
+        const int tile_size = RUN * blockDim.x;
         if (n > tile_size) {
             set_aside(start_of(pending), n);
             __syncthreads();
         }
         const int* samples = (n > tile_size ? args.old_order : args.order) + start_of(pending);
-        int n_left = 0, n_right = 0;
+        int n_left = 0;
+        int n_right = 0;
         auto reserve = [&](int side, int n_more) {
-            return (side ? n_right += n_more : n_left += n_more) - n_more;
+            const int n_before = side ? n_right : n_left;
+            if (side)
+                n_right += n_more;
+            else
+                n_left += n_more;
+            return n_before;
         };
         for (int first = 0; first < n; first += tile_size)
             partition(pending, samples + first, n - first, split, reserve);

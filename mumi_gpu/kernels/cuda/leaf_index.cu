@@ -15,7 +15,8 @@ __device__ inline bool has_vacancy(i64 place, i64 vacancy_step) {
 // One block a part of a row of `draws` (n_trees, n_rows).
 extern "C" __global__ void survey_draws(const __grid_constant__ SurveyDraws args) {
     const i64 n_parts = (args.n_rows + args.part_size - 1) / args.part_size;
-    const i64 tree = blockIdx.x / n_parts, first = blockIdx.x % n_parts * args.part_size;
+    const i64 tree = blockIdx.x / n_parts;
+    const i64 first = blockIdx.x % n_parts * args.part_size;
     u64 n_entries = 0;
     int most_draws = 0;
     for (i64 place = first + threadIdx.x; place < min(first + args.part_size, args.n_rows);
@@ -77,7 +78,8 @@ __device__ inline u32& next_entry(const SortByLeaf& args, i64 cell) {
 
 // One thread a cell of `draws`. The order of a leaf's rows is left to chance, and changes no tree.
 extern "C" __global__ void sort_by_leaf(const __grid_constant__ SortByLeaf args) {
-    const i64 cell = thread_index(), most = 1ll << (32 - args.row_bits);
+    const i64 cell = thread_index();
+    const i64 most = 1ll << (32 - args.row_bits);
     if (cell >= args.n_threads) return;
     const int row = args.rows[cell % args.n_rows];
     for (i64 n_draws = args.draws[cell]; n_draws > 0; n_draws -= most)
@@ -117,8 +119,10 @@ extern "C" __global__ void read_ranges(const __grid_constant__ ReadRanges args) 
 extern "C" __global__ void write_ranges(const __grid_constant__ WriteRanges args) {
     const i64 place = thread_index();
     if (place >= args.n_threads) return;
-    const i64 range = owner_of(args.offsets, args.n_ranges, place), first = args.offsets[range];
-    const i64 within = place - first, room = args.offsets[range + 1] - first;
+    const i64 range = owner_of(args.offsets, args.n_ranges, place);
+    const i64 first = args.offsets[range];
+    const i64 within = place - first;
+    const i64 room = args.offsets[range + 1] - first;
     const i64 size = args.sizes[range];
     const i64 sample = (within * size + room - 1) / room;  // the first from here on
     u32 entry = VACANT;
@@ -129,8 +133,9 @@ extern "C" __global__ void write_ranges(const __grid_constant__ WriteRanges args
 
 // One block a tree. Its threads search and move entries together, and the first edits the splits.
 extern "C" __global__ void insert_entries(const __grid_constant__ InsertEntries args) {
-    const i64 tree = blockIdx.x, n = args.offsets[tree + 1] - args.offsets[tree],
-              most = 1ll << (32 - args.row_bits);
+    const i64 tree = blockIdx.x;
+    const i64 n = args.offsets[tree + 1] - args.offsets[tree];
+    const i64 most = 1ll << (32 - args.row_bits);
     u32* own = args.entries + args.offsets[tree];
     for (i64 row = 0; row < args.n_rows; ++row)
         for (i64 n_draws = args.draws[tree * args.n_rows + row]; n_draws > 0; n_draws -= most) {
@@ -146,7 +151,8 @@ extern "C" __global__ void insert_entries(const __grid_constant__ InsertEntries 
             u32* most_untaken = (u32*)shared;
             if (threadIdx.x == 0) *most_untaken = 0;
             for (i64 first = 0; !untaken && first <= 2 * n; first += blockDim.x) {
-                const i64 step = first + threadIdx.x, other = place_at(step);
+                const i64 step = first + threadIdx.x;
+                const i64 other = place_at(step);
                 __syncthreads();
                 if (0 <= other && other < n && own[other] == VACANT)
                     atomicMax(most_untaken, (u32)(2 * n + 1 - step));
@@ -157,8 +163,10 @@ extern "C" __global__ void insert_entries(const __grid_constant__ InsertEntries 
                 *args.is_full = 1;
                 return;
             }
-            const i64 vacant = place_at(2 * n + 1 - untaken), place = leaf.lo - (vacant < leaf.lo);
-            const i64 way = vacant < place ? 1 : -1, n_moved = (place - vacant) * way;
+            const i64 vacant = place_at(2 * n + 1 - untaken);
+            const i64 place = leaf.lo - (vacant < leaf.lo);
+            const i64 way = vacant < place ? 1 : -1;
+            const i64 n_moved = (place - vacant) * way;
             for (i64 first = 0; first < n_moved; first += blockDim.x) {
                 const i64 moved = first + threadIdx.x;
                 const u32 entry = moved < n_moved ? own[vacant + (moved + 1) * way] : 0;

@@ -47,11 +47,15 @@ __device__ inline int parent_of(const int* parents, int slot) {
 
 // Copy class counts into a slot, and return the leaf that they imply.
 __device__ inline Node leaf_with(Count* counts, const Count* source, i64 n_classes) {
-    int winner = 0, n_present = 0;
+    int winner = 0;
+    int n_present = 0;
     Count best = 0;
     for (int label = 0; label < n_classes; ++label) {
         Count count = counts[label] = source[label];
-        if (count > best) best = count, winner = label;
+        if (count > best) {
+            best = count;
+            winner = label;
+        }
         n_present += count > 0;
     }
     return Node::leaf(winner, n_present > 1);

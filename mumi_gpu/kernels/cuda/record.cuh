@@ -87,7 +87,8 @@ struct Record {
 
     // Candidates are numbered by column, then by the side for missing values, then by edge.
     __device__ Split score(int candidate, const SplitRule& rule) const {
-        const int column = candidate / (2 * EDGES), side = candidate / EDGES % 2;
+        const int column = candidate / (2 * EDGES);
+        const int side = candidate / EDGES % 2;
         const int edge = candidate % EDGES;
         const double* own = bins + n_cells(column);
         auto sum = [&](int channel) {
@@ -100,11 +101,17 @@ struct Record {
             return Split{NO_SCORE};
         const double n_rows = sum(n_classes);
         if (n_rows < rule.min_leaf || n_rows > size() - rule.min_leaf) return Split{NO_SCORE};
-        double lefts = 0, rights = 0, n_left = 0, total = 0;
+        double lefts = 0;
+        double rights = 0;
+        double n_left = 0;
+        double total = 0;
         for (int label = 0; label < n_classes; ++label) {
-            const double weight = sum(label), all = totals()[label];
-            lefts += term(weight, rule.entropy), rights += term(all - weight, rule.entropy);
-            n_left += weight, total += all;
+            const double weight = sum(label);
+            const double all = totals()[label];
+            lefts += term(weight, rule.entropy);
+            rights += term(all - weight, rule.entropy);
+            n_left += weight;
+            total += all;
         }
         return Split{purity(lefts, rights, n_left, total - n_left, rule.entropy), features[column],
                      (int)n_rows, edges[column * EDGES + edge],
@@ -117,7 +124,10 @@ struct Record {
         for (int candidate = threadIdx.x; candidate < 2 * EDGES * n_columns;
              candidate += blockDim.x) {
             const double here = score(candidate, rule).score;
-            if (here > best) best = here, chosen = candidate;
+            if (here > best) {
+                best = here;
+                chosen = candidate;
+            }
         }
         block.share_best(best, chosen);
         return score(chosen, rule);

@@ -33,9 +33,11 @@ extern "C" __global__ void hash_rows(const __grid_constant__ HashRows args) {
 
 // One thread a cell of draws (n_trees, n_rows). Inverts the Poisson distribution.
 extern "C" __global__ void draw_rows(const __grid_constant__ DrawRows args) {
-    i64 cell = thread_index(), row = cell % args.n_rows;
+    i64 cell = thread_index();
+    i64 row = cell % args.n_rows;
     if (cell >= args.n_threads) return;
-    double rate = args.rates[row], chance = args.misses[row];
+    double rate = args.rates[row];
+    double chance = args.misses[row];
     double remaining = uniform(args.seeds[cell / args.n_rows], args.row_keys[row]) - chance;
     int count = 0;
     while (rate <= 500 && remaining > 0 && chance > 0) {
@@ -54,9 +56,12 @@ __device__ inline void move_out(T* table, i64 cell, T* saved, i64 place, T blank
 
 // One thread a value of a row that leaves. That of a row's first value also takes the rest.
 extern "C" __global__ void take_out_rows(const __grid_constant__ TakeOutRows args) {
-    const RowColumns &table = args.table, &saved = args.saved;
+    const RowColumns& table = args.table;
+    const RowColumns& saved = args.saved;
     const i64 width = max(table.n_features, 1ll);
-    const i64 cell = thread_index(), place = cell / width, feature = cell % width;
+    const i64 cell = thread_index();
+    const i64 place = cell / width;
+    const i64 feature = cell % width;
     if (cell >= args.n_threads) return;
     if (cell == 0) *args.is_done = 1;
     const i64 row = args.rows ? args.rows[place] : args.only_row;

@@ -15,7 +15,8 @@ static_assert(sizeof(Split) == 3 * 8);
 __device__ inline int shuffled(u64 seed, i64 place, i64 n_features) {
     int bits = 1;
     while (1ll << bits < n_features) ++bits;
-    i64 mask = (1ll << bits) - 1, value = place;
+    i64 mask = (1ll << bits) - 1;
+    i64 value = place;
     do {
         for (int round = 0; round < 3; ++round) {
             i64 noise = scramble(seed, round) >> 1;

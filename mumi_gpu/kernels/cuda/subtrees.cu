@@ -28,9 +28,13 @@ __device__ inline double gain_of(const double* inside, const double* outside, in
         const double gap = inside[1] / n_inside - outside[1] / n_outside;
         return n_inside > 0 ? gap * gap * (n_inside * n_outside / (n_inside + n_outside)) : 0;
     }
-    double n_inside = -removed, n_outside = 0, gain = 0;
-    for (int label = 0; label < n_classes; ++label)
-        n_inside += inside[label], n_outside += outside[label];
+    double n_inside = -removed;
+    double n_outside = 0;
+    double gain = 0;
+    for (int label = 0; label < n_classes; ++label) {
+        n_inside += inside[label];
+        n_outside += outside[label];
+    }
     if (n_inside <= 0) return 0;
     for (int label = 0; label < n_classes; ++label) {
         double gap =
@@ -46,13 +50,17 @@ __device__ inline double gain_of(const double* inside, const double* outside, in
 // in its place. Each node has a leaf under it, so the list can be cut to the number wanted.
 __device__ inline int add_leaves(const ChooseSubtrees& args, const Block& block, int top,
                                  double target, double* totals) {
-    const int most = args.reach.most_leaves, share = (most + blockDim.x - 1) / blockDim.x;
-    int *slots = (int*)block.room(), *next = slots + most, n = 1;
+    const int most = args.reach.most_leaves;
+    const int share = (most + blockDim.x - 1) / blockDim.x;
+    int* slots = (int*)block.room();
+    int* next = slots + most;
+    int n = 1;
     __syncthreads();
     if (threadIdx.x == 0) slots[0] = top;
     __syncthreads();
     for (;;) {
-        const int first = min((int)threadIdx.x * share, n), stop = min(first + share, n);
+        const int first = min((int)threadIdx.x * share, n);
+        const int stop = min(first + share, n);
         int n_own = 0;
         for (int i = first; i < stop; ++i) n_own += 1 + args.nodes[slots[i]].is_split();
         int place = block.sum_before(n_own);
@@ -84,7 +92,8 @@ __device__ inline int add_leaves(const ChooseSubtrees& args, const Block& block,
 // Climb from the leaf, and return the least depth at which a split is rejected.
 __device__ inline int highest_rejected(const ChooseSubtrees& args, const Block& block, Subtree leaf,
                                        i64 row, u64 seed) {
-    double *inside = block.totals(), *outside = block.before();
+    double* inside = block.totals();
+    double* outside = block.before();
     const double target = REGRESSION ? args.targets[row] : 0;
     const int own = args.labels[row];
     add_leaves(args, block, leaf.slot, target, inside);
@@ -94,7 +103,8 @@ __device__ inline int highest_rejected(const ChooseSubtrees& args, const Block& 
     for (int slot = leaf.slot, depth = leaf.depth, n_leaves = 1;
          depth && removed > 0 && (n_leaves < args.reach.most_leaves || dominates);) {
         n_leaves += add_leaves(args, block, slot ^ 1, target, outside);
-        slot = parent_of(args.parents, slot), --depth;
+        slot = parent_of(args.parents, slot);
+        --depth;
         const double gain = gain_of(inside, outside, args.n_classes, own, 0);
         const double lost = gain - gain_of(inside, outside, args.n_classes, own, removed);
         dominates = REGRESSION && 4 * lost > gain;
@@ -142,7 +152,8 @@ __device__ inline bool is_close(const ChooseSubtrees& args, const Block& block, 
     const Stored& stored = args.stored;
     const int n_between = args.closeness.n_between;
     if (split.key == MISSING || !n_between) return false;
-    const u64 low = min(split.key, split.threshold), high = max(split.key, split.threshold);
+    const u64 low = min(split.key, split.threshold);
+    const u64 high = max(split.key, split.threshold);
     const i64 size = side.hi - side.lo;
     const i64 n_searched = stored.X_encoded ? min(size, args.block_limit) : 0;
     int n_found = 0;
@@ -163,7 +174,8 @@ __device__ inline void settle(const ChooseSubtrees& args, const Block& block, Cl
     const Stored& stored = args.stored;
     if (!stored.X_encoded || split.node.hi - split.node.lo > args.block_limit) return;
     // Negation reverses the order of keys, and keeps MISSING.
-    u64 below = MISSING, negated_above = MISSING;
+    u64 below = MISSING;
+    u64 negated_above = MISSING;
     for (i64 place = split.node.lo + threadIdx.x; place < split.node.hi; place += blockDim.x) {
         const i64 row = row_of(args.entries[place], args.row_bits);
         if (!remains(row, stored.labels, stored.n_rows)) continue;
@@ -183,7 +195,8 @@ __device__ inline void settle(const ChooseSubtrees& args, const Block& block, Cl
 extern "C" __global__ void choose_subtrees(const __grid_constant__ ChooseSubtrees args) {
     const Block block{(int)args.n_classes};
     for (i64 cell = blockIdx.x; cell < args.n_trees * args.n_rows; cell += gridDim.x) {
-        const i64 tree = cell / args.n_rows, row = cell % args.n_rows;
+        const i64 tree = cell / args.n_rows;
+        const i64 row = cell % args.n_rows;
         auto step = [&](Subtree node) {
             return node.step(args.nodes, args.shift, args.left_sizes,
                              args.X_encoded + row * args.n_features);
@@ -199,7 +212,8 @@ extern "C" __global__ void choose_subtrees(const __grid_constant__ ChooseSubtree
         if (drawn != NOT_DRAWN) {
             const u64 seed = scramble(args.seed, cell);
             const int rejected = highest_rejected(args, block, leaf, row, seed);
-            const double luck = 1 - uniform(seed, 0), size = args.reach.size / sqrt(luck);
+            const double luck = 1 - uniform(seed, 0);
+            const double size = args.reach.size / sqrt(luck);
             while (node.depth < rejected && node.hi - node.lo > size) {
                 const Subtree child = step(node);
                 if (!could_be_a_leaf(args, block, child)) break;
@@ -226,7 +240,8 @@ extern "C" __global__ void choose_subtrees(const __grid_constant__ ChooseSubtree
 extern "C" __global__ void find_entries(const __grid_constant__ ChooseSubtrees args) {
     const Block block{(int)args.n_classes};
     for (i64 tile = blockIdx.x; tile < args.first_tiles[args.n_unsure]; tile += gridDim.x) {
-        const i64 item = owner_of(args.first_tiles, args.n_unsure, tile), cell = args.unsure[item];
+        const i64 item = owner_of(args.first_tiles, args.n_unsure, tile);
+        const i64 cell = args.unsure[item];
         const Subtree node = args.chosen[cell].subtree;
         const i64 lo = node.lo + (tile - args.first_tiles[item]) * args.tile_size;
         const bool is_there =

@@ -1,6 +1,8 @@
 // A leaf as a row of class `label` sees it.
 struct Summary {
-    double own, total = 0, rival = 0;
+    double own;
+    double total = 0;
+    double rival = 0;
     int rival_label = -1;
     bool wins;
 
@@ -9,7 +11,10 @@ struct Summary {
         own = counts[label];
         for (int other = 0; other < n_classes; ++other) {
             total += counts[other];
-            if (other != label && counts[other] > rival) rival = counts[other], rival_label = other;
+            if (other != label && counts[other] > rival) {
+                rival = counts[other];
+                rival_label = other;
+            }
         }
         wins = own > rival || (own == rival && label < rival_label);
     }

@@ -9,7 +9,8 @@
 
 template <class Tree>
 __device__ inline void sweep(const Tree& tree, int top, const Rounds& rounds) {
-    int *n_children = (int*)shared, *level_start = n_children + 1;
+    int* n_children = (int*)shared;
+    int* level_start = n_children + 1;
     __syncthreads();
     if (threadIdx.x == 0) {
         *level_start = min(tree.reserve(1), tree.capacity);

@@ -90,23 +90,24 @@ extern "C" __global__ void __launch_bounds__(512, 1)
         const int feature = own.feature();
         if (feature < 0) return;
         grower.block.clear(own.sums(own.n_before() + 1), args.n_classes);
-        u64* entries = grower.block.room();
+        u64* ranked = grower.block.room();
         for (int i = threadIdx.x; i < tile.n; i += blockDim.x)
-            entries[i] = grower.entry_of(own.samples()[i], feature, own.side());
-        sort_entries(entries, tile.n);
+            ranked[i] = grower.ranked_of(own.samples()[i], feature, own.side());
+        sort_words(ranked, tile.n);
         for (int i = threadIdx.x; i < tile.n; i += blockDim.x)
-            own.sorted(0)[tile.first + i] = entries[i];
+            own.sorted(0)[tile.first + i] = ranked[i];
     });
 }
 
-// Merge neighbouring runs of 2^step tiles. Entries differ, so each finds its place by its rank in
-// the other run.
+// Merge neighbouring runs of 2^step tiles. Their words differ, so each finds its place by its rank
+// in the other run.
 extern "C" __global__ void __launch_bounds__(512, 1)
     merge_runs(const __grid_constant__ GrowTrees args) {
     for_each_tile(args, args.n_columns, [&](const Grower& grower, const Tile& tile) {
         const ColumnTile own{grower, tile};
         if (own.feature() < 0) return;
-        const i64 n = tile.pending.size(), run = (i64)args.tile_size << args.step;
+        const i64 n = tile.pending.size();
+        const i64 run = (i64)args.tile_size << args.step;
         const i64 start = (own.n_before() >> args.step) * run;
         const i64 other = (own.n_before() >> args.step ^ 1) * run;
         const u64* source = own.sorted(args.step);
@@ -122,9 +123,9 @@ extern "C" __global__ void __launch_bounds__(512, 1)
     for_each_tile(args, args.n_columns, [&](const Grower& grower, const Tile& tile) {
         const ColumnTile own{grower, tile};
         if (own.feature() < 0) return;
-        const u64* entries = own.sorted(args.step) + tile.first;
+        const u64* ranked = own.sorted(args.step) + tile.first;
         add_up(
-            grower.block, [&](int i) { return grower.sample_at((u32)entries[i]); }, tile.n,
+            grower.block, [&](int i) { return grower.sample_at(sample_in(ranked[i])); }, tile.n,
             own.range());
         const int n_tiles = (tile.pending.size() - 1) / args.tile_size + 1;
         for (int label = threadIdx.x; label < args.n_classes; label += blockDim.x)

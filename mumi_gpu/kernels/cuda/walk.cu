@@ -85,7 +85,8 @@ extern "C" __global__ void find_leaves(const __grid_constant__ FindLeaves args) 
 // full. Their number stays on the device, in n_open[1], and the host never waits for it.
 extern "C" __global__ void __launch_bounds__(256, 3)
     tally_votes(const __grid_constant__ TallyVotes args) {
-    i64 first = (i64)blockIdx.x * blockDim.x, n = args.open_rows ? args.n_open[0] : args.n_threads;
+    i64 first = (i64)blockIdx.x * blockDim.x;
+    i64 n = args.open_rows ? args.n_open[0] : args.n_threads;
     if (first >= n) return;
     Row row = load_rows(args.X_encoded, args.n_features,
                         args.open_rows ? args.open_rows + first : nullptr, first,
@@ -128,7 +129,8 @@ extern "C" __global__ void __launch_bounds__(256, 3)
         }
         double cast = args.cast_before[min(tree + WALKS, (int)args.last_tree)];
         if (args.early_exit && 2 * cast > total) {
-            double best = 0, second = 0;
+            double best = 0;
+            double second = 0;
             EACH_CLASS (label) {
                 second = fmax(second, fmin(best, sums[label]));
                 best = fmax(best, sums[label]);
@@ -142,7 +144,10 @@ extern "C" __global__ void __launch_bounds__(256, 3)
         int winner = 0;
         EACH_CLASS (label) {
             double share = stored[label] = sums[label] / total;
-            if (share > best) best = share, winner = label;
+            if (share > best) {
+                best = share;
+                winner = label;
+            }
         }
         args.winners[index] = winner;
     } else {

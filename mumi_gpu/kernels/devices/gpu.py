@@ -41,7 +41,8 @@ class _Card:
     """What all models on one card share."""
 
     def __init__(self, cupy: Any, number: int) -> None:
-        self.cupy, self.number = cupy, number
+        self.cupy = cupy
+        self.number = number
         self.attributes = cupy.cuda.Device(number).attributes
         self.total_bytes = cupy.cuda.runtime.memGetInfo()[1]
         # Importing cuML or cuDF leaves CuPy without a pool, so that every temporary is a
@@ -86,7 +87,8 @@ class Gpu(Device):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        cuda, pool = self.xp.cuda, self.card.pool
+        cuda = self.xp.cuda
+        pool = self.card.pool
         with cuda.Device(self.card.number), cuda.using_allocator(pool.malloc):
             try:
                 yield

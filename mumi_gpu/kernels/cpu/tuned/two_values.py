@@ -1,7 +1,5 @@
 """Find the only cut in a column that has two values, such as a one-hot one, without sorting."""
 
-from typing import Any
-
 import numpy as np
 
 from mumi_gpu.kernels.core.arrays import Array
@@ -30,7 +28,7 @@ def count_least(keys: Array, n: int, least: int, most: int) -> int:
 
 
 @summing
-def _weigh(column: Array, weights: Array, n: int, key: Any) -> tuple[float, float]:
+def _weigh(column: Array, weights: Array, n: int, key: int) -> tuple[float, float]:
     """Return the weight of the samples with this key, and the first class's part of it."""
     total = first = 0.0
     for sample in range(n):
