@@ -41,6 +41,8 @@ def _cache_type(numbas_locator: Any) -> type:
 
 
 _GIVEN, _IN_PACKAGE, _IN_HOME = map(_cache_type, caching.CacheImpl._locator_classes[:3])
+# Numba unpickles an index before it checks the stamp, and an old one may name a type that is gone.
+_OUTDATED = (AttributeError, ImportError)
 
 
 class KernelCache(caching.NullCache):
@@ -62,13 +64,16 @@ class KernelCache(caching.NullCache):
     def load_overload(self, signature: Any, context: Any) -> Any:
         for cache in self._caches:
             with contextlib.suppress(OSError):
-                if (found := cache.load_overload(signature, context)) is not None:
-                    return found
+                try:
+                    if (found := cache.load_overload(signature, context)) is not None:
+                        return found
+                except _OUTDATED:
+                    cache.flush()
         return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         for cache in self._caches:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, *_OUTDATED):
                 cache.save_overload(signature, compiled)
                 return
 
