@@ -26,8 +26,13 @@ SMALL_TILES = {"THREADS": 64, "SORTED_TILES": 2, "BINNED_TILES": 2, "SWEPT_LEVEL
 REAL_TILES = {name: getattr(tiling, name) for name in SMALL_TILES}
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` picks tests by their marks
 def pytest_collection_modifyitems(items):
-    """One worker starts on tests that need no Numba, while the other fills Numba's cache."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "cupy" in item.fixturenames or parameters.get("device") == "gpu":
+            item.add_marker("gpu")
+    # One worker starts on tests that need no Numba, while the other fills Numba's cache.
     items.sort(key=lambda item: item.path.name != "test_machine_code.py")
 
 

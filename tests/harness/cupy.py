@@ -114,6 +114,12 @@ class MemoryPool:
     def free_bytes(self):
         return self.idle_bytes
 
+    def used_bytes(self):
+        return memory.used
+
+    def total_bytes(self):
+        return memory.used + self.idle_bytes
+
     def free_all_blocks(self):
         self.idle_bytes = 0
 
