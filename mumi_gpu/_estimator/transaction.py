@@ -118,13 +118,13 @@ class _Part:
 
     def plan(self, call: Call) -> Plan:
         self.before = self.after = self.estimator._model
-        with self.device.active():
+        with self.device.active(waits=False):  # `apply` or `roll_back` follows
             return call.plan(self.estimator, self.before, self.settings, self.journal)
 
     def apply(self, plan: Plan) -> Changes:
-        if plan.edit is None:
-            return {}
         with self.device.active():
+            if plan.edit is None:
+                return {}
             model, changes = plan.apply(self.before, self.journal)
         done = plan.method, sorted(changes.items()), self.settings.as_text()
         self.after = model._replace(fingerprint=model.engine.fingerprint(model, done))

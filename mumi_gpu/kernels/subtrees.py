@@ -80,6 +80,17 @@ def _listed(n_close: Array, most_close: int) -> Array:
     return np.arange(most_close) < n_close[..., None]
 
 
+def _blank_results(device: Device, shape: tuple[int, int], most_close: int) -> dict[str, Array]:
+    """The two lie side by side, so that one copy fetches both."""
+    n_cells = shape[0] * shape[1]
+    n_chosen = n_cells * len(_Choices._fields)
+    both = device.xp.empty(n_chosen + n_cells * most_close * len(CloseSplits._fields), np.int64)
+    return {
+        "chosen": both[:n_chosen].reshape(*shape, -1),
+        "close": both[n_chosen:].reshape(*shape, most_close, -1),
+    }
+
+
 def _fetch(gpu: Device, chosen: Array, close: Array) -> Sequence[Array]:
     """Most lists of close splits are empty. Leaving them out takes a wait, which one row saves."""
     _, n_rows, most_close, n_fields = close.shape
@@ -192,8 +203,7 @@ def choose_subtrees(
             reach=reach,
             closeness=closeness,
             seed=seed,
-            chosen=device.xp.empty((*shape, len(_Choices._fields)), np.int64),
-            close=device.xp.empty((*shape, most_close, len(CloseSplits._fields)), np.int64),
+            **_blank_results(device, shape, most_close),
         )
         choices = _Choices.columns_of(chosen)
         is_drawn = choices.drawn == DRAWN

@@ -220,8 +220,9 @@ def _on_device(function):
         if isinstance(first, ndarray) and np.may_share_memory(result, first._data):
             if result is first._data and name.startswith("__i"):
                 _enqueue("launches")
-            return ndarray(result, first._origin)
-        if result.size:
+            return ndarray(result, first._origin, first if first.base is None else first.base)
+        n_launches = len(first) if name == "concatenate" else 1  # CuPy copies each of a few parts
+        for _ in range(n_launches if result.size else 0):
             _enqueue("launches")
         return _allocate(result)
 
@@ -236,10 +237,12 @@ _by_key = operator.itemgetter(0)
 class ndarray:
     __array_ufunc__ = None
 
-    def __init__(self, data, origin):
+    def __init__(self, data, origin, base=None):
         if data.dtype.kind not in "fiub":
             raise ValueError(f"Unsupported dtype {data.dtype}")
-        self._data, self._origin = data, origin
+        self._data = data
+        self._origin = origin
+        self.base = base
 
     def __deepcopy__(self, memo):
         return self.copy()

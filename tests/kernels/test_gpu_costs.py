@@ -103,6 +103,16 @@ def test_one_row_takes_15_launches_3_waits_and_2_uploads(full_size, kind):
         assert sum(within) >= 8, (form, costs)
 
 
+@pytest.mark.parametrize("method", ["auto", "exact"])
+def test_the_budget_holds_for_many_trees(full_size, method):
+    X, y = make_collisions(1000, 0)
+    model = fit(X, y, "gpu", ids=range(1000), n_estimators=100, max_depth=2, method=method)
+    model.unlearn(ids=[0])
+    costs = [_costs(full_size, partial(model.unlearn, ids=[row])) for row in range(1, 6)]
+    within = [c["launches"] <= 15 and c["waits"] <= 3 and c["uploads"] <= 2 for c in costs]
+    assert sum(within) >= 4, costs
+
+
 def test_moving_a_threshold_stays_within_that_budget(full_size):
     """With 100 trees, about every second request moves one."""
     X, y = make_collisions(2500, 0)

@@ -42,7 +42,7 @@ class Cpu(Device):
     def counters(self, n_items: int, dtype: Any) -> Array:
         return np.zeros(n_items, dtype)
 
-    def active(self) -> contextlib.AbstractContextManager[Any]:
+    def active(self, waits: bool = True) -> contextlib.AbstractContextManager[Any]:
         return _NO_CONTEXT
 
     def spare_bytes(self) -> float:

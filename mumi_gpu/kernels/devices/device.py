@@ -50,8 +50,11 @@ class Device(ABC):
         """Return zeros for a kernel to count in. They cost no launch to make, nor to `fetch`."""
 
     @abstractmethod
-    def active(self) -> contextlib.AbstractContextManager[Any]:
-        """Return a context in which new arrays land here, and at whose end all work is done."""
+    def active(self, waits: bool = True) -> contextlib.AbstractContextManager[Any]:
+        """Return a context in which new arrays land here, and at whose end all work is done.
+
+        A caller that enters another before it gives up its locks need not have this one wait.
+        """
 
     @abstractmethod
     def spare_bytes(self) -> float:

@@ -80,22 +80,27 @@ class Gpu(Device):
         return transfers.upload(self.xp, arrays)
 
     def fetch(self, *arrays: Array) -> Sequence[Array]:
-        return self.card.counters.read(arrays) or transfers.download(self.xp, arrays)
+        return transfers.download(self.xp, arrays)
 
     def counters(self, n_items: int, dtype: Any) -> Array:
         return self.card.counters.cut(n_items, dtype)
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
+    def active(self, waits: bool = True) -> Iterator[None]:
         cuda = self.xp.cuda
-        pool = self.card.pool
-        with cuda.Device(self.card.number), cuda.using_allocator(pool.malloc):
+        with cuda.Device(self.card.number), cuda.using_allocator(self.card.pool.malloc):
             try:
                 yield
-            finally:
-                self._synchronize()  # a caller's lock must outlast its kernels
-                if pool.free_bytes() > _IDLE_SHARE * self.card.total_bytes:
-                    pool.free_all_blocks()
+            except BaseException:
+                self._finish()
+                raise
+            if waits:
+                self._finish()
+
+    def _finish(self) -> None:
+        self._synchronize()  # a caller's lock must outlast its kernels
+        if self.card.pool.free_bytes() > _IDLE_SHARE * self.card.total_bytes:
+            self.card.pool.free_all_blocks()
 
     @contextlib.contextmanager
     def lent_to_cuml(self) -> Iterator[None]:

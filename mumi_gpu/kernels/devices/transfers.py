@@ -41,13 +41,27 @@ def upload(cupy: Any, arrays: Sequence[Array]) -> list[Array]:
 
 
 def download(cupy: Any, arrays: Sequence[Array]) -> list[Array]:
-    """Return the arrays on the host, after one launch and one wait."""
+    """Return the arrays on the host, after one wait.
+
+    Arrays that were cut from one flat buffer take no launch, and any others take one each.
+    """
+    buffer = arrays[0].base
+    if buffer is not None and buffer.ndim == 1 and all(_is_cut(each, buffer) for each in arrays):
+        starts = [array.data.ptr - buffer.data.ptr for array in arrays]
+        first = min(starts)
+        stop = max(start + array.nbytes for array, start in zip(arrays, starts, strict=True))
+        copy = buffer.view(np.uint8)[first:stop].get()
+        return [_part(copy, start - first, a) for a, start in zip(arrays, starts, strict=True)]
     parts = [cupy.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays]
     joined = cupy.concatenate(parts).get()
-    starts = accumulate((array.nbytes for array in arrays), initial=0)
+    places = accumulate((array.nbytes for array in arrays), initial=0)
     return [
-        _part(joined, start, array).copy() for array, start in zip(arrays, starts, strict=False)
+        _part(joined, place, array).copy() for array, place in zip(arrays, places, strict=False)
     ]
+
+
+def _is_cut(array: Array, buffer: Array) -> bool:
+    return array.base is buffer and array.flags.c_contiguous and array.size > 0
 
 
 class CounterBoard(threading.local):
@@ -72,14 +86,3 @@ class CounterBoard(threading.local):
         start = self._n_used
         self._n_used += _aligned(n_bytes)
         return self._buffer[start : start + n_bytes].view(dtype)
-
-    def read(self, arrays: Sequence[Array]) -> list[Array] | None:
-        """Return the arrays on the host after one wait, or None unless all are from the buffer."""
-        if self._buffer is None:
-            return None
-        starts = [array.data.ptr - self._buffer.data.ptr for array in arrays]
-        first = min(starts)
-        if first < 0 or max(starts) >= self._n_used:
-            return None
-        copy = self._buffer[first : self._n_used].get()
-        return [_part(copy, start - first, a) for a, start in zip(arrays, starts, strict=True)]
