@@ -24,7 +24,8 @@ from mumi_gpu._audit.audit import Auditor
 from mumi_gpu._audit.rows import Rows
 from mumi_gpu.kernels import Array
 
-DEPTHS, SIZES = (8, None), (30, 300)
+DEPTHS = (8, None)
+SIZES = (30, 300)
 METHODS = {"default": "auto", "exact": "exact"}
 
 

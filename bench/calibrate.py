@@ -29,14 +29,16 @@ def moments(seed: int) -> NDArray[np.float64]:
     assert by_class is not None
     total = np.zeros_like(by_class[0])
     for own, size in zip(by_class, np.bincount(y), strict=True):
-        own, share = own / max(own[-1, -1], 1), (3 * size / len(y) + 1 / len(by_class)) / 4
+        own = own / max(own[-1, -1], 1)
+        share = (3 * size / len(y) + 1 / len(by_class)) / 4
         total += share * (own + BIAS_WEIGHT * np.outer(own[-1], own[-1]))
     return np.asarray(total[:-1, :-1])
 
 
 def fit_defaults(n_problems: int, n_jobs: int = 1) -> NDArray[np.float64]:
     total = np.sum(Parallel(n_jobs)(delayed(moments)(seed) for seed in range(n_problems)), axis=0)
-    features, drops = total[:-2, :-2], total[:-2, -2:]
+    features = total[:-2, :-2]
+    drops = total[:-2, -2:]
     return np.linalg.solve(features + RIDGE * np.diag(np.diag(features) + 1e-6), drops).T
 
 

@@ -38,7 +38,9 @@ class Calls:
         self.X, self.y, self.X_test, self.y_test = datasets.higgs_shaped(n_rows, n_rows)
         if regression:
             self.y = self.y + self.X[:, 1] * self.X[:, 2]
-        self.size, self.ids, self.n_jobs = f"{n_rows:,} rows", np.arange(n_rows), n_jobs
+        self.size = f"{n_rows:,} rows"
+        self.ids = np.arange(n_rows)
+        self.n_jobs = n_jobs
         self.trained = peers.trainers(n_jobs, regression, max_depth=20, max_features="sqrt")
         self.retraining = {
             f"retraining on {name}": _once(functools.partial(forest.fit, self.X, self.y))
@@ -48,14 +50,16 @@ class Calls:
         self.kind: Any = MUMIForestRegressor if regression else MUMIForestClassifier
 
     def adopt(self, X: Any = None, **params: Any) -> Any:
-        rows, params = (self.X if X is None else X, self.y), params | {"n_jobs": self.n_jobs}
+        rows = (self.X if X is None else X, self.y)
+        params = params | {"n_jobs": self.n_jobs}
         return self.kind.from_forest(self.forest, *rows, ids=self.ids, device="cpu", **params)
 
     def against_retraining(self, task: str, ours: Timing) -> Row:
         return row(f"{task}, {self.size}", ours, self.retraining)
 
     def requests(self, name: str, model: Any, learning: bool = True) -> Iterator[Row]:
-        X, y = self.X, self.y
+        X = self.X
+        y = self.y
         calls = {"unlearn by id": lambda i: model.unlearn(ids=[i])}
         if learning:
             calls["learn"] = lambda i: model.learn(X[i], y[i], ids=[i])
@@ -65,7 +69,8 @@ class Calls:
             yield self.against_retraining(f"{name}{call}, later", later)
 
     def classifier(self) -> Iterator[Row]:
-        X, y = self.X, self.y
+        X = self.X
+        y = self.y
         scaler = StandardScaler(with_mean=False, with_std=False).fit(X)
         pipeline = Pipeline([("scale", scaler), ("forest", self.forest)])
         adopt = functools.partial(mumi_gpu.adopt, pipeline, X, y, ids=self.ids, n_jobs=self.n_jobs)
@@ -86,7 +91,8 @@ class Calls:
     def files(self, model: Any) -> Iterator[Row]:
         """The peer is a pickle of the forest and its rows, which checks and flushes nothing."""
         with tempfile.TemporaryDirectory() as folder:
-            ours, theirs = Path(folder, "ours"), Path(folder, "theirs")
+            ours = Path(folder, "ours")
+            theirs = Path(folder, "theirs")
             content = self.forest, self.X, self.y, self.ids
             for task, call, peer in (
                 (
@@ -108,7 +114,8 @@ class Calls:
 
         lazy, test = (dask.array.from_array(X, (len(X) // 8, -1)) for X in (self.X, self.X_test))
         yield self.against_retraining("adopt, Dask", measure(lambda: self.adopt(lazy), least=2))
-        model, others = self.adopt(lazy), {}
+        model = self.adopt(lazy)
+        others = {}
         for name, forest in self.trained.items():
             blocks = test.map_blocks(forest.predict_proba, dtype=float, chunks=(test.chunks[0], 2))
             others[name] = measure(blocks.compute, least=2)

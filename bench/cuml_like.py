@@ -89,7 +89,8 @@ class RandomForestClassifier:
         forest = ensemble.RandomForestClassifier(**{name: self.params[name] for name in names})
         forest.estimators_ = treelite.sklearn.export_model(self.model).estimators_
         for member in forest.estimators_:
-            member.classes_, member.n_classes_ = np.arange(len(self.classes_)), len(self.classes_)
+            member.classes_ = np.arange(len(self.classes_))
+            member.n_classes_ = len(self.classes_)
         n_draws = round(self._n_samples * self.params["max_samples"])
         vars(forest).update(classes_=self.classes_, n_classes_=len(self.classes_), n_outputs_=1)
         vars(forest).update(_n_samples=self._n_samples, _n_samples_bootstrap=n_draws)
@@ -98,7 +99,8 @@ class RandomForestClassifier:
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y = (on_host(part) for part in (X, y))
-        params, rng = self.params, np.random.default_rng(self.params["random_state"] or 0)
+        params = self.params
+        rng = np.random.default_rng(self.params["random_state"] or 0)
         y, n_classes = self._encode(X, y)
         sample = np.sort(X[rng.permutation(len(y))[: 4 * params["n_bins"]]], axis=0)
         ranks = np.rint(np.arange(1, params["n_bins"] + 1) * len(sample) / params["n_bins"]) - 1
@@ -124,7 +126,8 @@ class RandomForestClassifier:
             fitted = self.member(**shared, random_state=rng.integers(2**31)).fit(
                 bins[bag], y[bag], None if params["bootstrap"] else weights
             )
-            tree, queue = fitted.tree_, [0]
+            tree = fitted.tree_
+            queue = [0]
             builder.start_tree()
             for index, node in enumerate(queue):
                 builder.start_node(index)

@@ -104,7 +104,8 @@ def load(name: str, folder: Path, max_rows: int | None = None) -> Split:
             1_000_000, 40, n_informative=5, n_redundant=5, flip_y=0.05, random_state=1
         )
         return _split(X, y, None, max_rows)
-    path, source = locate(name, folder), SOURCES[name]
+    path = locate(name, folder)
+    source = SOURCES[name]
     if path.name == "HIGGS.csv.gz":
         values = pd.read_csv(path, header=None, dtype=np.float32).to_numpy()
         return _split(values[:, 1:], values[:, 0].astype(int), None, max_rows)
@@ -137,7 +138,8 @@ def _split(X: NDArray[Any], y: NDArray[Any], n_train: int | None, max_rows: int 
         else rng.permutation(n_train)
     )
     test = rng.permutation(np.setdiff1d(np.arange(len(y)), train))
-    train, test = train[:max_rows], test[:max_rows]
+    train = train[:max_rows]
+    test = test[:max_rows]
     return Split(
         X[train].astype(np.float32, copy=False),
         y[train],

@@ -59,7 +59,8 @@ def _streams(
     others: dict[str, Timing],
 ) -> Iterator[Row]:
     """Forget rows one by one, learn them back, and check the result against a refit."""
-    (X, y), task = data[:2], f"{task} (score {_score(model, data):.3f})"
+    X, y = data[:2]
+    task = f"{task} (score {_score(model, data):.3f})"
     rows = np.random.default_rng(0).permutation(len(y))[: args.requests]
     for call in (model.unlearn, model.learn):
         seconds = [wall_clock(partial(call, X[i], y[i])) for i in rows]
@@ -82,7 +83,8 @@ def on_real_sets(args: argparse.Namespace) -> Iterator[Row]:
     for name in datasets.available(args.data) if args.data else ():
         if name not in (args.sets or datasets.SOURCES):
             continue
-        data, model = datasets.load(name, args.data, 40_000), _ours(args.threads)
+        data = datasets.load(name, args.data, 40_000)
+        model = _ours(args.threads)
         forests = {"exact": model} | peers.trainers(args.threads, max_depth=20)
         # With few positives, the score of one seed says little.
         times = _fit_all(
@@ -134,7 +136,8 @@ def at_scale(args: argparse.Namespace) -> Iterator[Row]:
         ]
         output, peak = run_and_watch(list(map(str, command)))
         fit, rows_bytes, auc, *seconds = map(float, output.split())
-        task, others = f"{n_rows:,} generated rows, {n_trees} trees", {}
+        task = f"{n_rows:,} generated rows, {n_trees} trees"
+        others = {}
         if n_trees == 100:
             others = _dynfrs_with_memory(args, datasets.higgs_shaped(n_rows))
         memory = f"peak {peak / 1e9:.1f} GB, {rows_bytes / 1e9:.1f} GB before the fit"
@@ -165,8 +168,10 @@ def _warm_up(threads: int) -> None:
 def _one_pass(n_rows: int, n_trees: int, n_requests: int, threads: int) -> None:
     """This has a process to itself, so that the peak memory is its own."""
     _warm_up(threads)
-    data, model = datasets.higgs_shaped(n_rows), _ours(threads, n_estimators=n_trees)
-    (X, y), before = data[:2], psutil.Process().memory_info().rss
+    data = datasets.higgs_shaped(n_rows)
+    model = _ours(threads, n_estimators=n_trees)
+    X, y = data[:2]
+    before = psutil.Process().memory_info().rss
     fit = wall_clock(partial(model.fit, X, y))
     seconds = [wall_clock(partial(model.unlearn, X[i], y[i])) for i in range(n_requests)]
     print(fit, before, _score(model, data), *seconds)

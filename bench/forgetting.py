@@ -36,8 +36,11 @@ TRAINERS: dict[str, Any] = {
 def bias(data: datasets.Split, kind: str, seed: int) -> list[dict[str, Any]]:
     """Send 160 rows one by one, since a request that large would regrow nearly everything."""
     rng = np.random.default_rng(seed)
-    order, rows, weights = rng.permutation(len(data.y_train)), np.arange(160), None
-    X, y = data.X_train[order], data.y_train[order]
+    order = rng.permutation(len(data.y_train))
+    rows = np.arange(160)
+    weights = None
+    X = data.X_train[order]
+    y = data.y_train[order]
     if kind == "one class":
         classes, sizes = np.unique(y, return_counts=True)
         rows = np.flatnonzero(y == classes[sizes.argmin()])[: min(160, sizes.min() // 2)]
@@ -91,12 +94,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--models", type=int, default=24, help="for the shadow test; 0 skips it")
     parser.add_argument("--out", type=Path, default=Path("results/forgetting"))
     args = parser.parse_args(argv)
-    shadows, biases = ResultLog(args.out), ResultLog(args.out)
+    shadows = ResultLog(args.out)
+    biases = ResultLog(args.out)
     for name in tqdm(args.sets):
-        data, key = (
-            datasets.load(name, args.data, args.max_rows),
-            {"dataset": name, "rows": args.max_rows},
-        )
+        data = datasets.load(name, args.data, args.max_rows)
+        key = {"dataset": name, "rows": args.max_rows}
         if args.models:
             shadows.run(key | {"models": args.models}, functools.partial(shadow, data, args.models))
         for kind, seed in product(args.kinds, range(args.seeds)):

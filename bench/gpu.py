@@ -45,9 +45,11 @@ def compile_for_cpu() -> Iterator[str]:
 def main_jobs(args: argparse.Namespace) -> Iterator[Step]:
     """The main job goes first, since it says the most about a first run on a card."""
     if args.data is None:
-        data, kind = datasets.higgs_shaped(min(args.rows, 26_000)), "generated"
+        data = datasets.higgs_shaped(min(args.rows, 26_000))
+        kind = "generated"
     else:
-        data, kind = datasets.load("higgs", args.data, 100_000), "Higgs"
+        data = datasets.load("higgs", args.data, 100_000)
+        kind = "Higgs"
     for method in METHODS:
         title = f"The main job on {len(data.y_train):,} {kind} rows, method={method!r}"
         yield Step(

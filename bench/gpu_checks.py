@@ -35,10 +35,8 @@ def _with_cumls_conventions(X: Any, y: Any) -> tuple[Any, Any]:
     X = np.nan_to_num(X).round()
     forest = RandomForestClassifier(3, max_depth=6, random_state=0).fit(X, y)
     for tree in (member.tree_ for member in forest.estimators_):
-        tree.threshold[:], tree.n_node_samples[:] = (
-            np.floor(tree.threshold),
-            tree.weighted_n_node_samples,
-        )
+        tree.threshold[:] = np.floor(tree.threshold)
+        tree.n_node_samples[:] = tree.weighted_n_node_samples
         tree.weighted_n_node_samples[:] = np.nan
     return forest, X
 
@@ -143,8 +141,10 @@ KERNEL_CHECKS = {
 
 def _fit_both(data: Split, n_trees: int, method: str) -> tuple[list[Any], str]:
     """Return equal models on the CPU and the GPU, and the line of the report for their fit."""
-    (X, y, _, _), ids = data, np.arange(len(data.y_train))
-    models, times = [], []
+    X, y, _, _ = data
+    ids = np.arange(len(data.y_train))
+    models = []
+    times = []
     for name, xp in zip(DEVICES, (np, importlib.import_module("cupy")), strict=True):
         model = MUMIForestClassifier(
             n_trees, max_depth=20, random_state=0, device=name, method=method
@@ -164,7 +164,8 @@ def _fit_both(data: Split, n_trees: int, method: str) -> tuple[list[Any], str]:
 def main_job(data: Split, n_trees: int, method: str, repeats: int) -> Iterator[str]:
     """Fit, unlearn, learn, predict and audit on both devices, and yield a table row for each."""
     X, y, X_test, y_test = data
-    n_gone, ids = min(300, len(y) // 5), np.arange(len(y))
+    n_gone = min(300, len(y) // 5)
+    ids = np.arange(len(y))
     n_alone = min(repeats, n_gone // 2)
     models, fitting = _fit_both(data, n_trees, method)
     _assert_equal(models, X_test, "fit")
@@ -173,7 +174,8 @@ def main_job(data: Split, n_trees: int, method: str, repeats: int) -> Iterator[s
     yield fitting
 
     def step(title: str, calls: list[Callable[[Any], Any]], outcome: Callable[[Any], str]) -> str:
-        times, outcomes = [], []
+        times = []
+        outcomes = []
         for model in models:
             results: list[Any] = []
             seconds = [wall_clock(lambda: results.append(call(model))) for call in calls]  # noqa: B023

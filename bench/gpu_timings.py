@@ -71,14 +71,16 @@ class Job:
 
     def _warm_up(self, device: str, method: str) -> None:
         """Compile the kernels, which the main job has timed already."""
-        X, y = self.X[:200], self.y[:200]
+        X = self.X[:200]
+        y = self.y[:200]
         model = MUMIForestClassifier(2, device=device, method=method).fit(X, y)
         model.unlearn(X[0], y[0])
 
     def removal(self, device: str, method: str) -> Iterator[str]:
         """Successive requests go to one model, since copying it would take longer than they do."""
         self._warm_up(device, method)
-        model, (X, y) = self._new_model(device, method), self._on(device)
+        model = self._new_model(device, method)
+        X, y = self._on(device)
         yield from _note_on_draws(model)
         yield "| task | time |\n| --- | ---: |"
         seconds = _once(partial(model.fit, X, y))
@@ -127,7 +129,8 @@ class Job:
         if not trainers.has_cuml():
             yield "cuML is not installed."
             return
-        ensemble, (X, y) = importlib.import_module("cuml.ensemble"), self._on("gpu")
+        ensemble = importlib.import_module("cuml.ensemble")
+        X, y = self._on("gpu")
         forest = ensemble.RandomForestClassifier(
             n_estimators=self.n_trees, max_depth=_DEPTH, random_state=0
         )
@@ -135,7 +138,8 @@ class Job:
         yield f"cuML's fit: {_once(partial(_finished, partial(forest.fit, X, y)))}."
 
     def prediction(self, method: str, with_peer: bool) -> Iterator[str]:
-        cupy, (X, y) = importlib.import_module("cupy"), self._on("gpu")
+        cupy = importlib.import_module("cupy")
+        X, y = self._on("gpu")
         model = self._new_model("gpu", method).fit(X, y)
         labels = model.predict(X).get()
         ours = measure(partial(model.predict, X), most=self.repeats)
@@ -163,9 +167,11 @@ class Job:
 
 
 def _plain_vote(model: MUMIForestClassifier, X: Any, labels: Any) -> Callable[[], object]:
-    cupy, forest = importlib.import_module("cupy"), model._model.forest
+    cupy = importlib.import_module("cupy")
+    forest = model._model.forest
     kernel = cupy.RawKernel(Path(__file__).with_name("plain_vote.cu").read_text(), "plain_vote")
-    keys, winners = encode_rows(forest.device, X, False), cupy.empty(len(X), np.int32)
+    keys = encode_rows(forest.device, X, False)
+    winners = cupy.empty(len(X), np.int32)
     arguments = (len(X), *forest.everything, len(forest.weights), keys, X.shape[1], winners)
     typed = tuple(np.int64(each) if isinstance(each, int) else each for each in arguments)
     call = partial(kernel, (-(-len(X) // 256),), (256,), typed)

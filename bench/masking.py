@@ -41,16 +41,16 @@ def train(X: Any, y: Any, settings: dict[str, Any], seed: int) -> MUMIForestClas
 def run(
     data: datasets.Split, settings: dict[str, Any], kind: str, seed: int
 ) -> list[dict[str, Any]]:
-    X, y, rng = data.X_train, data.y_train, np.random.default_rng(seed)
+    X = data.X_train
+    y = data.y_train
+    rng = np.random.default_rng(seed)
     labels, sizes = np.unique(y, return_counts=True)
     rare = np.flatnonzero(y == labels[sizes.argmin()])
     pool, share = (np.arange(len(y)), 10) if kind == "tenth" else (rare, 3)
     rows = rng.choice(pool, min(len(pool) // share, len(y) // 10), replace=False)
     retained = np.delete(X, rows, axis=0), np.delete(y, rows)
-    trained, references = (
-        train(X, y, settings, 3 * seed),
-        [train(*retained, settings, 3 * seed + k) for k in (1, 2)],
-    )
+    trained = train(X, y, settings, 3 * seed)
+    references = [train(*retained, settings, 3 * seed + k) for k in (1, 2)]
     results: list[dict[str, Any]] = []
     # A pickle has no rows. One that was made for "local" has the calibration that they gave.
     bare = pickle.loads(pickle.dumps(trained))

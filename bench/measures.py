@@ -49,7 +49,8 @@ def regression_distance(model: Any, references: Sequence[Any], X: NDArray[Any]) 
 
 
 def membership_auc(model: Any, forgotten: Labelled, held_out: Labelled) -> float:
-    ours, theirs = confidence(model, forgotten), confidence(model, held_out)
+    ours = confidence(model, forgotten)
+    theirs = confidence(model, held_out)
     return float(roc_auc_score(np.arange(len(ours) + len(theirs)) < len(ours), np.r_[ours, theirs]))
 
 
@@ -66,10 +67,8 @@ def near_copies(
 ) -> tuple[NDArray[Any], NDArray[Any], NDArray[np.intp]]:
     """Replace the last rows with near-copies of 20 of them, and list those."""
     n = 20 * n_copies
-    rows, records = (
-        np.arange(len(y) - n, len(y)),
-        np.repeat(np.arange(len(y) - 20, len(y)), n_copies),
-    )
+    rows = np.arange(len(y) - n, len(y))
+    records = np.repeat(np.arange(len(y) - 20, len(y)), n_copies)
     return np.vstack([X[:-n], jitter(X[records], X, rng)]), np.r_[y[:-n], y[records]], rows
 
 
@@ -87,10 +86,8 @@ def compare(
             [measure(other, *args) for other in references], axis=0
         )
 
-    ours, theirs = (
-        confidence(model, forgotten),
-        [confidence(other, forgotten) for other in references],
-    )
+    ours = confidence(model, forgotten)
+    theirs = [confidence(other, forgotten) for other in references]
     floor = np.mean([np.abs(first - second) for first, second in combinations(theirs, 2)])
     classes, sizes = np.unique(held_out[1], return_counts=True)
     rare = forgotten[1] == classes[sizes.argmin()]

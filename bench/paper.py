@@ -35,7 +35,8 @@ class Experiment:
     """One dataset. Nothing is read or trained until a job needs it."""
 
     def __init__(self, name: str, args: argparse.Namespace) -> None:
-        self.name, self.args = name, args
+        self.name = name
+        self.args = args
 
     def _new_model(self, seed: int) -> MUMIForestClassifier:
         args = self.args
@@ -55,7 +56,8 @@ class Experiment:
     @functools.cached_property
     def trained(self) -> tuple[MUMIForestClassifier, float]:
         """Return the model of all the rows, and the seconds that it took to fit."""
-        X, y = self.data.X_train, self.data.y_train
+        X = self.data.X_train
+        y = self.data.y_train
         some = np.r_[np.unique(y, return_index=True)[1], :500]
         for method in ("local", "regrow", "global"):  # keeps compilation out of the times
             warm = self._new_model(0).set_params(method=method, n_image_trees=1)
@@ -64,10 +66,12 @@ class Experiment:
         return model, wall_clock(lambda: model.fit(X, y))
 
     def run(self, size: str, method: str) -> list[Row]:
-        X, y = self.data.X_train, self.data.y_train
+        X = self.data.X_train
+        y = self.data.y_train
         n_rows = max(1, len(y) // 1000) if size == "0.1%" else min(int(size), len(y) // 2)
         rows = np.random.default_rng(n_rows).choice(len(y), n_rows, replace=False)
-        forgotten, kept = (X[rows], y[rows]), np.delete(np.arange(len(y)), rows)
+        forgotten = (X[rows], y[rows])
+        kept = np.delete(np.arange(len(y)), rows)
         if method == "retrain":
             return [self._scores(self._new_model(1).fit(X[kept], y[kept]), forgotten, kept)]
         model, seconds = self.trained
@@ -83,7 +87,8 @@ class Experiment:
 
     def _scores(self, model: Any, forgotten: Labelled, kept: Any) -> Row:
         X, y, X_test, y_test = self.data
-        metric, some = metric_for(y), kept[:_MOST_SCORED]
+        metric = metric_for(y)
+        some = kept[:_MOST_SCORED]
         return {
             "metric": metric,
             "X_t": score(model, (X_test, y_test), metric),
@@ -115,7 +120,8 @@ def print_tables(results: pd.DataFrame) -> None:
     print("Metrics:", results.dropna(subset="metric").groupby("dataset")["metric"].max().to_dict())
     scored = {"X_t": "held-out", "X_r": "remaining", "X_f": "forgotten"}
     for size, some in results.groupby("size", sort=False):
-        number, after = SIZES[str(size)], f"after unlearning {size} rows"
+        number = SIZES[str(size)]
+        after = f"after unlearning {size} rows"
         for value, rows in scored.items():
             print_table(f"Table {number}. Scores on {rows} rows ({value}) {after}", some, value)
         print_table(f"Table {6 + (number > 3)}. Seconds to unlearn {size} rows", some, "seconds", 4)
@@ -154,12 +160,14 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
-    log, bar = ResultLog(args.out), tqdm(args.sets)
+    log = ResultLog(args.out)
+    bar = tqdm(args.sets)
     setup = (
         f"{args.trees}-{args.depth}-{args.k}-{args.voting}-{args.max_rows or 'all'}-{args.device}"
     )
     for name in bar:
-        experiment, file = Experiment(name, args), datasets.locate(name, args.data)
+        experiment = Experiment(name, args)
+        file = datasets.locate(name, args.data)
         for size, method in product(args.sizes, args.methods):
             bar.set_description(f"{name}, {size} rows, {method}")
             key = {"dataset": name, "bytes": file.stat().st_size if file.exists() else 0}

@@ -95,7 +95,8 @@ def predictors(forest: Any, X: Any, y: Any) -> dict[str, Predictor]:
 
 def regressors(trained: dict[str, Any], X: Any) -> dict[str, Callable[[Any], Any]]:
     """Return each library's ``predict``, given the fitted forests of `trainers`."""
-    forest, found = trained["scikit-learn"], {name: own.predict for name, own in trained.items()}
+    forest = trained["scikit-learn"]
+    found = {name: own.predict for name, own in trained.items()}
     for name, (package, make) in _PREDICTORS.items():
         if name not in found and installed(package):
             found[name] = make(forest, X, None).predict

@@ -73,8 +73,10 @@ def _table(rng: np.random.Generator, n_rows: int, prior: NDArray[Any]) -> tuple[
 
 def _shapes(rng: np.random.Generator, n_rows: int, prior: NDArray[Any]) -> tuple[Any, Any]:
     """Classes that are thin curved sheets with clean labels, as in pattern recognition."""
-    y, n_styles = rng.choice(len(prior), n_rows, p=prior), int(rng.integers(1, 12))
-    n_features, n_latent = int(_log_uniform(rng, 4, 64)), int(rng.integers(2, 7))
+    y = rng.choice(len(prior), n_rows, p=prior)
+    n_styles = int(rng.integers(1, 12))
+    n_features = int(_log_uniform(rng, 4, 64))
+    n_latent = int(rng.integers(2, 7))
     centres = rng.normal(size=(len(prior), 1, 16)) * (rng.random((len(prior), 1, 16)) < 0.5)
     centres = centres + rng.uniform(0.2, 0.8) * rng.normal(size=(len(prior), n_styles, 16))
     hidden = _log_uniform(rng, 0.7, 3) * centres[y, rng.integers(n_styles, size=n_rows)]
@@ -101,7 +103,8 @@ def make_problem(seed: int) -> tuple[NDArray[np.float32], NDArray[np.intp], dict
         prior = np.array([1 - rare, rare])
     family = _pick(rng, _clusters, _table, _table)
     if seed % 4 == 0:
-        family, n_classes = _shapes, min(_pick(rng, 2, 3, 6, 10, 20, 30), n_rows // 50)
+        family = _shapes
+        n_classes = min(_pick(rng, 2, 3, 6, 10, 20, 30), n_rows // 50)
         prior = rng.dirichlet(np.full(n_classes, _pick(rng, 4.0, 100.0)))
     X, y = family(rng, n_rows, prior)
     settings = {

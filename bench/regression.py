@@ -33,7 +33,8 @@ def load(name: str, folder: Path, max_rows: int) -> datasets.Split:
 
 
 def speed(name: str, data: datasets.Split, n_requests: int) -> None:
-    (X, y, X_test, y_test), threads = data, cpu_count()
+    X, y, X_test, y_test = data
+    threads = cpu_count()
     trainers = peers.trainers(threads, regression=True, max_depth=20)
     exact = MUMIForestRegressor(method="exact", max_depth=20, random_state=0, device="cpu")
     copy.deepcopy(exact).set_params(n_estimators=2).fit(X, y).unlearn(

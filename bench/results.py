@@ -13,7 +13,9 @@ class ResultLog:
 
     def __init__(self, folder: Path, resume: bool = True) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.resume, self._rows = folder, resume, list[dict[str, Any]]()
+        self.folder = folder
+        self.resume = resume
+        self._rows = list[dict[str, Any]]()
 
     def run(self, key: dict[str, Any], job: Callable[[], Iterable[dict[str, Any]]]) -> None:
         """Take the job's rows from an earlier run with the same key, or else run it."""

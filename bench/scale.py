@@ -54,7 +54,8 @@ def streams(X: Any, y: Any, n_trees: int, n_requests: int) -> None:
 
 def one_pass(X: Any, y: Any, max_samples: int) -> None:
     forest, seconds = _train(X, y, max_samples=max_samples)
-    started, trained = time.perf_counter(), _adopt(forest, X, y)
+    started = time.perf_counter()
+    trained = _adopt(forest, X, y)
     seconds["from_forest"] = time.perf_counter() - started
     n = len(y) // 1000
     seconds |= {

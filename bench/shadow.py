@@ -21,7 +21,8 @@ _N_NEAR = 4
 
 
 def _prediction_features(model: Any, candidates: Labelled, like: NDArray[Any]) -> list[Any]:
-    (X, y), rng = candidates, np.random.default_rng(0)
+    X, y = candidates
+    rng = np.random.default_rng(0)
     near = [confidence(model, (jitter(X, like, rng, 0.1), y)) for _ in range(_N_NEAR)]
     return [confidence(model, candidates), np.mean(near, axis=0)]
 
@@ -31,8 +32,10 @@ def _tree_features(forest: Any, candidates: Labelled) -> list[Any]:
 
     A regression leaf agrees if it is nearer to the target than the row's median leaf.
     """
-    (X, y), trees = candidates, [member.tree_ for member in forest.estimators_]
-    reached, sums = [tree.apply(X) for tree in trees], np.zeros((2, 4, len(y)))
+    X, y = candidates
+    trees = [member.tree_ for member in forest.estimators_]
+    reached = [tree.apply(X) for tree in trees]
+    sums = np.zeros((2, 4, len(y)))
     values = np.array([tree.value[leaves, 0] for tree, leaves in zip(trees, reached, strict=True)])
     if hasattr(forest, "classes_"):
         agreements = values.argmax(axis=2) == forest.classes_.searchsorted(y)
@@ -65,7 +68,8 @@ def shadow_test(
     X: NDArray[Any], y: NDArray[Any], forget: Forgetter, n_models: int, n_candidates: int = 100
 ) -> dict[str, dict[str, float]]:
     """Return each way's AUC from predictions alone, and from the trees too."""
-    rng, candidates = np.random.default_rng(0), (X[:n_candidates], y[:n_candidates])
+    rng = np.random.default_rng(0)
+    candidates = (X[:n_candidates], y[:n_candidates])
     members = rng.random((n_models, n_candidates)) < 0.5
     seen: dict[str, list[Any]] = {}
     for seed, chosen in enumerate(members):

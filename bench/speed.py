@@ -66,7 +66,8 @@ class Bench:
     def checked_predictors(
         self, forest: Any, X: Any, y: Any, rows: Any
     ) -> dict[str, peers.Predictor]:
-        expected, others = forest.predict_proba(rows), peers.predictors(forest, X, y)
+        expected = forest.predict_proba(rows)
+        others = peers.predictors(forest, X, y)
         np.testing.assert_allclose(
             self.adopt(forest, voting="soft").predict_proba(rows), expected, atol=1e-12
         )
@@ -126,7 +127,9 @@ class Bench:
                 flip_y=0.1,
                 random_state=0,
             )
-            X, y, rows = X[:n_train].astype(np.float32), y[:n_train], X[n_train:].astype(np.float32)
+            rows = X[n_train:].astype(np.float32)
+            X = X[:n_train].astype(np.float32)
+            y = y[:n_train]
             forest = self.train(X, y, depth)
             others = self.checked_predictors(forest, X, y, rows[:1000])
             shape = f"x {n_features}, {n_classes} classes, depth {depth or 'unlimited'}"
@@ -157,7 +160,8 @@ class Bench:
         self, trained: MUMIForestClassifier, X: Any, y: Any, size: int, **params: Any
     ) -> Timing:
         """Time a request and the prediction after it, each time with other rows."""
-        rng, trained = np.random.default_rng(size), copy.deepcopy(trained).set_params(**params)
+        rng = np.random.default_rng(size)
+        trained = copy.deepcopy(trained).set_params(**params)
         order = iter(rng.permutation(len(y)))
 
         def setup() -> tuple[Any, ...]:
@@ -198,8 +202,10 @@ class Bench:
     def remove(self) -> Iterator[Row]:
         for name, data in self.real_sets("higgs", "adult", "bank_marketing", "vaccine", "letter"):
             X, y, X_test, y_test = data
-            forest, retraining = self.train(X, y), self.time_retraining(X, y)
-            trained, binary = self.adopt(forest, X, y, voting="soft"), len(forest.classes_) == 2
+            forest = self.train(X, y)
+            retraining = self.time_retraining(X, y)
+            trained = self.adopt(forest, X, y, voting="soft")
+            binary = len(forest.classes_) == 2
             copy.deepcopy(trained).unlearn(X[:2], y[:2])  # loads the kernels
             run = peers.dynfrs(self.args.dynfrs, data, self.args.requests) if binary else None
             others = (
@@ -237,10 +243,12 @@ class Bench:
 
     def mask(self) -> Iterator[Row]:
         for name, (X, y, _, _) in self.real_sets("higgs", "adult"):
-            forest, retraining = self.train(X, y), self.time_retraining(X, y)
+            forest = self.train(X, y)
+            retraining = self.time_retraining(X, y)
             trained = self.adopt(forest, X, y, method="local")  # which calibrates it
             trained.unlearn(X[0], y[0])
-            X, y = X[1:], y[1:]
+            X = X[1:]
+            y = y[1:]
             for size in (1, 1000):
                 yield row(
                     f"local, {size:,} of {name}",
@@ -267,7 +275,8 @@ class Bench:
 
     def start(self) -> Iterator[Row]:
         for name, (X, y, _, _) in self.real_sets("higgs", "adult"):
-            forest, order = self.train(X, y), np.random.default_rng(0).permutation(len(y))
+            forest = self.train(X, y)
+            order = np.random.default_rng(0).permutation(len(y))
             for task, rows in (("in order", (X, y)), ("shuffled", (X[order], y[order]))):
                 yield row(
                     f"from_forest with rows {task}, {name}",
@@ -353,7 +362,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("results/speed"))
     parser.add_argument("--resume", action="store_true", help="reuse the parts already in --out")
     args = parser.parse_args()
-    bench, log = Bench(args), ResultLog(args.out, args.resume)
+    bench = Bench(args)
+    log = ResultLog(args.out, args.resume)
     with threadpool_limits(args.threads):
         for part in args.parts:
             run: Callable[[], Iterator[Row]] = getattr(bench, part)

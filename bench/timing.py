@@ -80,7 +80,8 @@ def measure(
 def run_and_watch(command: list[Any], folder: str | None = None) -> tuple[str, int]:
     """Return a program's output and its peak memory, on Linux."""
     with tempfile.TemporaryFile("w+") as output:
-        process, peak = subprocess.Popen(command, cwd=folder, stdout=output), 0
+        process = subprocess.Popen(command, cwd=folder, stdout=output)
+        peak = 0
         while process.poll() is None:  # its own resource usage would start from this process's
             found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
             peak = 1024 * int(found[1]) if found else peak

@@ -45,12 +45,11 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if not 2 <= args.forget <= args.rows // 2:
         parser.error("--forget must be from 2 to half of --rows")
-    (X, y), held_out, n = (
-        make_collisions(args.rows, seed=0),
-        make_collisions(5000, seed=1),
-        args.forget,
-    )
-    forgotten, retained = (X[:n], y[:n]), (X[n:], y[n:])
+    X, y = make_collisions(args.rows, seed=0)
+    held_out = make_collisions(5000, seed=1)
+    n = args.forget
+    forgotten = (X[:n], y[:n])
+    retained = (X[n:], y[n:])
 
     def train(rows: tuple[Any, Any], seed: int) -> MUMIForestClassifier:
         return MUMIForestClassifier(max_depth=20, random_state=seed).fit(
@@ -66,7 +65,8 @@ def main(argv: list[str] | None = None) -> None:
         f"Trained by {trained.trainer_} on the {trained.device_.upper()}. Forgetting {n:,} rows.\n",
         flush=True,
     )
-    models, seconds = {"do nothing": trained}, {"do nothing": 0.0}
+    models = {"do nothing": trained}
+    seconds = {"do nothing": 0.0}
     for method in ("global", "local", "regrow"):
         for _ in range(2):  # the first call loads or compiles kernels
             models[method] = copy.deepcopy(trained).set_params(method=method)

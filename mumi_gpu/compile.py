@@ -20,7 +20,8 @@ from mumi_gpu.kernels import gpu_problem
 def _as_from_cuml(model: Any, X: Any, y: Any, real: type) -> Any:
     """Return a copy with thresholds of this type that are training values, as cuML's are."""
     model = pickle.loads(pickle.dumps(model.set_params(method="regrow")))
-    old, params = model._model.forest, model._model.tree_params
+    old = model._model.forest
+    params = model._model.tree_params
     trees = Trees.join(old.read_all())
     trees = trees._replace(threshold=np.floor(trees.threshold).astype(real))
     with old.device.active():
@@ -46,8 +47,10 @@ def _use(model: Any, X: Any, y: Any, methods: list[str]) -> None:
 
 
 def main() -> None:
-    started, (X, labels) = time.perf_counter(), make_collisions(2000, seed=0)
-    X, ids = (8 * X).round(), range(len(X))
+    started = time.perf_counter()
+    X, labels = make_collisions(2000, seed=0)
+    X = (8 * X).round()
+    ids = range(len(X))
     estimators = {
         MUMIForestClassifier: (labels, ["regrow", "local", "global"], {"n_image_trees": 1}),
         MUMIForestRegressor: (labels + X[:, 0], ["regrow"], {}),

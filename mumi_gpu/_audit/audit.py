@@ -116,14 +116,17 @@ class Auditor:
         random_state: int | None = 0,
         progress: bool = False,
     ) -> None:
-        self.forgotten, self.held_out, self.retained = forgotten, held_out, retained
+        self.forgotten = forgotten
+        self.held_out = held_out
+        self.retained = retained
         self.weights = None if retained is None else as_weights(sample_weight, len(retained.y))
         self.seeds = check_random_state(random_state).randint(2**31, size=n_references + N_CONTROLS)
         self.progress = progress
         self._references: References | None = None
 
     def report(self, model: Any) -> AuditReport:
-        forgotten, held_out = self.forgotten, self.held_out
+        forgotten = self.forgotten
+        held_out = self.held_out
         basis = Basis.of(model, forgotten, held_out, self._count_training_rows(model))
         seen = Seen.by(model, forgotten, held_out, basis)
         self._check_overlaps(model)
@@ -148,7 +151,8 @@ class Auditor:
         )
 
     def _judge(self, model: Any, seen: Seen, basis: Basis) -> tuple[Finding, dict[str, Measure]]:
-        forgotten, retained = self.forgotten, self.retained
+        forgotten = self.forgotten
+        retained = self.retained
         groups = forgotten.groups, self.held_out.groups
         objection = find_objection(model, forgotten, retained, self.weights)
         refit = by_refit(model, forgotten, retained, self.weights) if objection is None else None
@@ -210,7 +214,9 @@ class Auditor:
         return forest._model.rows.index.n_remaining if getattr(forest, "holds_rows_", False) else 0
 
     def _train(self, model: Any, basis: Basis) -> References | None:
-        forgotten, held_out, retained = self.forgotten, self.held_out, self.retained
+        forgotten = self.forgotten
+        held_out = self.held_out
+        retained = self.retained
         if retained is None:
             # The steps before a forest stay as they are, so it is audited alone, on their output.
             ours = records.ours_in(model, forgotten)
@@ -220,7 +226,8 @@ class Auditor:
                 or not ours[0][0].holds_rows_
             ):
                 return None
-            held_out, (model, forgotten) = records.ours_in(model, held_out)[0][1], ours[0]
+            held_out = records.ours_in(model, held_out)[0][1]
+            model, forgotten = ours[0]
             retained = records.held_rows(model)
         seeds = self.seeds.tolist()
         return train_references(

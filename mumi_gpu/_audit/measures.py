@@ -12,7 +12,10 @@ from mumi_gpu._audit.references import References, Seen
 from mumi_gpu._audit.statistics import Measure, Sample
 from mumi_gpu.kernels import Array
 
-AUC, BIAS, DISTANCE, SMALL_LEAVES = "membership AUC", "bias", "distance", "small leaves"
+AUC = "membership AUC"
+BIAS = "bias"
+DISTANCE = "distance"
+SMALL_LEAVES = "small leaves"
 Groups = tuple[Array, Array]  # of the forgotten rows, and of the held-out ones
 
 

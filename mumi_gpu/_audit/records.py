@@ -83,10 +83,12 @@ def lacks_weights(forest: Any) -> bool:
 
 def held_rows(forest: MUMIForest) -> Rows:
     """Return the remaining rows as a table that the forest would take."""
-    model, names = forest._model, getattr(forest, "feature_names_in_", None)
+    model = forest._model
+    names = getattr(forest, "feature_names_in_", None)
     order = model.rows.index.in_digest_order()
     with forest._lock.planning, model.forest.device.active():
-        X, (labels, targets) = model.rows.source.export(order), model.rows.host_outcomes(order)
+        X = model.rows.source.export(order)
+        labels, targets = model.rows.host_outcomes(order)
     X = X if names is None or sparse.issparse(X) else pd.DataFrame(X, columns=names)
     return Rows(X, model.classes[labels] if targets is None else targets)
 

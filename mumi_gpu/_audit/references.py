@@ -44,7 +44,8 @@ def train_references(
     progress: bool,
 ) -> References:
     """The last `N_CONTROLS` seeds are for those that keep the rows. Only what they show is kept."""
-    template, both = clone(getattr(model, "best_estimator_", model)), stacked(retained, forgotten)
+    template = clone(getattr(model, "best_estimator_", model))
+    both = stacked(retained, forgotten)
     if weights is None:
         weights = _weights_of(model, template, retained)
     if weights is not None:  # the forgotten rows' own weights are gone with them
@@ -53,7 +54,8 @@ def train_references(
     for place, seed in enumerate(
         tqdm(seeds, "reference forests", disable=not progress, leave=False)
     ):
-        rows, reference = retained if place < len(seeds) - N_CONTROLS else both, clone(template)
+        rows = retained if place < len(seeds) - N_CONTROLS else both
+        reference = clone(template)
         reference.set_params(
             **{name: seed for name in reference.get_params() if name.endswith("random_state")}
         )
@@ -116,10 +118,8 @@ def _weights_of(model: Any, template: Any, retained: Rows) -> Array | None:
 
 
 def _kept_by_sklearn(forest: Any, n_rows: int) -> Array | None:
-    weights, by_class = (
-        getattr(forest, "_sample_weight", None),
-        getattr(forest, "class_weight", None),
-    )
+    weights = getattr(forest, "_sample_weight", None)
+    by_class = getattr(forest, "class_weight", None)
     if weights is None or len(np.unique(weights)) <= (
         1 if by_class is None else len(forest.classes_)
     ):

@@ -102,10 +102,13 @@ class AuditReport:
         import matplotlib.pyplot as plt
 
         ax = ax or plt.subplots(layout="constrained")[1]
-        forgotten, held_out = self.forgotten_confidence, self.held_out_confidence
-        measure, most = "confidence in the true class", 1.0
+        forgotten = self.forgotten_confidence
+        held_out = self.held_out_confidence
+        measure = "confidence in the true class"
+        most = 1.0
         if self.error_scale is not None:
-            measure, most = "absolute error", 4 * self.error_scale
+            measure = "absolute error"
+            most = 4 * self.error_scale
             forgotten, held_out = (
                 np.minimum(-part * self.error_scale, most) for part in (forgotten, held_out)
             )
@@ -126,7 +129,8 @@ class AuditReport:
         return ax
 
     def __str__(self) -> str:
-        n_forgotten, n_held_out = len(self.forgotten_confidence), len(self.held_out_confidence)
+        n_forgotten = len(self.forgotten_confidence)
+        n_held_out = len(self.held_out_confidence)
         sizes = f"{n_forgotten:,} forgotten and {n_held_out:,} held-out rows"
         table = self.to_frame().fillna({"check": ""}).to_string(float_format="%.3f", na_rep="")
         return (

@@ -29,10 +29,8 @@ class Rows(NamedTuple):
 
 
 def read_rows(model: Any, pair: Any, name: str, ids: Any = None) -> Rows:
-    columns, n_features = (
-        getattr(model, "feature_names_in_", None),
-        getattr(model, "n_features_in_", 1),
-    )
+    columns = getattr(model, "feature_names_in_", None)
+    n_features = getattr(model, "n_features_in_", 1)
     X, y = as_batch(*as_pair(pair, name), columns, n_features)
     if not (n_rows := X.shape[0]):
         raise ValueError(f"{name} has no rows.")

@@ -15,7 +15,9 @@ from mumi_gpu.kernels import Array
 AUC_TOLERANCE = 0.01
 BIAS_TOLERANCE = 0.02
 DISTANCE_TOLERANCE = 1.0
-LEAF_TOLERANCE, LEAF_SHARE = 0.002, 0.25  # it is the larger of this, and this share of the control
+# The leaves' tolerance is the larger of this number, and this share of the control's value.
+LEAF_TOLERANCE = 0.002
+LEAF_SHARE = 0.25
 _LEVEL = 0.995  # two-sided 99%
 _PLAIN = 2.0  # margins from its ideal at which a control is beyond doubt
 
@@ -99,14 +101,13 @@ def matched_auc(ours: Sample, theirs: Sample) -> tuple[float, float]:
     n_matched = int(np.isin(ours.labels, theirs.labels).sum())
     if not n_matched:
         raise ValueError("held_out has no rows of the forgotten rows' classes.")
-    auc, variances, ranks = (
-        0.0,
-        np.zeros(2),
-        [np.full(len(each.values), 0.5) for each in (ours, theirs)],
-    )
+    auc = 0.0
+    variances = np.zeros(2)
+    ranks = [np.full(len(each.values), 0.5) for each in (ours, theirs)]
     for label in np.intersect1d(ours.labels, theirs.labels):
         own, other = (each.values[each.labels == label] for each in (ours, theirs))
-        both, share = np.concatenate([own, other]), len(own) / n_matched
+        both = np.concatenate([own, other])
+        share = len(own) / n_matched
         auc += share * _share_below(own, other).mean()
         # The Mann-Whitney variance, with ties.
         places = _share_below(both, both)

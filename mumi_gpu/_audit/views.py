@@ -46,7 +46,8 @@ def view_of(model: Any, rows: Rows, name: str, basis: Basis) -> View:
     found = [_small_leaves(forest, rows._replace(X=X), basis) for forest, X in forests]
     small_leaves = np.mean(np.array(found), axis=0) if found and found[0] is not None else None
     if basis.classes is None:
-        errors, variance = _errors(model, rows), np.var(as_targets(rows.y, name))
+        errors = _errors(model, rows)
+        variance = np.var(as_targets(rows.y, name))
         r2 = 1 - np.mean(errors**2) / variance if variance else np.nan
         return View(
             np.zeros(len(errors), int), -np.abs(errors) / basis.error_scale, float(r2), small_leaves

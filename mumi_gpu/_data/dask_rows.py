@@ -35,7 +35,8 @@ class DaskRows(RowSource):
     is_referenced = is_remote = True
 
     def __init__(self, device: Device, X: Any, double: bool, name: str = "X") -> None:
-        self.collection, self._worker = X, _Worker(device.name, double)
+        self.collection = X
+        self._worker = _Worker(device.name, double)
         parts = partitions_of(X)
         sizes = dask.compute(*(dask.delayed(_check)(self._worker, part, name) for part in parts))
         self.parts = [part for part, size in zip(parts, sizes, strict=True) if size]
@@ -88,14 +89,16 @@ class _Opaque:
 
 class _Worker:
     def __init__(self, device_name: str, double: bool) -> None:
-        self.device_name, self.double = device_name, double
+        self.device_name = device_name
+        self.double = double
 
     def device(self) -> Device:
         return select_device(self.device_name, n_jobs=1)
 
 
 def _check(worker: _Worker, part: Any, name: str) -> int:
-    device, table = worker.device(), as_table(part, name)
+    device = worker.device()
+    table = as_table(part, name)
     with device.active():
         overflow = device.xp.zeros(1, np.int32)
         encode(device, table, slice(0, table.shape[0]), False, overflow)
@@ -105,7 +108,8 @@ def _check(worker: _Worker, part: Any, name: str) -> int:
 
 
 def _on_block(worker: _Worker, task: _Opaque, part: Any, *columns: Array) -> Any:
-    device, table = worker.device(), as_table(part)
+    device = worker.device()
+    table = as_table(part)
     with device.active():
         rows = encode(device, table, slice(0, table.shape[0]), worker.double)
         return task.function(device, rows, *columns)

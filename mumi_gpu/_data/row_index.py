@@ -11,7 +11,8 @@ from mumi_gpu.kernels import Array
 from mumi_gpu.kernels.core.hashing import scramble
 from mumi_gpu.kernels.core.jit import compiled, inlined, integer, unsigned
 
-_END, _UNCHAINED = -1, -2
+_END = -1
+_UNCHAINED = -2
 
 
 class _Lookup:
@@ -49,8 +50,11 @@ class RowIndex:
     def __init__(
         self, digests: Array, weights: Array | None = None, ids: Array | None = None
     ) -> None:
-        self._by_digest, self._by_id = _Lookup(digests), None if ids is None else _Lookup(ids)
-        self.digests, self.weights, self.ids = digests, weights, ids
+        self._by_digest = _Lookup(digests)
+        self._by_id = None if ids is None else _Lookup(ids)
+        self.digests = digests
+        self.weights = weights
+        self.ids = ids
         self.n_remaining = int(np.count_nonzero(digests))
         self.total = self._sum(np.flatnonzero(digests))  # over the remaining rows, modulo 2**64
 
@@ -82,7 +86,8 @@ class RowIndex:
         owners = np.unique(
             np.c_[self.digests[duplicates], column[duplicates].view(f"u{column.itemsize}")], axis=0
         )[:, 0]
-        shared, staying = owners[1:][owners[1:] == owners[:-1]], np.setdiff1d(duplicates, rows)
+        shared = owners[1:][owners[1:] == owners[:-1]]
+        staying = np.setdiff1d(duplicates, rows)
         return is_among(self.digests[rows], np.intersect1d(shared, self.digests[staying]))
 
     def in_digest_order(self) -> Array:
@@ -112,7 +117,8 @@ class RowIndex:
             return rows
         last = copies[_Lookup(self._identities(copies)).match(self._identities(rows))]
         if self._by_id is not None:
-            staying, going = np.setdiff1d(rows, last), np.setdiff1d(last, rows)
+            staying = np.setdiff1d(rows, last)
+            going = np.setdiff1d(last, rows)
             by_identity = [part[self._identities(part).argsort()] for part in (staying, going)]
             swapped = np.concatenate(by_identity)
             ids = self._by_id.values[np.concatenate(by_identity[::-1])]
@@ -192,7 +198,8 @@ class Overlap(NamedTuple):
 
     @classmethod
     def of(cls, hashes: Array, training: Array) -> "Overlap":
-        copies, hashes = copy_numbers(training), np.unique(hashes)
+        copies = copy_numbers(training)
+        hashes = np.unique(hashes)
         n_duplicated = np.count_nonzero(copies) + np.count_nonzero(copies == 1)
         return cls(
             int(is_among(hashes, training).sum()), len(hashes), n_duplicated / max(len(training), 1)
@@ -230,10 +237,12 @@ def _number_copies(digests: Array, repeated: Array) -> Array:
     if not len(repeated):
         return numbers
     size = 2 * len(repeated)
-    values, n_seen = np.empty(size, np.uint64), np.full(size, _END, np.int64)
+    values = np.empty(size, np.uint64)
+    n_seen = np.full(size, _END, np.int64)
     for value in repeated:
         place = _probe(value, values, n_seen)
-        values[place], n_seen[place] = value, 0
+        values[place] = value
+        n_seen[place] = 0
     for row, value in enumerate(digests):
         place = _probe(value, values, n_seen)
         if n_seen[place] != _END:
@@ -259,20 +268,20 @@ def _bucket(value: int, heads: Array) -> int:
 @compiled
 def _chain(values: Array) -> tuple[Array, Array]:
     """Return each bucket's first row and each row's next, in ascending order."""
-    heads, following = (
-        np.full(len(values) + 1, _END, np.int32),
-        np.full(len(values), _END, np.int32),
-    )
+    heads = np.full(len(values) + 1, _END, np.int32)
+    following = np.full(len(values), _END, np.int32)
     for row in range(len(values) - 1, -1, -1):
         if values[row]:
             bucket = _bucket(values[row], heads)
-            following[row], heads[bucket] = heads[bucket], row
+            following[row] = heads[bucket]
+            heads[bucket] = row
     return heads, following
 
 
 @compiled
 def _match(heads: Array, following: Array, values: Array, wanted: Array, order: Array) -> Array:
-    rows, row = np.empty(len(wanted), np.int32), _END
+    rows = np.empty(len(wanted), np.int32)
+    row = _END
     for step, place in enumerate(order):
         if not step or wanted[place] != wanted[order[step - 1]]:
             row = heads[_bucket(wanted[place], heads)]
@@ -286,9 +295,11 @@ def _match(heads: Array, following: Array, values: Array, wanted: Array, order: 
 
 @compiled
 def _find_all(heads: Array, following: Array, values: Array, wanted: Array) -> Array:
-    rows, n_found = np.empty(0, np.int32), 0
+    rows = np.empty(0, np.int32)
+    n_found = 0
     for _ in range(2):  # the first pass counts
-        rows, n_found = np.empty(n_found, np.int32), 0
+        rows = np.empty(n_found, np.int32)
+        n_found = 0
         for value in wanted:
             row = heads[_bucket(value, heads)]
             while row != _END:
@@ -304,7 +315,8 @@ def _find_all(heads: Array, following: Array, values: Array, wanted: Array) -> A
 def _link(heads: Array, following: Array, values: Array, rows: Array) -> None:
     for row in rows:
         bucket = _bucket(values[row], heads)
-        following[row], heads[bucket] = heads[bucket], row
+        following[row] = heads[bucket]
+        heads[bucket] = row
 
 
 @compiled
@@ -312,15 +324,19 @@ def _unchain(heads: Array, following: Array, values: Array, rows: Array) -> None
     """Sweep each chain once, however many of its rows go."""
     buckets = np.empty(len(rows), np.int64)
     for place, row in enumerate(rows):
-        buckets[place], values[row] = _bucket(values[row], heads), 0
+        buckets[place] = _bucket(values[row], heads)
+        values[row] = 0
     for place, bucket in enumerate(buckets):
-        last, row = _END, _END if following[rows[place]] == _UNCHAINED else heads[bucket]
+        last = _END
+        row = _END if following[rows[place]] == _UNCHAINED else heads[bucket]
         while row != _END:
             after = following[row]
             if values[row]:
                 last = row
             elif last == _END:
-                heads[bucket], following[row] = after, _UNCHAINED
+                heads[bucket] = after
+                following[row] = _UNCHAINED
             else:
-                following[last], following[row] = after, _UNCHAINED
+                following[last] = after
+                following[row] = _UNCHAINED
             row = after

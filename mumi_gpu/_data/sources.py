@@ -34,7 +34,9 @@ class RowSource(ABC):
     is_remote = False
 
     def __init__(self, device: Device, shape: tuple[int, int], double: bool) -> None:
-        self.device, self.shape, self.double = device, shape, double
+        self.device = device
+        self.shape = shape
+        self.double = double
 
     @abstractmethod
     def map_blocks(self, task: Callable[..., Any], *columns: Array) -> list[Any]:
@@ -87,7 +89,8 @@ class DeviceRows(RowSource):
 
     @classmethod
     def of_table(cls, device: Device, table: Any, double: bool, name: str) -> Self:
-        source, overflow = cls(device, table.shape, double), device.xp.zeros(1, np.int32)
+        source = cls(device, table.shape, double)
+        overflow = device.xp.zeros(1, np.int32)
 
         def fill(batch: slice) -> None:
             source.put(batch, encode(device, table, batch, double, overflow))
@@ -154,7 +157,8 @@ class TableRows(RowSource):
 
     def __init__(self, device: Device, table: Any, double: bool, name: str) -> None:
         super().__init__(device, table.shape, double)
-        self.table, overflow = table, device.xp.zeros(1, np.int32)
+        self.table = table
+        overflow = device.xp.zeros(1, np.int32)
         for batch in self._batches():
             encode(device, table, batch, False, overflow)
         if overflow[0]:
@@ -212,11 +216,14 @@ class ExtendedRows(RowSource):
     """Rows that are kept elsewhere, followed by those that were added, which are on the device."""
 
     def __init__(self, first: RowSource, added: DeviceRows) -> None:
-        self.first, self.added, self.n_first = first, added, first.shape[0]
+        self.first = first
+        self.added = added
+        self.n_first = first.shape[0]
         super().__init__(
             first.device, (self.n_first + added.shape[0], first.shape[1]), first.double
         )
-        self.is_referenced, self.is_remote = first.is_referenced, first.is_remote
+        self.is_referenced = first.is_referenced
+        self.is_remote = first.is_remote
 
     def map_blocks(self, task: Callable[..., Any], *columns: Array) -> list[Any]:
         return [
@@ -233,7 +240,8 @@ class ExtendedRows(RowSource):
             yield from run(some)
 
     def take(self, rows: Array) -> Encoded:
-        (first, added), order = self._split(rows), self._order(rows)
+        first, added = self._split(rows)
+        order = self._order(rows)
         parts = zip(self.first.take(first), self.added.take(added), strict=True)
         both = Encoded(*map(self.device.xp.concatenate, parts))
         return both.take(self.device.to_device(order))

@@ -29,7 +29,9 @@ class RowStore:
         n_classes: int,
         replay: Replay | None = None,
     ) -> None:
-        self.source, self.index, self.replay = source, index, replay
+        self.source = source
+        self.index = index
+        self.replay = replay
         labels, targets = outcomes
         # The host has these too, so that it need not wait for them. On the CPU there is one copy.
         self._host = Outcomes(labels.astype(np.int32), None if targets is None else targets.copy())
@@ -70,7 +72,8 @@ class RowStore:
         return np.bincount(self._host.labels[rows], weights, len(self.class_rows))
 
     def _count_weights(self, rows: Array, sign: int, journal: Journal) -> None:
-        old, new = self._class_weights, None
+        old = self._class_weights
+        new = None
         if old is not None:
             new = old + sign * self._weigh(rows)
         # What is left after a heavy row may be mostly rounding error, so it is added up anew.
@@ -79,7 +82,8 @@ class RowStore:
 
     def take(self, rows: Array) -> tuple[Encoded, Outcomes]:
         """Return some rows on the device, and their outcomes on the host."""
-        encoded, outcomes = self.source.take(rows), self.host_outcomes(rows)
+        encoded = self.source.take(rows)
+        outcomes = self.host_outcomes(rows)
         if self.source.is_referenced:
             found = _digest(self.device, encoded, outcomes.codes)
             _check_unchanged(self.index.digests[rows], found, outcomes.labels)
@@ -176,7 +180,8 @@ class RowStore:
 
     def on_device(self) -> Self:
         """Return a store with our own dense copy of the rows, and room for more."""
-        (n_rows, n_features), is_there = self.source.shape, isinstance(self.source, DeviceRows)
+        n_rows, n_features = self.source.shape
+        is_there = isinstance(self.source, DeviceRows)
         if not is_there and 4 * n_rows * n_features > self.device.spare_bytes():
             raise ValueError(
                 "method='exact' keeps the rows as a dense table on the "
@@ -204,7 +209,8 @@ class RowStore:
         return self._successor(self.source, outcomes, index, n_classes, None)
 
     def _moved(self, source: RowSource) -> Self:
-        more, old = (0, source.shape[0] - len(self.labels)), self.index
+        more = (0, source.shape[0] - len(self.labels))
+        old = self.index
         columns = old.digests, old.weights, old.ids
         index = RowIndex(*(None if column is None else np.pad(column, more) for column in columns))
         labels, targets = self.host_outcomes()

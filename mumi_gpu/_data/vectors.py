@@ -163,7 +163,8 @@ def as_weights(sample_weight: Any, n_rows: int, all_zero: bool = False) -> Array
 
 
 def class_means(values: Array, labels: Array, n_classes: int = 0) -> Array:
-    sums, sizes = np.bincount(labels, values, n_classes), np.bincount(labels, minlength=n_classes)
+    sums = np.bincount(labels, values, n_classes)
+    sizes = np.bincount(labels, minlength=n_classes)
     return sums / np.maximum(sizes, 1)
 
 

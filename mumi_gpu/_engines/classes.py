@@ -28,7 +28,8 @@ def with_classes(
 
     The rows of the old classes that are `zeroed` get an own weight of 0.
     """
-    old, places = model.forest, places_of(model.classes, classes)
+    old = model.forest
+    places = places_of(model.classes, classes)
     trees = Trees.join(old.first_trees(old.n_original).read_all())
     counts = np.zeros((len(trees.left), len(classes)), np.float32)
     counts[:, places[places >= 0]] = trees.counts[:, places >= 0]

@@ -112,7 +112,8 @@ def check_rows(known: RowIndex, digests: Array, name: str) -> None:
 
 def check_ids(model: Model, digests: Array, ids: Array) -> None:
     """Refuse ids that would make a request take another person's rows than before."""
-    known, row_set = model.row_index, model.row_set
+    known = model.row_index
+    row_set = model.row_set
     if isinstance(known, RowIndex) and known.ids is not None:
         rows = np.flatnonzero(known.digests)
         expected = hash_pairs(known.digests[rows], known.ids[rows])
@@ -136,7 +137,8 @@ def check_ids(model: Model, digests: Array, ids: Array) -> None:
 
 def weights_by_set(model: Model, store: RowStore, given: Array | None) -> Array | None:
     """Return the weights that a loaded model is to hold, if `given` are those that it had."""
-    row_set, digests = model.row_set, store.index.digests
+    row_set = model.row_set
+    digests = store.index.digests
     assert row_set is not None
     if given is None:
         raise CannotForgetError(

@@ -92,11 +92,14 @@ class FittedForest(BaseEstimator):
         if feature_names is not None:
             self.feature_names_in_ = np.array(feature_names, object)
         if not self._regression:
-            self.classes_, self.n_classes_ = model.classes, len(model.classes)
-        self.n_features_in_, self.trainer_ = model.forest.n_features, trainer
+            self.classes_ = model.classes
+            self.n_classes_ = len(model.classes)
+        self.n_features_in_ = model.forest.n_features
+        self.trainer_ = trainer
         if self.method == "local":  # so that no request has to wait for it
             model = _masking.ready_to_lose_rows(model, self.method)
-        self._model, self._lock = model, ReadWriteLock()
+        self._model = model
+        self._lock = ReadWriteLock()
         self._checksums = {}
         self._gone_labels = frozenset()
         return self

@@ -200,7 +200,8 @@ class MUMIForest(FittedForest):
 
     def to_sklearn(self) -> Any:
         """Return a scikit-learn random forest that predicts as this model now does."""
-        soft, names = self._apply_settings(), getattr(self, "feature_names_in_", None)
+        soft = self._apply_settings()
+        names = getattr(self, "feature_names_in_", None)
         return self._read(
             lambda m: export.to_sklearn(
                 m.forest, soft, m.tree_params.rule.entropy, m.classes, names

@@ -171,7 +171,8 @@ bootstrap, max_samples, class_weight, random_state
         from sklearn.metrics import accuracy_score
 
         predicted = on_host(self.predict(X))
-        y, weights = as_labels(y, len(predicted)), as_weights(sample_weight, len(predicted))
+        y = as_labels(y, len(predicted))
+        weights = as_weights(sample_weight, len(predicted))
         return float(accuracy_score(y, predicted, sample_weight=weights))
 
     def compact(self, X: Any, y: Any, *, request_id: Any = None) -> Receipt:

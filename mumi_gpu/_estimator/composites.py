@@ -72,7 +72,8 @@ def adopt(
     """
     if not is_dask(X):
         n_rows = X.shape[0] if hasattr(X, "shape") else len(X)
-        y, sample_weight = as_labels(y, n_rows), as_weights(sample_weight, n_rows)
+        y = as_labels(y, n_rows)
+        sample_weight = as_weights(sample_weight, n_rows)
         ids = None if ids is None else as_ids(ids, n_rows)
     adoption = _Adoption(groups, settings)
     adoption.visit(estimator, _Rows(X, y, ids, sample_weight))
@@ -108,7 +109,8 @@ def _have_other_ids(forest: MUMIForest, rows: _Rows) -> Any:
 
 class _Adoption:
     def __init__(self, groups: Any, settings: dict[str, Any]) -> None:
-        self.groups, self.settings = groups, settings
+        self.groups = groups
+        self.settings = settings
         self.replacements: dict[int, Any] = {}
         self.calibrated: list[Any] = []
 
@@ -149,7 +151,8 @@ class _Adoption:
         if uses is not None:
             # Equal rows are interchangeable, so each goes to the forests as often as the others.
             order = np.lexsort([uses, _have_other_ids(model, rows)])
-            table, labels = model._table(_safe_indexing(rows.X, order)), rows.y[order]
+            table = model._table(_safe_indexing(rows.X, order))
+            labels = rows.y[order]
             own = order[
                 model._read(lambda state: by_value(state, table, labels, "ignore").numbers) >= 0
             ]

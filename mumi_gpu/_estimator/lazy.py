@@ -21,7 +21,8 @@ class _Parcel:
     """An estimator that is pickled only to leave this process, and unpacked once in any other."""
 
     def __init__(self, estimator: Any) -> None:
-        self.name, self.estimator = uuid.uuid4().hex, estimator
+        self.name = uuid.uuid4().hex
+        self.estimator = estimator
         self.n_bytes = sum(array.nbytes for array in estimator._model.forest.slots)
 
     def __sizeof__(self) -> int:
@@ -48,7 +49,8 @@ def map_partitions(estimator: FittedForest, method: str, X: Any) -> Any:
 
     def pack(model: Model) -> _Parcel:
         # Workers only predict, so no digest leaves this process.
-        bare, forest = object.__new__(type(estimator)), copy.deepcopy(model.forest)
+        bare = object.__new__(type(estimator))
+        forest = copy.deepcopy(model.forest)
         model = model.without_rows()._replace(forest=forest, row_index=MaskedRows(), row_set=None)
         bare.__dict__.update(vars(estimator), _model=model, _lock=ReadWriteLock())
         return _Parcel(bare)

@@ -74,7 +74,8 @@ def by_value(
 
     If `lenient`, a label of the classes' kind need not be one of them.
     """
-    device, n_rows = model.forest.device, table.shape[0]
+    device = model.forest.device
+    n_rows = table.shape[0]
     if n_rows == 1 and is_on_gpu(table) and device.name == "gpu":
         table, y = _fetch_with_labels(device, y, dense(table, slice(0, 1)))
     if not is_on_gpu(table) and n_rows * table.shape[1] <= _MOST_HOST_VALUES:
@@ -154,7 +155,8 @@ def _why_unknown(models: list[Model], ids: Array, positions: Array) -> str:
 def _request(
     model: Model, rows: Encoded, outcomes: Outcomes, digests: Array, numbers: Array
 ) -> Request:
-    weights, (labels, targets) = model.row_index.weights, outcomes
+    weights = model.row_index.weights
+    labels, targets = outcomes
     return Request(
         rows,
         labels,
@@ -177,7 +179,8 @@ def select(model: Model, request: Request, positions: Array) -> Request:
 
 def admit(model: Model, request: Request, errors: str, positions: Array | None = None) -> Request:
     """Keep the rows that the model can forget. `positions` are theirs in the caller's table."""
-    allowed, index = request.numbers >= 0, model.row_index
+    allowed = request.numbers >= 0
+    index = model.row_index
     if not allowed.all():
         if errors == "raise":
             refused = np.flatnonzero(~allowed) if positions is None else positions[~allowed]

@@ -14,7 +14,8 @@ from mumi_gpu.kernels.rows import encode_rows
 
 
 def predict_labels(table: Any, soft: bool, model: Model) -> Array:
-    forest, classes = model.forest, model.classes
+    forest = model.forest
+    classes = model.classes
     if few := forest.tally_few(table, soft, True):
         return classes.take(few[1])
     on_device = _stays_on_device(forest, table) and classes.dtype.kind in "fiub"
@@ -57,7 +58,8 @@ def find_leaves(table: Any, soft: bool, model: Model) -> Array:
 
 
 def feature_importances(model: Model) -> Array:
-    forest, importances = model.forest, np.zeros(model.forest.n_features)
+    forest = model.forest
+    importances = np.zeros(model.forest.n_features)
     for index in range(forest.n_original):
         tree, _ = forest.read(index)
         gains = np.maximum(split_gains(tree, model.tree_params.rule.entropy), 0)
@@ -80,7 +82,8 @@ def _map_rows(
     dtype: Any,
     on_device: bool,
 ) -> Array:
-    device, n_rows = forest.device, table.shape[0]
+    device = forest.device
+    n_rows = table.shape[0]
     overflow = device.xp.zeros(1, np.int32)
 
     def run(batch: slice) -> Array:

@@ -121,5 +121,6 @@ max_features, max_leaf_nodes, min_impurity_decrease, ccp_alpha, bootstrap, max_s
         from sklearn.metrics import r2_score
 
         predicted = on_host(self.predict(X))
-        y, weights = as_labels(y, len(predicted)), as_weights(sample_weight, len(predicted))
+        y = as_labels(y, len(predicted))
+        weights = as_weights(sample_weight, len(predicted))
         return float(r2_score(as_targets(y), predicted, sample_weight=weights))

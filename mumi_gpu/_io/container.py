@@ -24,7 +24,8 @@ def write(
     path: Path, header: Header, arrays: Arrays, private: bool = False, expected: str | None = None
 ) -> str:
     """Return the new checksum. The file, if there is one, must have the `expected` one."""
-    text, path = json.dumps(header, default=_plain), path.resolve()
+    text = json.dumps(header, default=_plain)
+    path = path.resolve()
     checksum = _checksum(text, arrays)
     content = _in_fixed_order(save(arrays, {"mumi_gpu": text, "sha256": checksum}))
     with replacing.taking_turns(path):

@@ -52,7 +52,8 @@ def to_treelite(forest: Forest, soft: bool, on_values: bool) -> Any:
     from treelite.model_builder import Metadata, ModelBuilder, PostProcessorFunc, TreeAnnotation
 
     copies, scales = _equal_votes(forest)
-    n_trees, n_classes = sum(copies), 1 if forest.regression else max(2, forest.n_classes)
+    n_trees = sum(copies)
+    n_classes = 1 if forest.regression else max(2, forest.n_classes)
     real = np.dtype(np.float64 if forest.double or forest.regression or on_values else np.float32)
     task, link = (
         ("kRegressor", "identity") if forest.regression else ("kMultiClf", "identity_multiclass")
@@ -77,7 +78,8 @@ def to_treelite(forest: Forest, soft: bool, on_values: bool) -> Any:
     model = builder.commit()
     places = iter(range(n_trees))
     for tree, n_copies, scale in zip(forest.read_all(), copies, scales, strict=True):
-        is_split, n_nodes = tree.left > 0, len(tree.left)
+        is_split = tree.left > 0
+        n_nodes = len(tree.left)
         votes = np.pad(
             scale * _ballots(tree, soft)[1][~is_split], ((0, 0), (0, n_classes - forest.n_classes))
         )
@@ -132,12 +134,15 @@ def to_sklearn(
         )
     shared: dict[str, Any] = {"n_features_in_": forest.n_features, "n_outputs_": 1}
     if forest.regression:
-        exported, template = RandomForestRegressor(sum(copies)), DecisionTreeRegressor()
+        exported = RandomForestRegressor(sum(copies))
+        template = DecisionTreeRegressor()
         own = shared
     else:
-        criterion, shared = "entropy" if entropy else "gini", shared | {"n_classes_": len(classes)}
+        criterion = "entropy" if entropy else "gini"
+        shared = shared | {"n_classes_": len(classes)}
         exported = RandomForestClassifier(sum(copies), criterion=criterion)
-        template, exported.classes_ = DecisionTreeClassifier(criterion=criterion), classes.copy()
+        template = DecisionTreeClassifier(criterion=criterion)
+        exported.classes_ = classes.copy()
         own = shared | {"classes_": np.arange(len(classes), dtype=np.float64)}
     vars(exported).update(shared, estimator_=template, estimators_=[])
     if feature_names is not None:
@@ -155,7 +160,8 @@ def _sklearn_tree(tree: Trees, n_features: int, soft: bool, entropy: bool, scale
     from sklearn.tree._tree import NODE_DTYPE, Tree
 
     counts, votes = _ballots(tree, soft)
-    is_split, nodes = tree.left > 0, np.zeros(len(counts), NODE_DTYPE)
+    is_split = tree.left > 0
+    nodes = np.zeros(len(counts), NODE_DTYPE)
     nodes["left_child"] = np.where(is_split, tree.left, -1)
     nodes["right_child"] = np.where(is_split, tree.left + 1, -1)
     nodes["feature"] = np.where(is_split, tree.feature, -2)

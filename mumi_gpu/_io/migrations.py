@@ -92,7 +92,8 @@ def _from_4(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
         "rule": header["rule"] | {"min_weight": 0.0},
         "shares": Shares()._asdict(),
     }
-    header, arrays = header | new_fields, _renamed(arrays, names)
+    header = header | new_fields
+    arrays = _renamed(arrays, names)
     if header["rule"]["most_sorted"]:
         return header | {"engine": "exact", "trainer_version": 1, "n_removed": None}, arrays
     return _with_limits_of_settings(header | {"engine": "regrow"}, arrays)

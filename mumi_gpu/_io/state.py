@@ -26,7 +26,9 @@ _PER_CLASS = ("rates", "draw_weights", "weight_scales", "class_rows")
 
 def flatten(model: Model, with_row_set: bool = True) -> tuple[Header, Arrays]:
     """A file that has the rows themselves needs no set to check them by."""
-    forest, params, index = model.forest, model.tree_params, model.row_index
+    forest = model.forest
+    params = model.tree_params
+    index = model.row_index
     with forest.device.active():
         trees = Trees.join(forest.read_all())
     sampling = params.sampling._asdict()
@@ -76,7 +78,8 @@ def restore(header: Header, arrays: Arrays, classes: Array, device: Device) -> M
     """Rebuild a model from any format version, after checking all on which a kernel relies."""
     header, arrays = migrate(header, arrays)
     trees = _checked_trees(header, arrays)
-    n_trees, n_classes = len(trees.offsets) - 1, trees.as_classes().counts.shape[1]
+    n_trees = len(trees.offsets) - 1
+    n_classes = trees.as_classes().counts.shape[1]
     require(classes.shape == (n_classes,), "its classes do not match its trees")
     require(
         0 < as_count(header["n_original"]) <= n_trees,
@@ -194,11 +197,9 @@ def _checked_local_state(header: Header, arrays: Arrays, n_classes: int) -> Loca
 
 def _checked_trees(header: Header, arrays: Arrays) -> Trees:
     trees = Trees.from_saved(arrays)
-    n_nodes, n_classes, n_features = (
-        trees.left.size,
-        trees.counts.shape[-1],
-        as_count(header["n_features"]),
-    )
+    n_nodes = trees.left.size
+    n_classes = trees.counts.shape[-1]
+    n_features = as_count(header["n_features"])
     check_limits(n_features, n_classes, n_nodes)
     check_array(arrays, "offsets", np.int64, (trees.offsets.size,), least=0)
     require(

@@ -16,7 +16,8 @@ from mumi_gpu._model import Model
 from mumi_gpu._model.saved import Arrays, check_array, require
 from mumi_gpu.kernels import Array, Device
 
-_WIDEST_LABEL, _MOST_LABEL_BYTES = 1 << 12, 1 << 26
+_WIDEST_LABEL = 1 << 12
+_MOST_LABEL_BYTES = 1 << 26
 _SPARSE_PARTS = ("data", "indices", "indptr")
 
 
@@ -51,7 +52,8 @@ def load_model(
     """Also return the checksum. `choose_device` gets the saved settings, which it must check."""
     try:
         header, arrays = container.read(path)
-        params, is_regressor = dict(header["params"]), arrays["counts"].dtype == np.float64
+        params = dict(header["params"])
+        is_regressor = arrays["counts"].dtype == np.float64
         other = "Regressor" if is_regressor else "Classifier"
         require(
             is_regressor == regression, f"it holds a {other.lower()}; use MUMIForest{other}.load"
@@ -90,7 +92,8 @@ def _row_arrays(model: Model) -> Arrays:
     order = store.index.in_digest_order()
     with store.device.active():
         store.check_unchanged()
-        table, outcomes = store.source.export(order), store.host_outcomes(order)
+        table = store.source.export(order)
+        outcomes = store.host_outcomes(order)
     arrays = {name: part for name, part in outcomes._asdict().items() if part is not None}
     index = store.index
     arrays["digests"] = index.digests[order]
@@ -106,9 +109,11 @@ def _row_arrays(model: Model) -> Arrays:
 
 
 def _with_rows(model: Model, arrays: Arrays) -> Model:
-    forest, known = model.forest, model.row_index
+    forest = model.forest
+    known = model.row_index
     require(isinstance(known, RowIndex) and len(known.digests), "it has rows and no digests")
-    shape, ids = (len(known.digests), forest.n_features), arrays.get("rows.ids")
+    shape = (len(known.digests), forest.n_features)
+    ids = arrays.get("rows.ids")
     check_array(arrays, "rows.labels", np.int32, shape[:1], least=0)
     if ids is not None:
         check_array(arrays, "rows.ids", np.uint64, shape[:1], least=1)
@@ -145,7 +150,8 @@ def _describe_labels(labels: Array | None) -> dict[str, Any] | None:
 
 def _labels_from(description: dict[str, Any]) -> Array:
     """A few bytes can declare any width, so that of text is not taken on trust."""
-    values, dtype = description["values"], np.dtype(str(description["dtype"]))
+    values = description["values"]
+    dtype = np.dtype(str(description["dtype"]))
     is_flat = isinstance(values, list) and not any(
         isinstance(value, list | dict) for value in values
     )

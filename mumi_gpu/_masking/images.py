@@ -97,7 +97,8 @@ class _ImageGrower:
         self.weight = weight
         self.spent = float(voters.weights[voters.n_original :].sum())
         self.most = math.ceil((voters.n_original - self.spent) / weight - 1e-9) - 1
-        device, n_rows = voters.device, len(request.digests)
+        device = voters.device
+        n_rows = len(request.digests)
         self.table, self.labels = request.on_device(device)
         self.rows = device.xp.arange(n_rows, dtype=np.int32)
         bootstrap = model.tree_params.sampling.bootstrap
@@ -124,7 +125,9 @@ class _ImageGrower:
         return int(n_trees)
 
     def grow(self, first: int, n_trees: int) -> list[Trees]:
-        device, params, n_rows = self.voters.device, self.model.tree_params, len(self.rows)
+        device = self.voters.device
+        params = self.model.tree_params
+        n_rows = len(self.rows)
         step = max(1, growth.samples_per_batch(device, self.voters.n_classes) // n_rows)
         # The forest's least gain and weight are scaled to its own rows, and would stop all growth.
         params = params._replace(rule=params.rule._replace(min_gain=0.0, min_weight=0.0))
@@ -154,7 +157,8 @@ class _ImageGrower:
         # vote.
         excess = (self._own_vote(self.voters) - target) * self.voters.weights.sum() / self.weight
         parts: list[Trees] = []
-        n_grown, image_votes = 0, 0.0
+        n_grown = 0
+        image_votes = 0.0
         while True:
             # The first guess is low, since trees that missed a row still vote for it now and then.
             step = max(target - image_votes / max(n_grown, 1), 1e-3)

@@ -165,7 +165,8 @@ def _with_weighted_draws(
 def _weight_per_drawn_row(source: Source) -> Array:
     """Solve ``rows in a leaf = sum over classes of count / weight``, exactly if leaves are pure."""
     n_classes = source.trees[0].counts.shape[1]
-    moments, rows = np.zeros((n_classes, n_classes)), np.zeros(n_classes)
+    moments = np.zeros((n_classes, n_classes))
+    rows = np.zeros(n_classes)
     for tree, leaf_rows in zip(source.trees[:32], source.leaf_rows or (), strict=False):
         counts = tree.counts[tree.left == 0].astype(np.float64)
         shares = (counts / counts.sum(axis=1, keepdims=True)).T ** 4  # trust purer leaves more

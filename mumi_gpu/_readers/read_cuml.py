@@ -15,7 +15,8 @@ _CRITERIA = {"0": "gini", "1": "entropy", "2": "squared_error", "mse": "squared_
 
 
 def read_cuml(forest: Any) -> Source:
-    source, params = read_trees(forest.as_treelite()), forest.get_params()
+    source = read_trees(forest.as_treelite())
+    params = forest.get_params()
     criterion = _CRITERIA.get(str(params["split_criterion"]), params["split_criterion"])
     check_criterion(criterion, source.regression)
     source.settings = {name: params.get(name) for name in SHARED_SETTINGS} | {
@@ -23,10 +24,8 @@ def read_cuml(forest: Any) -> Source:
         "max_depth": None if params["max_depth"] == -1 else params["max_depth"],
         "max_leaf_nodes": params["max_leaves"] if params["max_leaves"] > 0 else None,
     }
-    source.library, source.classes = (
-        "cuml",
-        ONE_CLASS if source.regression else np.array(forest.classes_),
-    )
+    source.library = "cuml"
+    source.classes = ONE_CLASS if source.regression else np.array(forest.classes_)
     source.feature_names = getattr(forest, "feature_names_in_", None)
     source.n_rows = getattr(forest, "_n_samples", None)
     return with_cuml_sizes(source)
@@ -35,7 +34,8 @@ def read_cuml(forest: Any) -> Source:
 def with_cuml_sizes(source: Source) -> Source:
     """Turn settings that cuML trained with into ones that mean the same in scikit-learn."""
     assert source.classes is not None
-    settings, rate = dict(source.settings), float(source.settings["max_samples"] or 1)
+    settings = dict(source.settings)
+    rate = float(source.settings["max_samples"] or 1)
     if not settings["bootstrap"] or rate == 1:
         settings["max_samples"] = None
     # cuML sizes nodes in draws, and scikit-learn in distinct rows.

@@ -71,7 +71,9 @@ def read_sklearn(forest: Any, device: Device) -> Source:
     if _kind(forest) == _BALANCED:
         # Each tree draws as many rows of every class, which is a bootstrap by class weight.
         source.settings["bootstrap"] = source.weighted = True
-        source.tells_sampling, source.n_rows, source.draw_rate = False, None, None
+        source.tells_sampling = False
+        source.n_rows = None
+        source.draw_rate = None
         unweighted = all(
             tree.weighted_n_node_samples[0] == tree.n_node_samples[0] for tree in members
         )

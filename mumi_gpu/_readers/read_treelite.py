@@ -12,8 +12,12 @@ from mumi_gpu._training.params import rows_for_draws
 from mumi_gpu.kernels import Array, Task
 
 # Treelite's codes for <, <=, > and >=.
-_LESS, _AT_MOST, _MORE, _AT_LEAST = 2, 3, 4, 5
-_REGRESSOR, _MULTICLASS = 1, 2
+_LESS = 2
+_AT_MOST = 3
+_MORE = 4
+_AT_LEAST = 5
+_REGRESSOR = 1
+_MULTICLASS = 2
 
 
 def is_treelite_regressor(model: Any) -> bool:
@@ -68,8 +72,12 @@ def _read_tree(
 ) -> tuple[Trees, bool, Array | None]:
     # Fields are views of the model's memory. Everything returned here is a copy.
     get = model.get_tree_accessor(index).get_field
-    left, right, comparison, feature = get("cleft"), get("cright"), get("cmp"), get("split_index")
-    is_split, thresholds = left >= 0, get("threshold")
+    left = get("cleft")
+    right = get("cright")
+    comparison = get("cmp")
+    feature = get("split_index")
+    is_split = left >= 0
+    thresholds = get("threshold")
     if (get("node_type") > 1).any() or (comparison[is_split] < _LESS).any():
         raise ValueError("Cannot adopt a model with categorical or equality splits.")
     if (
@@ -102,7 +110,8 @@ def _read_tree(
     has_rows, has_weights = (
         len(sizes) > 0 and bool((sizes[~is_split] > 0).all()) for sizes in (rows, weights)
     )
-    counts, sizes = fractions, weights if has_weights else rows if has_rows else np.ones(len(left))
+    counts = fractions
+    sizes = weights if has_weights else rows if has_rows else np.ones(len(left))
     if regression:
         counts = np.c_[sizes, fractions]
     elif has_rows or has_weights:

@@ -19,7 +19,8 @@ class PoissonBags:
     """Draws that follow from a tree's seed and a row's key, whatever the order of the rows."""
 
     def __init__(self, device: Device, row_keys: Array, rates: Array, bootstrap: bool) -> None:
-        self.device, self.bootstrap = device, bootstrap
+        self.device = device
+        self.bootstrap = bootstrap
         self.rows = [device.to_device(part) for part in (row_keys, rates, np.exp(-rates))]
 
     def draws(self, seeds: Array) -> Array:
@@ -69,16 +70,16 @@ def _folds(rates: Array, store: RowStore) -> Array:
 def index_rows(forest: Forest, store: RowStore, sampling: Sampling, seed: int) -> LeafIndex:
     """Index the rows that each tree drew if that is known, and otherwise a bootstrap of our own."""
     store.check_unchanged()
-    device, replay = forest.device, store.replay
+    device = forest.device
+    replay = store.replay
     rates, draw_weights = rates_of_store(store, sampling)
     folds = _folds(rates, store)
-    rates, draw_weights = rates / folds, draw_weights * folds
+    rates = rates / folds
+    draw_weights = draw_weights * folds
     most = most_weight(draw_weights, rates)
     draw_weights = rounded(draw_weights, step_for(most))
-    n_replayed, seeds = (
-        0 if replay is None else replay.n_rows,
-        tree_seeds(seed, 0, forest.n_original),
-    )
+    n_replayed = 0 if replay is None else replay.n_rows
+    seeds = tree_seeds(seed, 0, forest.n_original)
     folded = np.flatnonzero(folds[:n_replayed] > 1)
     others = np.arange(n_replayed, len(rates))
     bags = PoissonBags(device, store.index.row_keys(others), rates[others], sampling.bootstrap)
@@ -90,7 +91,8 @@ def index_rows(forest: Forest, store: RowStore, sampling: Sampling, seed: int) -
         draws[:, n_replayed:] = device.to_host(bags.independent_draws(seeds[trees]))
 
         def fill(place: int) -> None:
-            own, remaining = draws[place, :n_replayed], rates[:n_replayed] > 0
+            own = draws[place, :n_replayed]
+            remaining = rates[:n_replayed] > 0
             np.multiply(replay.draws(trees.start + place), remaining, out=own, casting="unsafe")
             own[folded] = np.ceil(own[folded] / folds[folded])
 
@@ -112,9 +114,11 @@ def index_new_rows(
     draw_weights: Array,
 ) -> bool:
     """Enter rows as `index_rows` would, or say that it must be called instead."""
-    device, step = forest.device, step_for(index.most_weight)
+    device = forest.device
+    step = step_for(index.most_weight)
     folds = _folds(rates, store)
-    rates, draw_weights = rates / folds, draw_weights * folds
+    rates = rates / folds
+    draw_weights = draw_weights * folds
     index.most_weight += float(draw_weights @ (2 * rates + 4))
     if step_for(index.most_weight + 64 * draw_weights.max()) > step:
         return False

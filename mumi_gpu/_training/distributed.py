@@ -29,14 +29,16 @@ def train(
 ) -> Any:
     """cuML pairs the blocks of X and y one to one, and takes only whole rows of numbers."""
     assert isinstance(rows, DaskRows)
-    settings, (labels, targets) = trainers.by_class_index(settings, classes), outcomes
+    settings = trainers.by_class_index(settings, classes)
+    labels, targets = outcomes
     y = labels if targets is None else targets
     rate = trainers.draw_rate(settings, labels, None)
     obstacle = trainers.cuml_obstacle(settings, rate, has_weights=False)
     obstacle = obstacle if trainers.fits_cuml(y) else "targets beyond float32"
     if obstacle or settings["class_weight"] is not None:
         raise ValueError(f"cuML's multi-GPU forest cannot train with {obstacle or 'class_weight'}.")
-    sizes, n_features = [stop - start for start, stop in pairwise(rows.starts)], rows.shape[1]
+    sizes = [stop - start for start, stop in pairwise(rows.starts)]
+    n_features = rows.shape[1]
     with require_cuml(rows.device).lent_to_cuml():
         meta = _as_floats(example(rows.collection))
         blocks = [

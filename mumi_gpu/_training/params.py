@@ -36,7 +36,8 @@ class Sampling(NamedTuple):
 
     def for_rows(self, labels: Array, weights: Array | None) -> tuple[Array, Array]:
         """Return each row's rate and weight per draw, on the host."""
-        rates, draw_weights = self.rates[labels], self.draw_weights[labels]
+        rates = self.rates[labels]
+        draw_weights = self.draw_weights[labels]
         if weights is None:
             return rates, draw_weights
         if self.weights_draw:

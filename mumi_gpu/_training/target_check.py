@@ -19,9 +19,12 @@ def find_target_mismatch(forest: Forest, store: RowStore, sampling: Sampling) ->
     rates, draw_weights = sampling.for_rows(labels, store.index.weights)
     for routed in route(forest, store, spread_trees(forest, len(labels), 8)):
         start, stop = forest.offsets[routed.tree : routed.tree + 2]
-        means, leaves = forest.device.to_host(forest.counts[start:stop])[:, 1], routed.cells
-        errors, weights = targets - means[leaves], rates * draw_weights
-        lowest, highest = np.full(len(means), np.inf), np.full(len(means), -np.inf)
+        means = forest.device.to_host(forest.counts[start:stop])[:, 1]
+        leaves = routed.cells
+        errors = targets - means[leaves]
+        weights = rates * draw_weights
+        lowest = np.full(len(means), np.inf)
+        highest = np.full(len(means), -np.inf)
         np.minimum.at(lowest, leaves, errors)
         np.maximum.at(highest, leaves, errors)
         if store.replay is not None:
@@ -33,7 +36,8 @@ def find_target_mismatch(forest: Forest, store: RowStore, sampling: Sampling) ->
         with np.errstate(all="ignore"):  # slots without rows give NaN, which is never wrong
             is_single = (means.astype(np.float32) == means).all()
             rounding = (1e-6 if is_single else 1e-10) * size / total
-            error, n_draws = error / total, total**2 / squares * min(sampling.mean_rate(), 1)
+            error = error / total
+            n_draws = total**2 / squares * min(sampling.mean_rate(), 1)
             allowed = WORST_DEVIATION * np.sqrt(np.maximum(spread / total - error**2, 0) / n_draws)
             allowed[n_draws < _LEAST_DRAWS] = np.inf
             if store.replay is not None or (sampling.has_counts and not sampling.bootstrap):

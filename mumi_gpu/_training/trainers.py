@@ -44,7 +44,8 @@ def train(
     run: dict[str, Any],
 ) -> Any:
     """Return the trainer's forest. `run` has ``n_jobs``, ``random_state``, ``verbose``."""
-    settings, (labels, targets) = by_class_index(settings, classes), outcomes
+    settings = by_class_index(settings, classes)
+    labels, targets = outcomes
     y = labels if targets is None else targets
     if isinstance(device, Gpu) and has_cuml() and not sparse.issparse(table) and fits_cuml(y):
         rate = draw_rate(settings, labels, weights)
@@ -126,7 +127,9 @@ def cuml_settings(
 
 def draw_rate(settings: dict[str, Any], labels: Array, weights: Array | None) -> float:
     """Return a tree's draws for each row, as the installed scikit-learn reads ``max_samples``."""
-    size, class_weight, n_rows = settings["max_samples"], settings["class_weight"], len(labels)
+    size = settings["max_samples"]
+    class_weight = settings["class_weight"]
+    n_rows = len(labels)
     if size is None or isinstance(size, int | np.integer):
         return int(size or n_rows) / n_rows
     if SKLEARN_VERSION < (1, 9):
@@ -140,7 +143,8 @@ def draw_rate(settings: dict[str, Any], labels: Array, weights: Array | None) ->
 
 def by_class_index(settings: dict[str, Any], classes: Array) -> dict[str, Any]:
     """Return the settings for a trainer that gets the classes' indices as labels."""
-    class_weight, names = settings["class_weight"], classes.tolist()
+    class_weight = settings["class_weight"]
+    names = classes.tolist()
     if not isinstance(class_weight, dict):
         return settings
     unknown = [label for label in class_weight if label not in names]

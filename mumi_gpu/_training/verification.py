@@ -43,7 +43,8 @@ class _Routed(NamedTuple):
 def route(forest: Forest, store: RowStore, trees: Array) -> Iterator[_Routed]:
     """Send the store's rows down some trees."""
     labels = store.host_labels()
-    device, step = forest.device, max(2, 16 * _CELLS_CHECKED // len(labels))
+    device = forest.device
+    step = max(2, 16 * _CELLS_CHECKED // len(labels))
     for some in np.split(trees, range(step, len(trees), step)):
         walkable = forest.everything._replace(roots=forest.everything.roots[device.to_device(some)])
         leaves = device.to_host(store.find_leaves(walkable))
@@ -71,14 +72,16 @@ def replays(
     forest: Forest, store: RowStore, sampling: Sampling, replay: Replay, most: int | None
 ) -> bool:
     """Say whether these draws give exactly the counts of up to `most` trees, or of all."""
-    labels, weights = store.host_labels(), store.index.weights
+    labels = store.host_labels()
+    weights = store.index.weights
     weights = 1.0 if weights is None or sampling.weights_draw else weights
     trees = (
         np.arange(forest.n_original)
         if most is None
         else spread_trees(forest, 2 * len(labels), most)
     )
-    counts_are_draws, n_free = sampling.weights_draw and (sampling.draw_weights == 1).all(), 0
+    counts_are_draws = sampling.weights_draw and (sampling.draw_weights == 1).all()
+    n_free = 0
     for routed in route(forest, store, trees):
         sums = routed.sums(replay.draws(routed.tree) * weights)
         expected = sums if counts_are_draws else sums * _fitted_to(routed.counts, sums)
@@ -108,12 +111,15 @@ def find_mismatch(
     The trees may also show `masked` rows of each class. If they are `inexact`, they do not send all
     their own rows where they counted them.
     """
-    labels, weights = store.host_labels(), store.index.weights
+    labels = store.host_labels()
+    weights = store.index.weights
     trees = np.arange(forest.n_original) if every_tree else spread_trees(forest, len(labels), 64)
-    comparable, n_absent = sampling.has_counts and not inexact, np.zeros(len(labels), np.int32)
+    comparable = sampling.has_counts and not inexact
+    n_absent = np.zeros(len(labels), np.int32)
     verdicts: list[bool] = []
     for routed in route(forest, store, trees):
-        sums, holds = routed.sums(weights), routed.counts > 0
+        sums = routed.sums(weights)
+        holds = routed.counts > 0
         # A masked row may have had a leaf to itself, and given another to a different class.
         n_unreached = np.count_nonzero(holds & (sums == 0))
         if n_unreached > 2 * masked.sum() + inexact * (holds.sum() // 4 + 2):

@@ -35,7 +35,8 @@ class WeightScale:
         self.count(draw_weights, 1)
 
     def count(self, draw_weights: Array, sign: int) -> None:
-        positive, (least, most) = draw_weights[draw_weights > 0], _WEIGHT_RANGE
+        positive = draw_weights[draw_weights > 0]
+        least, most = _WEIGHT_RANGE
         if len(positive) and not least <= positive.min() <= positive.max() <= most:
             raise ValueError(
                 f"With method='exact', a row's weight must be 0 or from {least:g} to {most:g}."
@@ -51,7 +52,9 @@ class Trainer:
     """Grows a forest on a store's rows, and keeps what it takes to grow any part of it again."""
 
     def __init__(self, stumps: Forest, store: RowStore, params: TreeParams, seed: int) -> None:
-        device, n_trees, n_classes = store.device, stumps.n_original, stumps.counts.shape[1]
+        device = store.device
+        n_trees = stumps.n_original
+        n_classes = stumps.counts.shape[1]
         rates, draw_weights = bags.rates_of_store(store, params.sampling)
         self.scale = WeightScale(draw_weights)
         # The index still lists the rows of a removal that is under way.
@@ -99,7 +102,8 @@ def train(
 
     stumps = build(Trees.stumps(n_trees, len(store.class_rows), Task.of(store.targets is not None)))
     trainer = Trainer(stumps, store, params, seed)
-    roots, links = trainer.index.roots(stumps), np.arange(n_trees, dtype=np.int32)
+    roots = trainer.index.roots(stumps)
+    links = np.arange(n_trees, dtype=np.int32)
     job = Regrowth(stumps, store, trainer.index, params, roots, trainer.root_seeds, [links])
     new = trainer.regrow(job, job.extras[0], progress, packed=True)
     trainer.records.trim()

@@ -25,7 +25,9 @@ def plan_update(model: Model, trainer: Trainer, request: Request, sign: int) -> 
     change = _enter(model, trainer, request, sign)
     if change is None:
         return None
-    forest, store, params = model.forest, model.rows, model.tree_params
+    forest = model.forest
+    store = model.rows
+    params = model.tree_params
     found = _find_stale(model, trainer, change)
     stale = found.some(found.records == NO_RECORD)
     leaves = found.some(found.records != NO_RECORD)
@@ -42,7 +44,8 @@ def plan_update(model: Model, trainer: Trainer, request: Request, sign: int) -> 
     new = trainer.regrow(job, links) if len(links) else None
 
     def apply(journal: Journal) -> tuple[Model, Changes]:
-        edited, pool = forest, trainer.records
+        edited = forest
+        pool = trainer.records
         if len(leaf_slots):
             recount_leaves(
                 forest.device,
@@ -64,9 +67,12 @@ def plan_update(model: Model, trainer: Trainer, request: Request, sign: int) -> 
 
 def _enter(model: Model, trainer: Trainer, request: Request, sign: int) -> Change | None:
     """Tell the trainer of the rows, unless only a fit can take them in."""
-    store, sampling, scale = model.rows, model.tree_params.sampling, trainer.scale
+    store = model.rows
+    sampling = model.tree_params.sampling
+    scale = trainer.scale
     rates, weights = bags.rates_and_weights(sampling, request.host_labels, request.weights)
-    old_step, n_before = scale.step, scale.n_rows
+    old_step = scale.step
+    n_before = scale.n_rows
     scale.count(weights, sign)
     n_rows = min(n_before, scale.n_rows)
     if len(rates) * _REFIT_SHARE > n_rows or n_rows * sampling.rates[0] < _LEAST_DRAWS:
@@ -75,7 +81,8 @@ def _enter(model: Model, trainer: Trainer, request: Request, sign: int) -> Chang
         everyone = np.append(bags.rates_of_store(store, sampling)[1], weights)
         if not np.array_equal(*(bags.rounded(everyone, step) for step in (old_step, scale.step))):
             return None
-    device, keys = store.device, store.index.row_keys(request.numbers)
+    device = store.device
+    keys = store.index.row_keys(request.numbers)
     bag = bags.PoissonBags(device.host, keys, rates, sampling.bootstrap)
     change = Change(
         *device.upload(
@@ -99,7 +106,10 @@ def _enter(model: Model, trainer: Trainer, request: Request, sign: int) -> Chang
 
 def _find_stale(model: Model, trainer: Trainer, change: Change) -> Findings:
     """Return each node at which a row's walk has ended, once."""
-    forest, store, params, index = model.forest, model.rows, model.tree_params, trainer.index
+    forest = model.forest
+    store = model.rows
+    params = model.tree_params
+    index = trainer.index
     assert isinstance(store.source, DeviceRows)
     targets = store.targets if forest.regression else forest.device.xp.empty(0)
     rows = StoredRows(

@@ -26,7 +26,8 @@ def rebalanced(model: Model) -> Model:
 
     The shares are equal, but for sample weights under some trainers.
     """
-    sampling, sizes = model.tree_params.sampling, model.rows.class_weights()
+    sampling = model.tree_params.sampling
+    sizes = model.rows.class_weights()
     assert sampling.balanced_for is not None
     old_levels = sampling.rates * sampling.draw_weights
     masses = old_levels * sampling.balanced_for

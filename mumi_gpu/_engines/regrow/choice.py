@@ -77,7 +77,8 @@ class Chooser:
 
     def _choose(self, rows: Leaving, n_drawn: float, closeness: Closeness) -> Choice:
         """`n_drawn` is how many of the rows a tree is expected to have."""
-        model, index = self._model, self._index
+        model = self._model
+        index = self._index
         if n_drawn * self._size > 2 * index.offsets[-1] / model.forest.n_original:
             return Choice.whole_trees(model, index)  # the subtrees would cover them
         rules = Rules.of(model)
@@ -110,7 +111,8 @@ class Chooser:
         # Each step has its own seed, so both devices must take the same steps.
         working_bytes = forest.device.host.working_bytes()
         step = max(1, working_bytes // (forest.n_original * (_CELL_BYTES + 16 * forest.n_classes)))
-        found, close = [], []
+        found = []
+        close = []
         for first in range(0, len(rows.labels), step):
             some = Leaving(*(part[first : first + step] for part in rows))
             subtrees, stay_leaves, splits = self._index.subtrees_around(

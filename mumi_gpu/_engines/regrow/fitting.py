@@ -137,7 +137,8 @@ def _match_columns(source: Source, table: Any) -> None:
 
 def _name_classes(source: Source, y: Array) -> None:
     if source.classes is None:  # Treelite keeps no labels
-        found, n_classes = np.unique(y), source.trees[0].counts.shape[1]
+        found = np.unique(y)
+        n_classes = source.trees[0].counts.shape[1]
         padded = len(found) == 1 and not any(tree.counts[:, 1:].any() for tree in source.trees)
         source.classes = found if len(found) == n_classes or padded else np.arange(n_classes)
         source.trees = [tree.with_classes(slice(len(source.classes))) for tree in source.trees]
@@ -177,7 +178,8 @@ def _verified_params(
     source: Source, settings: dict[str, Any], forest: Forest, store: RowStore, supplied: Supplied
 ) -> TreeParams:
     """Raise unless the rows are the forest's, and give them the weights that it kept if it can."""
-    labels, kept = store.host_labels(), source.row_weights
+    labels = store.host_labels()
+    kept = source.row_weights
     if supplied.weights is None and kept is not None:
         # They are in the order of training, which only an exact match of the counts can confirm.
         store.index.weights = relative_weights(kept, labels)

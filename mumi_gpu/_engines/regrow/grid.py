@@ -36,7 +36,8 @@ class Grid:
     @classmethod
     def of_forest(cls, forest: Forest, store: RowStore, requested: Encoded) -> Self | None:
         """Return the thresholds in use, unless the rows show that they are not training values."""
-        grid, device = cls(*editing.distinct_thresholds(forest), store), forest.device
+        grid = cls(*editing.distinct_thresholds(forest), store)
+        device = forest.device
         labels = np.zeros(len(requested.compared), np.int32)
         on_edge = (grid.witnesses >= 0) | (
             _survey_block(grid.edges, device, requested, labels)[1] >= 0
@@ -78,11 +79,13 @@ class Grid:
     def _lay_out(self, features: Array, keys: Array, n_features: int) -> Array:
         real = (self.lowest < keys) & (keys < self.highest)
         order = np.lexsort([keys[real], features[real]])
-        features, keys = features[real][order], keys[real][order]
+        features = features[real][order]
+        keys = keys[real][order]
         is_new = np.append(True, (features[1:] != features[:-1]) | (keys[1:] != keys[:-1]))[
             : len(keys)
         ]
-        features, keys = features[is_new], keys[is_new]
+        features = features[is_new]
+        keys = keys[is_new]
         places = np.arange(len(keys)) - features.searchsorted(features)
         edges = np.full((n_features, places.max(initial=-1) + 2), self.highest)
         edges[features, places] = keys
@@ -91,12 +94,12 @@ class Grid:
 
 def _survey(edges: Array, store: RowStore) -> tuple[Array, Array]:
     """Return the greatest remaining value in each bin, and a remaining row on its edge or -1."""
-    greatest, witnesses, first = np.zeros_like(edges), np.full(edges.shape, -1), 0
+    greatest = np.zeros_like(edges)
+    witnesses = np.full(edges.shape, -1)
+    first = 0
     for most, rows, n_rows in store.source.map_blocks(partial(_survey_block, edges), store.labels):
-        greatest, witnesses = (
-            np.maximum(greatest, most),
-            np.where(rows < 0, witnesses, first + rows),
-        )
+        greatest = np.maximum(greatest, most)
+        witnesses = np.where(rows < 0, witnesses, first + rows)
         first += n_rows
     return greatest, witnesses
 

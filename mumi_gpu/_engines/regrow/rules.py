@@ -13,7 +13,8 @@ class Rules(NamedTuple):
 
     @classmethod
     def of(cls, model: Model) -> Self:
-        params, store = model.tree_params, model.rows
+        params = model.tree_params
+        store = model.rows
         levels = params.sampling.rates * params.sampling.draw_weights
         tree_weight = float(levels @ store.class_weights())
         rule = params.shares.applied_to(params.rule, int(store.class_rows.sum()), tree_weight)

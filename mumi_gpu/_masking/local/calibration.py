@@ -23,14 +23,16 @@ from mumi_gpu.kernels import Array
 from mumi_gpu.kernels.features import N_FEATURES
 
 _ROWS_IN_ALL_TREES = 400_000
-_LEAST_TREES, _MOST_TREES = 2, 96
+_LEAST_TREES = 2
+_MOST_TREES = 96
 _MOST_PROBES = 8192
 _FIXED_POINT = 2.0**18
 # Hardly any tree misses a heavy row, so one in this many is made to.
 _LEFT_OUT_EVERY = 12
 # How many out-of-bag votes it takes to outweigh the defaults, and then the forest's own for a
 # class.
-_FOREST_PRIOR, _CLASS_PRIOR = 20.0, 40.0
+_FOREST_PRIOR = 20.0
+_CLASS_PRIOR = 40.0
 
 
 def with_calibration(model: Model) -> Model:
@@ -54,7 +56,8 @@ def calibrated(model: Model, state: LocalState) -> LocalState:
 
 
 def _ridge(moments: Array, prior: Array, penalty: Array) -> Array:
-    features, drops = moments[:N_FEATURES, :N_FEATURES], moments[:N_FEATURES, N_FEATURES:-1]
+    features = moments[:N_FEATURES, :N_FEATURES]
+    drops = moments[:N_FEATURES, N_FEATURES:-1]
     return np.linalg.solve(features + penalty, drops + penalty @ prior.T).T
 
 
@@ -64,15 +67,21 @@ def measure(model: Model, state: LocalState) -> Array | None:
     The factors are a row's features, how far its hard and its soft vote lie above the probe trees',
     and 1. The result is None if the rows of a tree cannot be brought together.
     """
-    forest, store, sampling = model.forest, model.rows, model.tree_params.sampling
-    device, xp, labels = forest.device, forest.device.xp, store.host_labels()
+    forest = model.forest
+    store = model.rows
+    sampling = model.tree_params.sampling
+    device = forest.device
+    xp = forest.device.xp
+    labels = store.host_labels()
     draws = out_of_bag.draws_of(sampling, labels, store.index.weights)
-    n_drawn, chosen = np.sum(1 - draws.misses[labels >= 0]), _choose(model, labels, draws)
+    n_drawn = np.sum(1 - draws.misses[labels >= 0])
+    chosen = _choose(model, labels, draws)
     if n_drawn > store.source.most_fetched() or not len(chosen):
         return None
     n_trees = int(np.clip(_ROWS_IN_ALL_TREES / max(n_drawn, 1), _LEAST_TREES, _MOST_TREES))
     probe_forest, missed = _grow(model, n_trees, draws, chosen)
-    rows, own = store.take(chosen)[0].compared, device.to_device(labels[chosen])
+    rows = store.take(chosen)[0].compared
+    own = device.to_device(labels[chosen])
     own_draws = Draws(*(device.to_device(part[chosen]) for part in draws))
 
     def pool(voters: Forest, leaves: Array) -> Array:
@@ -82,7 +91,8 @@ def measure(model: Model, state: LocalState) -> Array | None:
 
     # Fixed point makes the sums the same in any order.
     factors = xp.ones((len(chosen), N_FEATURES + 3))
-    pooled, votes = pool(forest, forest.find_leaves(rows)), xp.zeros((len(chosen), 2))
+    pooled = pool(forest, forest.find_leaves(rows))
+    votes = xp.zeros((len(chosen), 2))
     for leaves, unseen in zip(probe_forest.find_leaves(rows), missed, strict=True):
         votes += pool(probe_forest, leaves[None])[:, :2] * unseen[:, None]
     n_votes = missed.sum(axis=0)
@@ -112,9 +122,12 @@ def _is_heavy(draws: Draws) -> Array:
 
 def _grow(model: Model, n_trees: int, draws: Draws, chosen: Array) -> tuple[Forest, Array]:
     """Return probe trees, and for each which of the `chosen` rows it missed."""
-    forest, store, params = model.forest, model.rows, model.tree_params
+    forest = model.forest
+    store = model.rows
+    params = model.tree_params
     params = params._replace(rule=params.rule._replace(most_sorted=0))  # as after masking
-    device, seeds = forest.device, growth.tree_seeds(~model.seed & (1 << 63) - 1, 0, n_trees)
+    device = forest.device
+    seeds = growth.tree_seeds(~model.seed & (1 << 63) - 1, 0, n_trees)
     rates, draw_weights = bags.rates_of_store(store, params.sampling)
     step = bags.step_for(bags.most_weight(draw_weights, rates))
     draw_weights = device.to_device(bags.rounded(draw_weights, step))
@@ -126,7 +139,8 @@ def _grow(model: Model, n_trees: int, draws: Draws, chosen: Array) -> tuple[Fore
         else chosen[:0]
     )
     most = min(growth.samples_per_batch(device, forest.n_classes), store.source.most_fetched())
-    missed, n_together = list[Array](), max(1, most // len(rates))
+    missed = list[Array]()
+    n_together = max(1, most // len(rates))
 
     def tasks() -> Iterator[RowTask]:
         for first in range(0, n_trees, n_together):

@@ -29,7 +29,9 @@ _FALSE_SIGNS = 14.0 * (np.arange(N_FEATURES) < 3)
 _LOST_SIGNS = 2.6 * (np.arange(N_FEATURES) < 6)
 # Relabelling has already lowered the votes of the rows that shared those leaves, or raised them,
 # and later requests will do more of both. Without calibration it is safer to do too little.
-_HARM, _UNCALIBRATED_HARM, _HELP = 0.5, 1.5, 2.3
+_HARM = 0.5
+_UNCALIBRATED_HARM = 1.5
+_HELP = 2.3
 
 
 class Draws(NamedTuple):
@@ -76,7 +78,8 @@ def estimate(
     model: Model, state: LocalState, leaves: Array, labels: Array, draws: Draws, soft: bool
 ) -> tuple[Array, Array]:
     """Return what `features.estimate_votes` does. `labels` and `draws` are on the device."""
-    forest, sampling = model.forest, model.tree_params.sampling
+    forest = model.forest
+    sampling = model.tree_params.sampling
     n_draws = np.maximum(sampling.class_rows * sampling.rates, 1e-9) * forest.n_original
     taken, given, harm, help_ = state.relabelled.T[:, :, None] / n_draws[:, None]
     weights = DEFAULTS[int(soft)] + state.adjustments[:, int(soft)]
