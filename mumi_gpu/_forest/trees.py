@@ -40,9 +40,12 @@ class Trees(NamedTuple):
 
     @classmethod
     def from_saved(cls, arrays: Mapping[str, Array]) -> Self:
-        """Take the trees from a file's arrays, which tell the task only by the type of counts."""
-        task = Task.of(regression=arrays["counts"].dtype == Task.REGRESSION.count_type)
-        return cls(**{name: arrays[name] for name in _ARRAYS}, task=task)
+        return cls(**{name: arrays[name] for name in _ARRAYS}, task=cls.saved_task(arrays))
+
+    @staticmethod
+    def saved_task(arrays: Mapping[str, Array]) -> Task:
+        """A file tells its task only by the type of its counts."""
+        return Task.of(regression=arrays["counts"].dtype == Task.REGRESSION.count_type)
 
     def with_arrays(self, arrays: Iterable[Array]) -> Self:
         """Return trees of the same task with other arrays, in the order of `arrays()`."""

@@ -11,6 +11,7 @@ from mumi_gpu._data.row_index import RowIndex
 from mumi_gpu._data.sources import open_table
 from mumi_gpu._data.store import RowStore, digest_source
 from mumi_gpu._data.vectors import Outcomes, as_targets
+from mumi_gpu._forest.trees import Trees
 from mumi_gpu._io import container, state
 from mumi_gpu._model import Model
 from mumi_gpu._model.saved import Arrays, check_array, require
@@ -53,7 +54,7 @@ def load_model(
     try:
         header, arrays = container.read(path)
         params = dict(header["params"])
-        is_regressor = arrays["counts"].dtype == np.float64
+        is_regressor = Trees.saved_task(arrays).is_regression
         other = "Regressor" if is_regressor else "Classifier"
         require(
             is_regressor == regression, f"it holds a {other.lower()}; use MUMIForest{other}.load"

@@ -31,7 +31,8 @@ EXPECTED_FAILURES = {
 
 
 @parametrize_with_checks(
-    [MUMIForestClassifier(10, device="cpu")], expected_failed_checks=lambda _: EXPECTED_FAILURES
+    [MUMIForestClassifier(10, device="cpu", method=method) for method in ("auto", "exact")],
+    expected_failed_checks=lambda _: EXPECTED_FAILURES,
 )
 def test_sklearn_conventions(estimator, check):
     check(estimator)
