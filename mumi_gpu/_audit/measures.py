@@ -10,13 +10,13 @@ from mumi_gpu._audit import statistics
 from mumi_gpu._audit.finding import Finding
 from mumi_gpu._audit.references import References, Seen
 from mumi_gpu._audit.statistics import Measure, Sample
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 AUC = "membership AUC"
 BIAS = "bias"
 DISTANCE = "distance"
 SMALL_LEAVES = "small leaves"
-Groups = tuple[Array, Array]  # of the forgotten rows, and of the held-out ones
+Groups = tuple[HostArray, HostArray]  # of the forgotten rows, and of the held-out ones
 
 
 def measure(seen: Seen, references: References | None, groups: Groups) -> dict[str, Measure]:

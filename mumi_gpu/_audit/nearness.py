@@ -8,7 +8,7 @@ from scipy import sparse
 from sklearn.neighbors import NearestNeighbors
 
 from mumi_gpu._audit.rows import Rows, as_pandas
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 _N_NEIGHBOURS = 5
 _N_SAMPLED = 2000  # rows of the table, which show what is usual in it
@@ -45,16 +45,16 @@ class Neighbourhood:
         self._is_repeated = np.bincount(places) > 1
         self._search = NearestNeighbors().fit(self._known)
 
-    def gaps(self) -> Array:
+    def gaps(self) -> HostArray:
         """Return the gap of each distinct row."""
         return self._gaps(self._asked, n_skipped=0)
 
-    def usual_gaps(self) -> Array:
+    def usual_gaps(self) -> HostArray:
         """Return the gaps of a sample of the table's own rows, each from all the others."""
         gaps = self._gaps(self._known[self._sample], n_skipped=1)
         return np.where(self._is_repeated[self._sample], 0, gaps)
 
-    def _gaps(self, values: Array, n_skipped: int) -> Array:
+    def _gaps(self, values: HostArray, n_skipped: int) -> HostArray:
         n_found = min(_N_NEIGHBOURS + n_skipped, len(self._known))
         if n_found == n_skipped:
             return np.ones(len(values))
@@ -83,7 +83,7 @@ def comparable_features(rows: Rows, table: Rows) -> tuple[Rows, Rows]:
     return Rows(asked[:, :-1], np.zeros(len(asked))), Rows(known[:, :-1], np.zeros(len(known)))
 
 
-def _as_numbers(first: Rows, second: Rows) -> Array:
+def _as_numbers(first: Rows, second: Rows) -> HostArray:
     """Return both sets of rows, one below the other, as finite numbers."""
     tables = [first.X, second.X]
     if any(map(sparse.issparse, tables)):
@@ -97,7 +97,7 @@ def _as_numbers(first: Rows, second: Rows) -> Array:
     return values
 
 
-def _narrowed(table: Any) -> Array:
+def _narrowed(table: Any) -> HostArray:
     """Return a dense table. A wide one is projected at random, which keeps near rows near."""
     table = sparse.csr_array(table if sparse.issparse(table) else np.asarray(table), dtype=float)
     if table.shape[1] <= _MOST_SPARSE_COLUMNS:
@@ -106,7 +106,7 @@ def _narrowed(table: Any) -> Array:
     return table @ np.random.default_rng(0).normal(size=(table.shape[1], _MOST_SPARSE_COLUMNS))
 
 
-def _column_as_numbers(parts: list[pd.Series]) -> Array:
+def _column_as_numbers(parts: list[pd.Series]) -> HostArray:
     parts = [_plain(part) for part in parts]
     if not all(pd.api.types.is_numeric_dtype(part) or part.isna().all() for part in parts):
         return pd.factorize(np.concatenate([part.to_numpy(object) for part in parts]))[0]
@@ -127,7 +127,7 @@ def _plain(column: pd.Series) -> pd.Series:
     return pd.to_numeric(column) if is_decimal else column.infer_objects()
 
 
-def _scales(asked: Array, known: Array) -> Array:
+def _scales(asked: HostArray, known: HostArray) -> HostArray:
     """Return each column's unit, which is infinite for a column that must not count.
 
     A step such as PCA turns redundant columns into ones that hold nothing but rounding errors. In
@@ -145,13 +145,13 @@ def _scales(asked: Array, known: Array) -> Array:
     return np.where(is_noise, np.inf, scales)
 
 
-def _rounding(first: Array, second: Array) -> Array:
+def _rounding(first: HostArray, second: HostArray) -> HostArray:
     """Return how far rounding can have moved each column, if one side has fewer decimals."""
     decimals = np.array([_count_decimals(first), _count_decimals(second)])
     return np.where(decimals[0] == decimals[1], 0, 0.5 * 10.0 ** -decimals.min(axis=0))
 
 
-def _count_decimals(values: Array) -> Array:
+def _count_decimals(values: HostArray) -> HostArray:
     decimals = np.full(values.shape[1], _MOST_DECIMALS + 1)
     for count in range(_MOST_DECIMALS, -1, -1):
         errors = np.abs(values - values.round(count))
@@ -159,7 +159,7 @@ def _count_decimals(values: Array) -> Array:
     return decimals
 
 
-def _distinct(values: Array) -> tuple[Array, Array]:
+def _distinct(values: HostArray) -> tuple[HostArray, HostArray]:
     """Return the distinct rows, and the place of each row among them."""
     hashes = pd.util.hash_pandas_object(pd.DataFrame(values + 0.0), index=False).to_numpy()
     _, firsts, places = np.unique(hashes, return_index=True, return_inverse=True)

@@ -17,7 +17,7 @@ from mumi_gpu._engines.matching import OtherRowsError
 from mumi_gpu._estimator.calls import MUMIForest
 from mumi_gpu._estimator.composites import adopt
 from mumi_gpu._estimator.wrappers import forests_in
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 _USE_IDS = "Give the model and the audit ids=, to tell them apart"
 _NO_RECORD = Finding(
@@ -42,7 +42,7 @@ class _Record(NamedTuple):
 
 
 def find_objection(
-    model: Any, forgotten: Rows, retained: Rows | None, weights: Array | None
+    model: Any, forgotten: Rows, retained: Rows | None, weights: HostArray | None
 ) -> Finding | None:
     """Return the gravest reason why the model cannot pass, if its rows or `retained` give one."""
     ours = [pair for pair in records.ours_in(model, forgotten) if records.lists_rows(pair[0])]
@@ -77,7 +77,7 @@ def _among_listed(forest: MUMIForest, forgotten: Rows, retained: Rows | None) ->
     index = forest._model.row_index
     overlap = records.overlap_with(forest, forgotten)
     assert isinstance(index, RowIndex) and overlap is not None
-    if _have_ids(forest, forgotten):
+    if index.ids is not None and forgotten.ids is not None:
         ids = digests_as_held(forgotten.ids, index.holds_ids)
         if n_rows := len(index.find_ids(ids)[0]):
             return Finding("fail", f"the model still has {n_rows:,} rows with these ids")
@@ -98,7 +98,9 @@ def _among_listed(forest: MUMIForest, forgotten: Rows, retained: Rows | None) ->
     return None
 
 
-def _in_sets(model: Any, forgotten: Rows, retained: Rows, weights: Array | None) -> Finding | None:
+def _in_sets(
+    model: Any, forgotten: Rows, retained: Rows, weights: HostArray | None
+) -> Finding | None:
     """A model that was loaded without rows is known to lack these only if `retained` is its set."""
     loaded = records.unlisted_in(model, retained)
     if not loaded:

@@ -13,7 +13,7 @@ from mumi_gpu._estimator.calls import MUMIForest
 from mumi_gpu._estimator.picking import by_value
 from mumi_gpu._estimator.wrappers import forests_in, forests_with_input
 from mumi_gpu._model.request import Request
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 
 def ours_in(model: Any, rows: Rows) -> list[tuple[MUMIForest, Rows]]:
@@ -46,7 +46,7 @@ def overlap_with(forest: MUMIForest, rows: Rows) -> Overlap | None:
     return Overlap.of(look_up(forest, rows).digests, index.digests[index.digests > 0])
 
 
-def compare_listed(forest: MUMIForest, rows: Rows) -> tuple[Array, int]:
+def compare_listed(forest: MUMIForest, rows: Rows) -> tuple[HostArray, int]:
     """Return the digests that the forest lists beyond these rows, and how many rows it lacks."""
     digests = forest._model.row_index.digests.copy()
     numbers = look_up(forest, rows).numbers

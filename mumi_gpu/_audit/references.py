@@ -11,7 +11,7 @@ from mumi_gpu._audit.records import is_exact, look_up, ours_in
 from mumi_gpu._audit.rows import Rows, stacked
 from mumi_gpu._audit.views import Basis, View, view_of
 from mumi_gpu._estimator.wrappers import forests_in
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 N_CONTROLS = 2
 
@@ -36,7 +36,7 @@ class References(NamedTuple):
 def train_references(
     model: Any,
     retained: Rows,
-    weights: Array | None,
+    weights: HostArray | None,
     forgotten: Rows,
     held_out: Rows,
     basis: Basis,
@@ -65,7 +65,7 @@ def train_references(
     return References(seen[:-N_CONTROLS], seen[-N_CONTROLS:])
 
 
-def _drop_absent_classes(reference: Any, labels: Array) -> None:
+def _drop_absent_classes(reference: Any, labels: HostArray) -> None:
     """A trainer may refuse a class weight for a class that went with the forgotten rows."""
     present = set(pd.unique(labels).tolist())
     for name, weights in reference.get_params().items():
@@ -74,7 +74,7 @@ def _drop_absent_classes(reference: Any, labels: Array) -> None:
             reference.set_params(**{name: kept or None})
 
 
-def _typical(weights: Array, retained: Rows, forgotten: Rows) -> Array:
+def _typical(weights: HostArray, retained: Rows, forgotten: Rows) -> HostArray:
     """Return the mean weight of each row's class, or of all rows if it has none left."""
     means = pd.Series(weights).groupby(retained.y).mean()
     return means.reindex(forgotten.y).fillna(weights.mean()).to_numpy()
@@ -86,7 +86,7 @@ def _weight_argument(model: Any) -> str:
     return _weight_argument(model.estimator) if hasattr(model, "refit") else "sample_weight"
 
 
-def _weights_of(model: Any, template: Any, retained: Rows) -> Array | None:
+def _weights_of(model: Any, template: Any, retained: Rows) -> HostArray | None:
     """Return the sample weights that the model knows, and set `template` up to take them."""
     ours = ours_in(model, retained)
     if not ours:
@@ -117,7 +117,7 @@ def _weights_of(model: Any, template: Any, retained: Rows) -> Array | None:
     return weights * sampling.levels()[found.host_labels]
 
 
-def _kept_by_sklearn(forest: Any, n_rows: int) -> Array | None:
+def _kept_by_sklearn(forest: Any, n_rows: int) -> HostArray | None:
     weights = getattr(forest, "_sample_weight", None)
     by_class = getattr(forest, "class_weight", None)
     if weights is None or len(np.unique(weights)) <= (

@@ -10,11 +10,11 @@ from mumi_gpu._audit.finding import Finding
 from mumi_gpu._audit.nearness import Neighbourhood
 from mumi_gpu._audit.rows import Rows
 from mumi_gpu._estimator.calls import MUMIForest
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 
 def by_refit(
-    model: Any, forgotten: Rows, retained: Rows | None, weights: Array | None
+    model: Any, forgotten: Rows, retained: Rows | None, weights: HostArray | None
 ) -> Finding | None:
     """Return None if the model is not exact. It must be known not to have the forgotten rows."""
     if not records.is_exact(model):

@@ -9,7 +9,7 @@ import pandas as pd
 
 from mumi_gpu._audit.statistics import Measure
 from mumi_gpu._version import __version__
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class AuditReport:
     forgotten_accuracy: float
     held_out_accuracy: float
     measures: dict[str, Measure]
-    forgotten_confidence: Array = field(repr=False)
-    held_out_confidence: Array = field(repr=False)
-    classes: Array = field(repr=False)
+    forgotten_confidence: HostArray = field(repr=False)
+    held_out_confidence: HostArray = field(repr=False)
+    classes: HostArray | None = field(repr=False)
     error_scale: float | None = None
     fingerprint: str | None = None
 

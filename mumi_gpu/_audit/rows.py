@@ -10,18 +10,18 @@ from scipy import sparse
 from mumi_gpu._data.ids import as_ids, digest_ids
 from mumi_gpu._data.vectors import as_labels, as_pair, on_host
 from mumi_gpu._estimator.picking import as_batch
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 
 class Rows(NamedTuple):
     """On the host."""
 
     X: Any
-    y: Array
-    ids: Array | None = None
+    y: HostArray
+    ids: HostArray | None = None
 
     @property
-    def groups(self) -> Array:
+    def groups(self) -> HostArray:
         """Number the rows so that those of one id, which are not independent, share a number."""
         if self.ids is None:
             return np.arange(len(self.y))
@@ -67,7 +67,7 @@ def as_pandas(table: Any) -> pd.DataFrame:
     )
 
 
-def hashes_of(rows: Rows) -> Array:
+def hashes_of(rows: Rows) -> HostArray:
     """Hash each row and its label, with numbers in float32 as a forest reads them."""
     X = rows.X
     if sparse.issparse(X):

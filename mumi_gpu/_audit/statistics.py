@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from mumi_gpu._data.vectors import class_means
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 # A measure fails when its whole interval is further than its tolerance from the ideal.
 AUC_TOLERANCE = 0.01
@@ -66,12 +66,12 @@ class Measure:
 class Sample(NamedTuple):
     """A value for each row, with the row's class and group."""
 
-    values: Array
-    labels: Array
-    groups: Array
+    values: HostArray
+    labels: HostArray
+    groups: HostArray
 
 
-def _variance_of_mean(values: Array, groups: Array) -> float:
+def _variance_of_mean(values: HostArray, groups: HostArray) -> float:
     sums = np.bincount(groups, values - values.mean())
     return (
         float(sums @ sums * len(sums) / (len(sums) - 1) / len(values) ** 2)
@@ -80,12 +80,12 @@ def _variance_of_mean(values: Array, groups: Array) -> float:
     )
 
 
-def _margin(variance: float, *groups: Array) -> float:
+def _margin(variance: float, *groups: HostArray) -> float:
     freedom = min(int(each.max()) for each in groups)
     return float(stdtrit(freedom, _LEVEL)) * math.sqrt(variance) if freedom else math.inf
 
 
-def _share_below(values: Array, others: Array) -> Array:
+def _share_below(values: HostArray, others: HostArray) -> HostArray:
     others = np.sort(others)
     return (np.searchsorted(others, values) + np.searchsorted(others, values, "right")) / (
         2 * len(others)
@@ -121,7 +121,7 @@ def matched_auc(ours: Sample, theirs: Sample) -> tuple[float, float]:
     return float(auc), _margin(variances.sum(), ours.groups, theirs.groups)
 
 
-def mean_and_margin(values: Array, groups: Array) -> tuple[float, float]:
+def mean_and_margin(values: HostArray, groups: HostArray) -> tuple[float, float]:
     return float(values.mean()), _margin(_variance_of_mean(values, groups), groups)
 
 
@@ -146,7 +146,7 @@ def excess(forgotten: Sample, held_out: Sample) -> tuple[float, float]:
     return float(own.mean()), _margin(variance, forgotten.groups, held_out.groups)
 
 
-def distance(confidence: Array, references: Array, groups: Array) -> Measure:
+def distance(confidence: HostArray, references: HostArray, groups: HostArray) -> Measure:
     gaps = np.abs(confidence - references).mean(axis=0)
     noise = np.mean(
         [np.abs(first - second) for first, second in combinations(references, 2)], axis=0

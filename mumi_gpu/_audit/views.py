@@ -12,13 +12,13 @@ from mumi_gpu._estimator.composites import estimator_for
 from mumi_gpu._estimator.wrappers import forests_with_input
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._readers.read_sklearn import is_converted, is_sklearn_forest
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 
 class Basis(NamedTuple):
     """What a model and its references are all measured against."""
 
-    classes: Array | None
+    classes: HostArray | None
     error_scale: float | None  # for a regressor, its mean absolute error on the held-out rows
     n_rows: int  # in training; 0 if there can be no references, without which trees tell nothing
 
@@ -35,10 +35,10 @@ class Basis(NamedTuple):
 class View(NamedTuple):
     """For a regressor, the confidence is minus the scaled error, and the score R²."""
 
-    labels: Array
-    confidence: Array
+    labels: HostArray
+    confidence: HostArray
     score: float
-    small_leaves: Array | None  # if the model has trees
+    small_leaves: HostArray | None  # if the model has trees
 
 
 def view_of(model: Any, rows: Rows, name: str, basis: Basis) -> View:
@@ -59,11 +59,11 @@ def view_of(model: Any, rows: Rows, name: str, basis: Basis) -> View:
     return View(labels, shares[np.arange(len(labels)), labels], accuracy, small_leaves)
 
 
-def _errors(model: Any, rows: Rows) -> Array:
+def _errors(model: Any, rows: Rows) -> HostArray:
     return np.ravel(on_host(model.predict(rows.X))) - as_targets(rows.y)
 
 
-def _small_leaves(forest: Any, rows: Rows, basis: Basis) -> Array | None:
+def _small_leaves(forest: Any, rows: Rows, basis: Basis) -> HostArray | None:
     """Add up each row's leaves, as 1 / size if the leaf is right about it and minus that if not.
 
     A tree grows small leaves that are right around its own rows. Masking leaves them in place, and
@@ -94,13 +94,13 @@ def _small_leaves(forest: Any, rows: Rows, basis: Basis) -> Array | None:
     return np.mean(votes, axis=0)
 
 
-def _our_nodes(tree: Trees) -> tuple[Array, Array]:
+def _our_nodes(tree: Trees) -> tuple[HostArray, HostArray]:
     """Return each leaf's share of the tree's weight, and its class counts or last its mean."""
     weights = tree.as_classes().counts.sum(axis=1, dtype=np.float64)
     return weights / weights.sum(), tree.counts
 
 
-def _sklearns_nodes(tree: Any) -> tuple[Array, Array]:
+def _sklearns_nodes(tree: Any) -> tuple[HostArray, HostArray]:
     weights = (
         np.maximum(tree.n_node_samples, 1) if is_converted(tree) else tree.weighted_n_node_samples
     )

@@ -11,15 +11,15 @@ import numbers
 import re
 import uuid
 from collections.abc import Callable, Iterator, KeysView, Mapping, Set
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mumi_gpu._data.vectors import as_array, on_host
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
-Holds: TypeAlias = Callable[[Array], Array]
+type Holds = Callable[[HostArray], HostArray]
 """Says which of some digests are ids of a model's rows."""
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")
@@ -33,7 +33,7 @@ _WIDEST_PADDING = 40
 _LARGEST_EXPONENT = 100
 
 
-def as_ids(ids: Any, n_rows: int | None = None) -> Array:
+def as_ids(ids: Any, n_rows: int | None = None) -> HostArray:
     """Return ids as a vector on the host. With `n_rows`, there must be one for each row."""
     _check_container(ids, are_paired=n_rows is not None)
     ids = on_host(ids)
@@ -70,12 +70,12 @@ def _is_buffer(value: Any) -> bool:
     return isinstance(value, bytearray) or (isinstance(value, memoryview) and value.itemsize == 1)
 
 
-def digest_ids(ids: Array) -> Array:
+def digest_ids(ids: HostArray) -> HostArray:
     """Return a 64-bit digest of each id, never 0. 7, 7.0 and "7" are one id, as in a CSV file."""
     return _digest(_spell(ids, _plain))
 
 
-def digests_by_spelling(ids: Array) -> Iterator[Array]:
+def digests_by_spelling(ids: HostArray) -> Iterator[HostArray]:
     """Yield the digests that a model may have for these ids, in the order in which to try them."""
     plain = _spell(ids, _plain)
     if _are_ordinary(ids):
@@ -88,7 +88,7 @@ def digests_by_spelling(ids: Array) -> Iterator[Array]:
         yield _digest(_spell(ids, _uuid_as_bytes))
 
 
-def digests_as_held(ids: Array, holds: Holds) -> Array:
+def digests_as_held(ids: HostArray, holds: Holds) -> HostArray:
     """Return the digest under which a model has each id, or the plain one if it has none."""
     digests = digest_ids(ids)
     if _are_ordinary(ids):
@@ -136,7 +136,7 @@ def _lookalikes(value: Any) -> dict[str, list[Any]]:
     return lookalikes
 
 
-def _are_ordinary(ids: Array) -> bool:
+def _are_ordinary(ids: HostArray) -> bool:
     """Say whether the ids have one spelling for certain, which saves most requests the others."""
     if ids.dtype.kind in "iu":
         return not len(ids) or 0 <= int(ids.min()) <= int(ids.max()) < 2**63
@@ -149,7 +149,7 @@ def _is_ordinary(value: Any) -> bool:
     return type(value) is int and 0 <= value < 2**63
 
 
-def _spell(ids: Array, spelling: Callable[[Any], int | str]) -> Array:
+def _spell(ids: HostArray, spelling: Callable[[Any], int | str]) -> HostArray:
     """Return an array of integers, or one of objects that are integers or text."""
     if ids.dtype.kind == "f" and ((ids % 1 == 0) & (np.abs(ids) < _exact_below(ids.dtype))).all():
         return ids.astype(np.int64)
@@ -164,7 +164,7 @@ def _spell(ids: Array, spelling: Callable[[Any], int | str]) -> Array:
     return spelled
 
 
-def _digest(spelled: Array, wraps: bool = False) -> Array:
+def _digest(spelled: HostArray, wraps: bool = False) -> HostArray:
     """If integers `wrap`, as in format 4, then -5 and 2**64 - 5 have one digest."""
     is_text = np.zeros(len(spelled), bool)
     digests = np.empty(len(spelled), np.uint64)

@@ -15,7 +15,7 @@ from mumi_gpu._data.store import RowStore
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.trees import offsets_of
-from mumi_gpu.kernels import Array, Device
+from mumi_gpu.kernels import Array, Device, DeviceArray, HostArray
 from mumi_gpu.kernels import leaf_index as kernels
 from mumi_gpu.kernels.leaf_index import Ranges, Subtrees
 from mumi_gpu.kernels.subtrees import (
@@ -37,8 +37,8 @@ class LeafIndex:
         self,
         forest: Forest,
         store: RowStore,
-        draws_of: Callable[[slice], Array],
-        draw_weights: Array,
+        draws_of: Callable[[slice], DeviceArray],
+        draw_weights: HostArray,
         draws_are_known: bool,
         most_weight: float = 0.0,
     ) -> None:
@@ -70,7 +70,7 @@ class LeafIndex:
         self.entries = self.entries._replace(entries=self.entries.entries[: self.offsets[-1]])
         self.device_offsets = device.to_device(self.offsets)
 
-    def _sort(self, forest: Forest, store: RowStore, trees: slice, draws: Array) -> None:
+    def _sort(self, forest: Forest, store: RowStore, trees: slice, draws: DeviceArray) -> None:
         """Add the entries of the next group of trees."""
         device = forest.device
         xp = forest.device.xp
@@ -138,7 +138,7 @@ class LeafIndex:
         reach: Reach,
         closeness: Closeness,
         seed: int,
-    ) -> tuple[Subtrees, Array, CloseSplits]:
+    ) -> tuple[Subtrees, HostArray, CloseSplits]:
         """Return each row's subtree in each tree, which stay leaves, and the close splits above.
 
         The subtrees may overlap. If the rows have `numbers`, a tree that did not draw one has none
@@ -159,7 +159,12 @@ class LeafIndex:
         )
 
     def insert(
-        self, forest: Forest, X_encoded: Array, rows: Array, draws: Array, draw_weights: Array
+        self,
+        forest: Forest,
+        X_encoded: DeviceArray,
+        rows: DeviceArray,
+        draws: DeviceArray,
+        draw_weights: Array,
     ) -> bool:
         """Enter new rows in their leaves. If there is no room, the index must be dropped."""
         self.draw_weights[rows] = forest.device.to_device(draw_weights)
@@ -170,7 +175,12 @@ class LeafIndex:
         )
 
     def read(
-        self, store: RowStore, starts: Array, offsets: Array, n_entries: int, keeps_old: bool
+        self,
+        store: RowStore,
+        starts: DeviceArray,
+        offsets: DeviceArray,
+        n_entries: int,
+        keeps_old: bool,
     ) -> Ranges:
         """Lay the ranges from `starts` end to end at `offsets`. Both are on the device."""
         return kernels.read_ranges(
@@ -186,7 +196,9 @@ class LeafIndex:
             keeps_old,
         )
 
-    def remaining_rows(self, store: RowStore, starts: Array, sizes: Array) -> tuple[Array, Array]:
+    def remaining_rows(
+        self, store: RowStore, starts: HostArray, sizes: HostArray
+    ) -> tuple[HostArray, HostArray]:
         """Return the remaining rows in some ranges, and each one's range. All is on the host."""
         offsets = offsets_of(sizes, np)
         on_device = store.device.upload(starts, offsets)
@@ -196,14 +208,16 @@ class LeafIndex:
         remains = np.arange(len(rows)) < (offsets[:-1] + n_remaining)[owners]
         return rows[remains], owners[remains]
 
-    def count_remaining(self, store: RowStore, subtrees: Subtrees) -> Array:
+    def count_remaining(self, store: RowStore, subtrees: Subtrees) -> HostArray:
         """Return how many entries of remaining rows each subtree has, on the host."""
         offsets = offsets_of(subtrees.stops - subtrees.starts, np)
         on_device = store.device.upload(subtrees.starts, offsets)
         ranges = self.read(store, on_device[0], on_device[1], int(offsets[-1]), keeps_old=False)
         return store.device.to_host(ranges.samples.sizes)
 
-    def write(self, device: Device, ranges: Ranges, order: Array, journal: Journal | None) -> None:
+    def write(
+        self, device: Device, ranges: Ranges, order: DeviceArray, journal: Journal | None
+    ) -> None:
         """Put the remaining rows of these ranges in this order."""
         # The journal gets only what undoing needs, since a large request has many ranges.
         offsets = ranges.samples.offsets
@@ -213,7 +227,7 @@ class LeafIndex:
             journal.record(lambda: write(device.xp.diff(offsets).astype(np.int32), old))
         write(ranges.samples.sizes, ranges.kept, order)
 
-    def row_columns(self) -> dict[str, Array]:
+    def row_columns(self) -> dict[str, DeviceArray]:
         return {"draw_weights": self.draw_weights}
 
 
@@ -222,7 +236,7 @@ def draws_per_entry(n_rows: int) -> int:
     return 1 << (32 - n_rows.bit_length())
 
 
-def outermost_places(subtrees: Subtrees) -> Array:
+def outermost_places(subtrees: Subtrees) -> HostArray:
     """List the subtrees that lie within no other, in the order of their entries."""
     order = np.lexsort([subtrees.depths, subtrees.starts])
     covered = np.append(0, np.maximum.accumulate(subtrees.stops[order]))[:-1]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 
 class Replay(NamedTuple):
@@ -13,9 +13,9 @@ class Replay(NamedTuple):
     seeds: list[int]
     n_rows: int
     n_draws: int
-    chances: Array | None  # in proportion, if the rows were drawn by weight
+    chances: HostArray | None  # in proportion, if the rows were drawn by weight
 
-    def draws(self, tree: int) -> Array:
+    def draws(self, tree: int) -> HostArray:
         """Return how often a tree drew each row."""
         rng = np.random.RandomState(self.seeds[tree])
         if self.chances is None:

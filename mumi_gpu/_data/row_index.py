@@ -1,13 +1,15 @@
 """Which rows a model may still forget, told by 64-bit digests kept on the host."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import bdtrc
 
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 from mumi_gpu.kernels.core.hashing import scramble
 from mumi_gpu.kernels.core.jit import compiled, inlined, integer, unsigned
 
@@ -18,28 +20,28 @@ _UNCHAINED = -2
 class _Lookup:
     """Finds rows by a 64-bit value that several may share: a hash table with chaining."""
 
-    def __init__(self, values: Array) -> None:
+    def __init__(self, values: HostArray) -> None:
         self.values = values  # 0 for a row that has gone
         self._chains = _chain(values)
 
-    def match(self, wanted: Array) -> Array:
+    def match(self, wanted: HostArray) -> HostArray:
         """Return a different row for each wanted value, or -1 when there is none left."""
         return _match(*self._chains, self.values, wanted, wanted.argsort(kind="stable"))
 
-    def find_all(self, wanted: Array) -> Array:
+    def find_all(self, wanted: HostArray) -> HostArray:
         """Return the rows that have any of these values, in order."""
         return np.sort(_find_all(*self._chains, self.values, np.unique(wanted)))
 
-    def remove(self, rows: Array, journal: Journal) -> None:
+    def remove(self, rows: HostArray, journal: Journal) -> None:
         journal.record(partial(self._restore, rows, self.values[rows]))
         _unchain(*self._chains, self.values, rows)
 
-    def add(self, rows: Array, values: Array, journal: Journal) -> None:
+    def add(self, rows: HostArray, values: HostArray, journal: Journal) -> None:
         journal.record(partial(self._restore, rows, 0))
         self.values[rows] = values
         _link(*self._chains, self.values, rows)
 
-    def _restore(self, rows: Array, values: Array | int) -> None:
+    def _restore(self, rows: HostArray, values: HostArray | int) -> None:
         self.values[rows] = values
         self._chains = _chain(self.values)
 
@@ -48,7 +50,7 @@ class RowIndex:
     """The training rows that remain: each one's digest and, if it has them, its weight and id."""
 
     def __init__(
-        self, digests: Array, weights: Array | None = None, ids: Array | None = None
+        self, digests: HostArray, weights: HostArray | None = None, ids: HostArray | None = None
     ) -> None:
         self._by_digest = _Lookup(digests)
         self._by_id = None if ids is None else _Lookup(ids)
@@ -58,25 +60,31 @@ class RowIndex:
         self.n_remaining = int(np.count_nonzero(digests))
         self.total = self._sum(np.flatnonzero(digests))  # over the remaining rows, modulo 2**64
 
-    def find(self, digests: Array) -> Array:
+    def find(self, digests: HostArray) -> HostArray:
         """Return a different remaining row for each digest, or -1."""
         return self._by_digest.match(digests)
 
-    def without(self, rows: Array) -> "RowIndex":
+    def without(self, rows: HostArray) -> "RowIndex":
         """Return an index of the other rows' digests."""
         return RowIndex(np.delete(self.digests, rows))
 
-    def find_ids(self, ids: Array) -> tuple[Array, Array]:
+    def converted(self, convert: Callable[[HostArray], HostArray]) -> "RowIndex":
+        """Return an index with each of the columns that this one has converted."""
+        weights = None if self.weights is None else convert(self.weights)
+        ids = None if self.ids is None else convert(self.ids)
+        return RowIndex(convert(self.digests), weights, ids)
+
+    def find_ids(self, ids: HostArray) -> tuple[HostArray, HostArray]:
         """Return the remaining rows with these ids, and which of the ids have none."""
         assert self._by_id is not None and self.ids is not None
         rows = self._by_id.find_all(ids)
         return rows, ~is_among(ids, self.ids[rows])
 
-    def holds_ids(self, ids: Array) -> Array:
+    def holds_ids(self, ids: HostArray) -> HostArray:
         """Say which of these ids some remaining row has."""
         return ~self.find_ids(ids)[1]
 
-    def differ_from_copies(self, rows: Array, column: Array | None) -> Array:
+    def differ_from_copies(self, rows: HostArray, column: HostArray | None) -> HostArray:
         """Say which rows have a copy that is not among them, and copies that differ in `column`."""
         if column is None:
             return np.zeros(len(rows), bool)
@@ -90,13 +98,13 @@ class RowIndex:
         staying = np.setdiff1d(duplicates, rows)
         return is_among(self.digests[rows], np.intersect1d(shared, self.digests[staying]))
 
-    def in_digest_order(self) -> Array:
+    def in_digest_order(self) -> HostArray:
         """Return the remaining rows, sorted so that their order tells nothing."""
         columns = [column for column in (self.ids, self.weights) if column is not None]
         order = np.lexsort([*columns, self.digests]) if columns else self.digests.argsort()
         return order[len(order) - self.n_remaining :]
 
-    def row_keys(self, rows: Array | None = None) -> Array:
+    def row_keys(self, rows: HostArray | None = None) -> HostArray:
         """Return a hash of each row, or of some, that tells copies apart by their order."""
         if rows is None:
             return self._keys(slice(None))
@@ -105,12 +113,12 @@ class RowIndex:
         among = np.union1d(self._by_digest.find_all(self.digests[rows]), rows)
         return self._keys(among)[among.searchsorted(rows)]
 
-    def _keys(self, rows: Array | slice) -> Array:
+    def _keys(self, rows: HostArray | slice) -> HostArray:
         """`rows` are in order, and have all copies of each other."""
         identities = self._identities(rows)
         return digests_of(identities, copy_numbers(identities)) * (self.digests[rows] != 0)
 
-    def last_copies(self, rows: Array, journal: Journal) -> Array:
+    def last_copies(self, rows: HostArray, journal: Journal) -> HostArray:
         """Return as many of each row's last copies, having swapped ids with them."""
         copies = self._by_digest.find_all(self.digests[rows])[::-1]
         if len(copies) == len(rows):
@@ -126,20 +134,20 @@ class RowIndex:
             self._by_id.add(swapped, ids, journal)
         return last.astype(np.int32)
 
-    def _sum(self, rows: Array) -> int:
+    def _sum(self, rows: HostArray) -> int:
         return int(self._identities(rows).sum())
 
-    def _identities(self, rows: Array | slice) -> Array:
+    def _identities(self, rows: HostArray | slice) -> HostArray:
         digests = self.digests[rows]
         weights = np.ones(len(digests), np.float32) if self.weights is None else self.weights[rows]
         return digests_of(digests, weights.view(np.uint32).astype(np.int64))
 
     def add(
         self,
-        rows: Array,
-        digests: Array,
-        weights: Array | None,
-        ids: Array | None,
+        rows: HostArray,
+        digests: HostArray,
+        weights: HostArray | None,
+        ids: HostArray | None,
         journal: Journal,
     ) -> None:
         """Give unused numbers to new rows."""
@@ -148,13 +156,14 @@ class RowIndex:
         journal.assign(self, "n_remaining", self.n_remaining + len(rows))
         self._by_digest.add(rows, digests, journal)
         if self._by_id is not None:
+            assert ids is not None
             self._by_id.add(rows, ids, journal)
         if self.weights is not None:
             journal.keep(self.weights, rows)
             self.weights[rows] = 1 if weights is None else weights
         journal.assign(self, "total", (self.total + self._sum(rows)) % 2**64)
 
-    def forget(self, rows: Array, digests: Array, journal: Journal) -> None:
+    def forget(self, rows: HostArray, digests: HostArray, journal: Journal) -> None:
         journal.assign(self, "n_remaining", self.n_remaining - len(rows))
         journal.assign(self, "total", (self.total - self._sum(rows)) % 2**64)
         self._by_digest.remove(rows, journal)
@@ -170,20 +179,20 @@ class MaskedRows:
 
     weights = ids = None
 
-    def __init__(self, digests: Array = ()) -> None:
+    def __init__(self, digests: ArrayLike = ()) -> None:
         self._digests = set(np.asarray(digests, np.uint64).tolist())
         self.total = sum(self._digests)
 
     @property
-    def digests(self) -> Array:
+    def digests(self) -> HostArray:
         return np.sort(np.fromiter(self._digests, np.uint64))
 
-    def find(self, digests: Array) -> Array:
+    def find(self, digests: HostArray) -> HostArray:
         """Return 0 for each row that can be forgotten, and -1 for a repeat."""
         masked = np.array([digest in self._digests for digest in digests.tolist()], bool)
         return -(masked | (copy_numbers(digests) > 0)).astype(np.int32)
 
-    def forget(self, rows: Array, digests: Array, journal: Journal) -> None:
+    def forget(self, rows: HostArray, digests: HostArray, journal: Journal) -> None:
         journal.record(partial(self._digests.difference_update, digests.tolist()))
         self._digests.update(digests.tolist())
         journal.assign(self, "total", self.total + sum(digests.tolist()))
@@ -197,7 +206,7 @@ class Overlap(NamedTuple):
     duplicated: float
 
     @classmethod
-    def of(cls, hashes: Array, training: Array) -> "Overlap":
+    def of(cls, hashes: HostArray, training: HostArray) -> "Overlap":
         copies = copy_numbers(training)
         hashes = np.unique(hashes)
         n_duplicated = np.count_nonzero(copies) + np.count_nonzero(copies == 1)
@@ -212,7 +221,7 @@ class Overlap(NamedTuple):
 
 
 @compiled
-def digests_of(hashes: Array, labels: Array) -> Array:
+def digests_of(hashes: HostArray, labels: HostArray) -> HostArray:
     """Return an odd digest of each row's hash and label. Saved models hold these."""
     digests = np.empty(len(hashes), np.uint64)
     for row in range(len(hashes)):
@@ -220,18 +229,18 @@ def digests_of(hashes: Array, labels: Array) -> Array:
     return digests
 
 
-def is_among(digests: Array, others: Array) -> Array:
+def is_among(digests: HostArray, others: HostArray) -> HostArray:
     return np.isin(digests, others, kind="sort")  # NumPy 2.0's other way overflows on 64 bits
 
 
-def copy_numbers(digests: Array) -> Array:
+def copy_numbers(digests: HostArray) -> HostArray:
     """Number the copies of each digest from 0."""
     ordered = np.sort(digests)  # many times quicker than an argsort, and copies are usually few
     return _number_copies(digests, ordered[1:][ordered[1:] == ordered[:-1]])
 
 
 @compiled
-def _number_copies(digests: Array, repeated: Array) -> Array:
+def _number_copies(digests: HostArray, repeated: HostArray) -> HostArray:
     """Count the sightings of the `repeated` digests, in a hash table with linear probing."""
     numbers = np.zeros(len(digests), np.int64)
     if not len(repeated):
@@ -252,7 +261,7 @@ def _number_copies(digests: Array, repeated: Array) -> Array:
 
 
 @inlined
-def _probe(value: int, values: Array, n_seen: Array) -> int:
+def _probe(value: int, values: HostArray, n_seen: HostArray) -> int:
     """Return the place of a value, or the free one where it would go."""
     place = _bucket(value, values)
     while n_seen[place] != _END and values[place] != value:
@@ -261,12 +270,12 @@ def _probe(value: int, values: Array, n_seen: Array) -> int:
 
 
 @inlined
-def _bucket(value: int, heads: Array) -> int:
+def _bucket(value: int, heads: HostArray) -> int:
     return integer(((scramble(value, 0) >> unsigned(32)) * unsigned(len(heads))) >> unsigned(32))
 
 
 @compiled
-def _chain(values: Array) -> tuple[Array, Array]:
+def _chain(values: HostArray) -> tuple[HostArray, HostArray]:
     """Return each bucket's first row and each row's next, in ascending order."""
     heads = np.full(len(values) + 1, _END, np.int32)
     following = np.full(len(values), _END, np.int32)
@@ -279,7 +288,9 @@ def _chain(values: Array) -> tuple[Array, Array]:
 
 
 @compiled
-def _match(heads: Array, following: Array, values: Array, wanted: Array, order: Array) -> Array:
+def _match(
+    heads: HostArray, following: HostArray, values: HostArray, wanted: HostArray, order: HostArray
+) -> HostArray:
     rows = np.empty(len(wanted), np.int32)
     row = _END
     for step, place in enumerate(order):
@@ -294,7 +305,9 @@ def _match(heads: Array, following: Array, values: Array, wanted: Array, order: 
 
 
 @compiled
-def _find_all(heads: Array, following: Array, values: Array, wanted: Array) -> Array:
+def _find_all(
+    heads: HostArray, following: HostArray, values: HostArray, wanted: HostArray
+) -> HostArray:
     rows = np.empty(0, np.int32)
     n_found = 0
     for _ in range(2):  # the first pass counts
@@ -312,7 +325,7 @@ def _find_all(heads: Array, following: Array, values: Array, wanted: Array) -> A
 
 
 @compiled
-def _link(heads: Array, following: Array, values: Array, rows: Array) -> None:
+def _link(heads: HostArray, following: HostArray, values: HostArray, rows: HostArray) -> None:
     for row in rows:
         bucket = _bucket(values[row], heads)
         following[row] = heads[bucket]
@@ -320,7 +333,7 @@ def _link(heads: Array, following: Array, values: Array, rows: Array) -> None:
 
 
 @compiled
-def _unchain(heads: Array, following: Array, values: Array, rows: Array) -> None:
+def _unchain(heads: HostArray, following: HostArray, values: HostArray, rows: HostArray) -> None:
     """Sweep each chain once, however many of its rows go."""
     buckets = np.empty(len(rows), np.int64)
     for place, row in enumerate(rows):

@@ -13,7 +13,7 @@ import numpy as np
 
 from mumi_gpu._data.row_index import RowIndex
 from mumi_gpu._data.weight_check import WeightCheck
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 # A search gives up if it would hash more digests than this, or try more sets.
 _MOST_HASHED = 50_000_000
@@ -31,7 +31,7 @@ class RowSet(NamedTuple):
     weight_check: WeightCheck | None = None
 
     @classmethod
-    def of(cls, index: RowIndex, rows: Array) -> Self:
+    def of(cls, index: RowIndex, rows: HostArray) -> Self:
         """Describe the remaining `rows`, which are in digest order, but not their weights."""
         digests = index.digests[rows]
         ids_hash = None if index.ids is None else hash_pairs(digests, index.ids[rows])
@@ -47,7 +47,7 @@ class RowSet(NamedTuple):
         most_tried = min(max(_MOST_HASHED // self.n_rows, 1), _MOST_TRIED)
         return 0 <= n_chosen <= most_tried and math.comb(n_candidates, n_chosen) <= most_tried
 
-    def completed(self, digests: Array, candidates: Array) -> Array | None:
+    def completed(self, digests: HostArray, candidates: HostArray) -> HostArray | None:
         """Return the whole set, if it is `digests` and some of the `candidates`.
 
         Their number follows from the sizes, but which they are must be found by trial. So None
@@ -66,13 +66,13 @@ class RowSet(NamedTuple):
         return None
 
 
-def hash_pairs(digests: Array, column: Array) -> str:
+def hash_pairs(digests: HostArray, column: HostArray) -> str:
     """Hash which id or weight goes with which row, whatever the order of the rows."""
     order = np.lexsort([column, digests])
     return _sha256(digests[order], column[order])
 
 
-def _sha256(*arrays: Array) -> str:
+def _sha256(*arrays: HostArray) -> str:
     digest = hashlib.sha256()
     for array in arrays:
         digest.update(array.data)

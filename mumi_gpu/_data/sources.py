@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import groupby
 from operator import setitem
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
@@ -19,13 +19,13 @@ from mumi_gpu._data.tables import (
     refuse_overflow,
 )
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu.kernels import Array, Device
+from mumi_gpu.kernels import Array, Device, DeviceArray, HostArray
 from mumi_gpu.kernels.core.keys import decode
 
 _ALWAYS_FITS = 1 << 24
 _DENSE_BYTES = 256 << 20
 
-RowTask: TypeAlias = tuple[Array, Callable[[Device, Encoded, Array], Any]]
+type RowTask = tuple[Array, Callable[[Device, Encoded, Array], Any]]
 """Row numbers, and a function of a device, some rows there, and those numbers within them."""
 
 
@@ -56,19 +56,19 @@ class RowSource(ABC):
         """Return how many rows one task should ask for."""
         return max(1, _DENSE_BYTES // (12 * self.shape[1]))
 
-    def export(self, rows: Array) -> Any:
+    def export(self, rows: HostArray) -> Any:
         """Return some rows as a table on the host."""
         return decode(self.device.to_host(self.take(rows).compared))
 
-    def resident_keys(self) -> Array:
+    def resident_keys(self) -> DeviceArray:
         """Return the keys that thresholds are compared with, or none if they are kept elsewhere."""
         return self.device.xp.empty((0, 0), np.uint64 if self.double else np.uint32)
 
-    def row_columns(self) -> dict[str, Array]:
+    def row_columns(self) -> dict[str, DeviceArray]:
         """Return the arrays that a kernel can wipe rows in, by their names in `RowColumns`."""
         return {}
 
-    def wipe(self, rows: Array, journal: Journal) -> None:  # noqa: B027
+    def wipe(self, rows: HostArray, journal: Journal) -> None:  # noqa: B027
         """Overwrite our copy of these rows, if we have one."""
 
     def extended(self, n_more: int) -> "RowSource":
@@ -117,7 +117,7 @@ class DeviceRows(RowSource):
         for target, keys in zip(self._arrays(), values, strict=False):
             target[rows] = keys
 
-    def _arrays(self) -> tuple[Array, ...]:
+    def _arrays(self) -> tuple[DeviceArray, ...]:
         return self.rows[: 1 + self.double]
 
     def map_blocks(self, task: Callable[..., Any], *columns: Array) -> list[Any]:
@@ -126,28 +126,28 @@ class DeviceRows(RowSource):
     def map_rows(self, tasks: Iterable[RowTask]) -> Iterator[Any]:
         return (task(self.device, self.rows, rows) for rows, task in tasks)
 
-    def take(self, rows: Array) -> Encoded:
+    def take(self, rows: HostArray) -> Encoded:
         if len(rows) != 1:
             return self.rows.take(self.device.to_device(rows))
         row = int(rows[0])  # a slice needs no upload
         copies = [array[row : row + 1].copy() for array in self._arrays()]
         return Encoded(copies[0], copies[-1])
 
-    def resident_keys(self) -> Array:
+    def resident_keys(self) -> DeviceArray:
         return self.rows.compared
 
-    def row_columns(self) -> dict[str, Array]:
+    def row_columns(self) -> dict[str, DeviceArray]:
         wide = {"wide_values": self.rows.compared} if self.double else {}
         return wide | {"values": self.rows.single}
 
     def most_fetched(self) -> int:
         return np.iinfo(np.int32).max
 
-    def wipe(self, rows: Array, journal: Journal) -> None:
-        rows = self.device.to_device(rows)
+    def wipe(self, rows: HostArray, journal: Journal) -> None:
+        on_device = self.device.to_device(rows)
         for array in self._arrays():
-            journal.keep(array, rows)
-            array[rows] = 0
+            journal.keep(array, on_device)
+            array[on_device] = 0
 
 
 class TableRows(RowSource):
@@ -200,7 +200,7 @@ class HostRows(TableRows):
         for batch in self._batches():
             self.table[batch] = device.to_host(dense(table, batch))
 
-    def wipe(self, rows: Array, journal: Journal) -> None:
+    def wipe(self, rows: HostArray, journal: Journal) -> None:
         if not sparse.issparse(self.table):
             journal.keep(self.table, rows)
             self.table[rows] = 0
@@ -239,7 +239,7 @@ class ExtendedRows(RowSource):
             run = self.first.map_rows if is_remote else super().map_rows
             yield from run(some)
 
-    def take(self, rows: Array) -> Encoded:
+    def take(self, rows: HostArray) -> Encoded:
         first, added = self._split(rows)
         order = self._order(rows)
         parts = zip(self.first.take(first), self.added.take(added), strict=True)
@@ -259,7 +259,7 @@ class ExtendedRows(RowSource):
         )
         return both[self._order(rows)]
 
-    def wipe(self, rows: Array, journal: Journal) -> None:
+    def wipe(self, rows: HostArray, journal: Journal) -> None:
         for source, own in zip((self.first, self.added), self._split(rows), strict=True):
             source.wipe(own, journal)
 
@@ -269,10 +269,10 @@ class ExtendedRows(RowSource):
     def put(self, rows: slice, values: Encoded) -> None:
         self.added.put(slice(rows.start - self.n_first, rows.stop - self.n_first), values)
 
-    def _split(self, rows: Array) -> tuple[Array, Array]:
+    def _split(self, rows: HostArray) -> tuple[HostArray, HostArray]:
         return rows[rows < self.n_first], rows[rows >= self.n_first] - self.n_first
 
-    def _order(self, rows: Array) -> Array:
+    def _order(self, rows: HostArray) -> HostArray:
         """Return where each row is once they are split."""
         return (rows >= self.n_first).argsort(kind="stable").argsort()
 
@@ -288,7 +288,7 @@ def open_table(device: Device, table: Any, double: bool, hold: bool, name: str =
     return (HostRows if hold else TableRows)(device, table, double, name)
 
 
-def renumber(rows: Array) -> tuple[Array, Array]:
+def renumber(rows: HostArray) -> tuple[HostArray, HostArray]:
     """Return the distinct rows in order, and the place of each of `rows` among them."""
     distinct, within = np.unique(rows, return_inverse=True)
     return distinct, within.astype(np.int32)

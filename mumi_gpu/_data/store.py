@@ -13,7 +13,7 @@ from mumi_gpu._data.sources import DeviceRows, RowSource, RowTask
 from mumi_gpu._data.tables import Encoded
 from mumi_gpu._data.vectors import Outcomes
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu.kernels import Array, Device, walk
+from mumi_gpu.kernels import Array, Device, DeviceArray, HostArray, walk
 from mumi_gpu.kernels.core.keys import MISSING
 from mumi_gpu.kernels.rows import hash_rows, take_out_rows
 
@@ -36,11 +36,9 @@ class RowStore:
         # The host has these too, so that it need not wait for them. On the CPU there is one copy.
         self._host = Outcomes(labels.astype(np.int32), None if targets is None else targets.copy())
         self.labels = source.device.to_device(self._host.labels)
-        self.targets: Array = (
-            None if targets is None else source.device.to_device(self._host.targets)
-        )
+        self.targets = None if targets is None else source.device.to_device(self._host.targets)
         self.class_rows = np.bincount(labels[labels >= 0], minlength=n_classes)
-        self._class_weights: Array | None = None
+        self._class_weights: HostArray | None = None
         self.n_first = self.n_used = len(labels)  # the rows between these two were learned
         self.expects_rows = False
 
@@ -56,10 +54,10 @@ class RowStore:
         """Return those of some rows, or of all. The latter are the store's own, so do not edit."""
         return self._host if rows is None else self._host.take(self.device.to_host(rows))
 
-    def host_labels(self) -> Array:
+    def host_labels(self) -> HostArray:
         return self._host.labels
 
-    def class_weights(self) -> Array:
+    def class_weights(self) -> HostArray:
         """Return the sum of the remaining rows' own weights in each class."""
         if self.index.weights is None:
             return self.class_rows
@@ -67,20 +65,21 @@ class RowStore:
             self._class_weights = self._weigh(np.flatnonzero(self._host.labels >= 0))
         return self._class_weights
 
-    def _weigh(self, rows: Array) -> Array:
+    def _weigh(self, rows: HostArray) -> HostArray:
         weights = None if self.index.weights is None else self.index.weights[rows]
         return np.bincount(self._host.labels[rows], weights, len(self.class_rows))
 
-    def _count_weights(self, rows: Array, sign: int, journal: Journal) -> None:
+    def _count_weights(self, rows: HostArray, sign: int, journal: Journal) -> None:
         old = self._class_weights
-        new = None
-        if old is not None:
-            new = old + sign * self._weigh(rows)
+        if old is None:
+            journal.assign(self, "_class_weights", None)  # in case the request adds them up
+            return
+        new = old + sign * self._weigh(rows)
         # What is left after a heavy row may be mostly rounding error, so it is added up anew.
-        is_sound = old is not None and (new >= old / 2).all()
+        is_sound = (new >= old / 2).all()
         journal.assign(self, "_class_weights", new if is_sound else None)
 
-    def take(self, rows: Array) -> tuple[Encoded, Outcomes]:
+    def take(self, rows: HostArray) -> tuple[Encoded, Outcomes]:
         """Return some rows on the device, and their outcomes on the host."""
         encoded = self.source.take(rows)
         outcomes = self.host_outcomes(rows)
@@ -94,7 +93,7 @@ class RowStore:
         if not self.source.is_referenced:
             return self.source.map_rows(tasks)
 
-        def checked(rows: Array, task: Callable[..., Any]) -> RowTask:
+        def checked(rows: DeviceArray, task: Callable[..., Any]) -> RowTask:
             digests = self.index.digests[self.device.to_host(rows)]
             return rows, partial(_run_checked, task, digests, self.host_outcomes(rows))
 
@@ -109,7 +108,7 @@ class RowStore:
     def has_nan(self) -> bool:
         return any(self.source.map_blocks(_has_nan))
 
-    def find_leaves(self, trees: walk.Walkable, wanted: Array = None) -> Array:
+    def find_leaves(self, trees: walk.Walkable, wanted: DeviceArray | None = None) -> DeviceArray:
         """Return the leaves of all rows, or of those that a mask on the device picks."""
         columns = () if wanted is None else (wanted,)
         blocks = self.source.map_blocks(partial(_find_leaves, trees), *columns)
@@ -117,7 +116,11 @@ class RowStore:
         return blocks[0] if len(blocks) == 1 else self.device.xp.concatenate(blocks, axis=1)
 
     def take_out(
-        self, rows: Array, class_rows: Array, cached: dict[str, Array], journal: Journal
+        self,
+        rows: HostArray,
+        class_rows: HostArray,
+        cached: dict[str, DeviceArray],
+        journal: Journal,
     ) -> None:
         """Stop counting these rows among the remaining ones, and wipe all that is kept of them.
 
@@ -145,11 +148,11 @@ class RowStore:
         self,
         values: Encoded,
         outcomes: Outcomes,
-        digests: Array,
-        weights: Array | None,
-        ids: Array | None,
+        digests: HostArray,
+        weights: HostArray | None,
+        ids: HostArray | None,
         journal: Journal,
-    ) -> Array:
+    ) -> HostArray:
         """Put rows into room that the store has, and return their numbers."""
         labels = outcomes.labels
         span = slice(self.n_used, self.n_used + len(labels))
@@ -190,7 +193,9 @@ class RowStore:
             )
         return self._moved(DeviceRows.of_source(self.source, _spare_rows(n_rows)))
 
-    def relabelled(self, new_labels: Array, n_classes: int, zeroed: Array | None = None) -> Self:
+    def relabelled(
+        self, new_labels: HostArray, n_classes: int, zeroed: HostArray | None = None
+    ) -> Self:
         """Give each class its number in `new_labels`, which changes the digests too.
 
         The rows of the old classes that are `zeroed` get a weight of 0.
@@ -202,17 +207,17 @@ class RowStore:
         if zeroed is not None and zeroed.any():
             weights = np.ones(len(labels), np.float32) if weights is None else weights
             weights = weights * ~zeroed[self.host_labels()]
-        columns = digest_source(self.source, outcomes), weights, self.index.ids
+        remains = labels >= 0
         index = RowIndex(
-            *(None if column is None else column * (labels >= 0) for column in columns)
+            digest_source(self.source, outcomes) * remains,
+            None if weights is None else weights * remains,
+            None if self.index.ids is None else self.index.ids * remains,
         )
         return self._successor(self.source, outcomes, index, n_classes, None)
 
     def _moved(self, source: RowSource) -> Self:
         more = (0, source.shape[0] - len(self.labels))
-        old = self.index
-        columns = old.digests, old.weights, old.ids
-        index = RowIndex(*(None if column is None else np.pad(column, more) for column in columns))
+        index = self.index.converted(lambda column: np.pad(column, more))
         labels, targets = self.host_outcomes()
         outcomes = Outcomes(
             np.pad(labels, more, constant_values=-1),
@@ -241,12 +246,12 @@ def _spare_rows(n_rows: int) -> int:
     return n_rows // 16 + 64
 
 
-def digest_source(source: RowSource, outcomes: Outcomes) -> Array:
+def digest_source(source: RowSource, outcomes: Outcomes) -> HostArray:
     """Return the digest of every row, on the host."""
     return np.concatenate([np.zeros(0, np.uint64), *source.map_blocks(_digest, outcomes.codes)])
 
 
-def _digest(device: Device, rows: Encoded, codes: Array) -> Array:
+def _digest(device: Device, rows: Encoded, codes: Array) -> HostArray:
     return digests_of(device.to_host(hash_rows(device, rows.single)), device.to_host(codes))
 
 
@@ -255,8 +260,8 @@ def _has_nan(device: Device, rows: Encoded) -> bool:
 
 
 def _find_leaves(
-    trees: walk.Walkable, device: Device, rows: Encoded, wanted: Array = None
-) -> Array:
+    trees: walk.Walkable, device: Device, rows: Encoded, wanted: DeviceArray | None = None
+) -> DeviceArray:
     X_encoded = rows.compared
     if wanted is not None:
         X_encoded = X_encoded.take(device.xp.flatnonzero(device.to_device(wanted)), axis=0)
@@ -266,17 +271,17 @@ def _find_leaves(
 
 def _run_checked(
     task: Callable[..., Any],
-    digests: Array,
+    digests: HostArray,
     outcomes: Outcomes,
     device: Device,
     rows: Encoded,
-    within: Array,
+    within: DeviceArray,
 ) -> Any:
     _check_unchanged(digests, _digest(device, rows.take(within), outcomes.codes), outcomes.labels)
     return task(device, rows, within)
 
 
-def _check_unchanged(expected: Array, found: Array, labels: Array) -> None:
+def _check_unchanged(expected: HostArray, found: HostArray, labels: Array) -> None:
     if ((expected != found) & (Device.to_host(labels) >= 0)).any():
         raise ValueError(
             "The memory map or Dask collection that holds the training rows has changed since the "

@@ -12,7 +12,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
-from mumi_gpu.kernels import Array, Device, is_cupy
+from mumi_gpu.kernels import Array, Device, DeviceArray, HostArray, is_cupy
 from mumi_gpu.kernels.core.keys import FLOATS
 from mumi_gpu.kernels.rows import encode_rows
 
@@ -23,7 +23,7 @@ class Encoded(NamedTuple):
     compared: Array  # as the forest compares them
     single: Array  # in float32, for digests and for growing; usually the same array
 
-    def take(self, rows: Array) -> Self:
+    def take(self, rows: DeviceArray) -> Self:
         compared = self.compared.take(rows, axis=0)
         same = self.single is self.compared
         return type(self)(compared, compared if same else self.single.take(rows, axis=0))
@@ -77,7 +77,7 @@ def as_table(X: Any, name: str = "X") -> Any:
     return X
 
 
-def _as_array(rows: Any) -> Array:
+def _as_array(rows: Any) -> HostArray:
     array = np.asarray(rows)
     return array.astype(np.float64) if array.dtype == object else array
 
@@ -116,7 +116,7 @@ def header_of(table: Any) -> Any:
     return table.head(0).to_pandas() if is_on_gpu(table) else table
 
 
-def feature_names_of(table: Any) -> Array | None:
+def feature_names_of(table: Any) -> HostArray | None:
     probe = BaseEstimator()
     validate_data(probe, header_of(table), skip_check_array=True)
     return getattr(probe, "feature_names_in_", None)
@@ -142,7 +142,7 @@ def dense(table: Any, rows: Any) -> Array:
     return values.astype(np.float32 if values.itemsize <= 2 else np.float64)
 
 
-def _frame_values(frame: Any) -> Array:
+def _frame_values(frame: Any) -> HostArray:
     dtypes = set(frame.dtypes)
     real = np.float32 if dtypes == {FLOATS[0]} else np.float64
     if is_on_gpu(frame):  # cuDF fills nulls before it casts, and an integer cannot hold NaN
@@ -152,7 +152,9 @@ def _frame_values(frame: Any) -> Array:
     return frame.to_numpy(real, na_value=np.nan)
 
 
-def encode(device: Device, table: Any, rows: Any, double: bool, overflow: Array = None) -> Encoded:
+def encode(
+    device: Device, table: Any, rows: Any, double: bool, overflow: DeviceArray | None = None
+) -> Encoded:
     """Encode some rows. If ``overflow[0]`` is then set, call `refuse_overflow`."""
     values = dense(table, rows)
     compared = encode_rows(device, values, double, overflow)

@@ -7,7 +7,7 @@ import pandas as pd
 from sklearn.utils import column_or_1d
 
 from mumi_gpu._data.tables import is_dask, library_of
-from mumi_gpu.kernels import Array, is_cupy
+from mumi_gpu.kernels import Array, HostArray, is_cupy
 
 _NUMBERS = "fiub"
 ONE_CLASS = np.zeros(1, np.int64)  # the classes of a regression model
@@ -21,7 +21,7 @@ def on_host(vector: Any) -> Any:
     return vector.get() if is_cupy(vector) else vector
 
 
-def as_array(vector: Any, name: str, dtype: Any = None) -> Array:
+def as_array(vector: Any, name: str, dtype: Any = None) -> HostArray:
     """NumPy would drop a mask, and use the values that lie under it."""
     vector = on_host(vector)
     if isinstance(vector, np.ma.MaskedArray) and np.ma.is_masked(vector):
@@ -36,7 +36,7 @@ def as_pair(rows: Any, name: str) -> tuple[Any, Any]:
     return rows[0], rows[1]
 
 
-def as_labels(y: Any, n_rows: int, name: str = "y") -> Array:
+def as_labels(y: Any, n_rows: int, name: str = "y") -> HostArray:
     """Return one label a row, on the host."""
     if y is None:
         raise ValueError(f"This call requires {name} to be passed, but the target {name} is None.")
@@ -55,7 +55,7 @@ def as_labels(y: Any, n_rows: int, name: str = "y") -> Array:
     return y
 
 
-def could_be_classes(labels: Array, classes: Array) -> bool:
+def could_be_classes(labels: HostArray, classes: HostArray) -> bool:
     """Say whether labels are of the classes' kind, so that they may name one that has gone."""
     kinds = [pd.api.types.infer_dtype(part, skipna=False) for part in (labels, classes)]
     if set(kinds) <= {"integer", "floating", "mixed-integer-float", "boolean"}:
@@ -63,7 +63,9 @@ def could_be_classes(labels: Array, classes: Array) -> bool:
     return kinds[0] == kinds[1]
 
 
-def encode_labels(labels: Array, classes: Array, name: str = "y", lenient: bool = False) -> Array:
+def encode_labels(
+    labels: HostArray, classes: HostArray, name: str = "y", lenient: bool = False
+) -> HostArray:
     """Return the index of each label among the sorted `classes`.
 
     If `lenient`, another label of their kind gets -1.
@@ -86,7 +88,7 @@ def encode_labels(labels: Array, classes: Array, name: str = "y", lenient: bool 
     return indices.astype(np.int32)
 
 
-def as_targets(y: Array, name: str = "y") -> Array:
+def as_targets(y: HostArray, name: str = "y") -> HostArray:
     """Return a vector of regression targets as float64."""
     if y.dtype.kind not in _NUMBERS:
         kind = pd.api.types.infer_dtype(y)
@@ -131,14 +133,14 @@ class Outcomes(NamedTuple):
 
 
 def encode_outcomes(
-    y: Array, classes: Array, regression: bool, name: str = "y", lenient: bool = False
+    y: HostArray, classes: HostArray, regression: bool, name: str = "y", lenient: bool = False
 ) -> Outcomes:
     if regression:
         return Outcomes(np.zeros(len(y), np.int32), as_targets(y, name))
     return Outcomes(encode_labels(y, classes, name, lenient))
 
 
-def narrowed(classes: Array) -> Array:
+def narrowed(classes: HostArray) -> HostArray:
     """Return the classes in a form that tells nothing of the rows that they came from.
 
     The width of a text array would tell the length of a label that has gone, and the sign of a zero
@@ -149,7 +151,7 @@ def narrowed(classes: Array) -> Array:
     return np.array(classes.tolist()) if classes.dtype.kind in "US" else classes
 
 
-def as_weights(sample_weight: Any, n_rows: int, all_zero: bool = False) -> Array | None:
+def as_weights(sample_weight: Any, n_rows: int, all_zero: bool = False) -> HostArray | None:
     if sample_weight is None:
         return None
     weights = as_array(sample_weight, "sample_weight", np.float64)
@@ -162,13 +164,13 @@ def as_weights(sample_weight: Any, n_rows: int, all_zero: bool = False) -> Array
     return weights + 0.0  # one zero, not two
 
 
-def class_means(values: Array, labels: Array, n_classes: int = 0) -> Array:
+def class_means(values: HostArray, labels: HostArray, n_classes: int = 0) -> HostArray:
     sums = np.bincount(labels, values, n_classes)
     sizes = np.bincount(labels, minlength=n_classes)
     return sums / np.maximum(sizes, 1)
 
 
-def relative_weights(weights: Array | None, labels: Array) -> Array | None:
+def relative_weights(weights: HostArray | None, labels: HostArray) -> HostArray | None:
     """Scale weights to a mean of 1 in each class, whose level the trees tell; None if all are 1."""
     if weights is None:
         return None

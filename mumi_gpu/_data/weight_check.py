@@ -13,7 +13,7 @@ import numpy as np
 
 from mumi_gpu._data.row_index import digests_of
 from mumi_gpu._data.vectors import class_means, relative_weights
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 _N_SUMS = 2
 # A sum may be off by these, times the root of the number of rows: all, and those of unknown weight.
@@ -27,7 +27,9 @@ class WeightCheck(NamedTuple):
     levels: list[float] | None  # each class's geometric mean weight, if the labels were known
 
     @classmethod
-    def of(cls, digests: Array, weights: Array, labels: Array | None, scales: Array) -> Self:
+    def of(
+        cls, digests: HostArray, weights: HostArray, labels: HostArray | None, scales: HostArray
+    ) -> Self:
         """`scales` has the sample weight of each class's held weight 1, or 0 if not known."""
         seed = int.from_bytes(hashlib.sha256(np.sort(digests).data).digest()[:6], "little")
         if labels is None:
@@ -36,8 +38,13 @@ class WeightCheck(NamedTuple):
         return cls(seed, _sums(digests, weights, seed), levels.tolist())
 
     def restored(
-        self, digests: Array, given: Array, labels: Array, scales: Array, n_unknown: int
-    ) -> Array | None:
+        self,
+        digests: HostArray,
+        given: HostArray,
+        labels: HostArray,
+        scales: HostArray,
+        n_unknown: int,
+    ) -> HostArray | None:
         """Return `given` weights as the model held them, or None if they are other weights.
 
         `n_unknown` rows are missing, or were held with a weight that the model had to guess.
@@ -61,7 +68,7 @@ class WeightCheck(NamedTuple):
         return weights if all(abs(kept - found) <= tolerance for kept, found in pairs) else None
 
 
-def _sums(digests: Array, weights: Array, seed: int) -> list[float]:
+def _sums(digests: HostArray, weights: HostArray, seed: int) -> list[float]:
     # On a scale of logarithms, a row that is far heavier does not make the others look alike.
     logs = np.log2(weights.astype(np.float64), np.zeros(len(weights)), where=weights > 0)
     bounded = np.where(weights > 0, logs / (np.abs(logs) + 4), -1)
@@ -73,7 +80,7 @@ def _sums(digests: Array, weights: Array, seed: int) -> list[float]:
     return sums
 
 
-def _geometric_means(weights: Array, labels: Array, n_classes: int) -> Array:
+def _geometric_means(weights: HostArray, labels: HostArray, n_classes: int) -> HostArray:
     """Return that of each class's positive weights, or 0 if it has none."""
     is_positive = weights > 0
     logs = np.log2(weights[is_positive].astype(np.float64))

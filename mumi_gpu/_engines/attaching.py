@@ -12,7 +12,7 @@ from mumi_gpu._model.request import CannotForgetError
 from mumi_gpu._training.params import TreeParams
 from mumi_gpu._training.target_check import find_target_mismatch
 from mumi_gpu._training.verification import find_mismatch, may_misroute
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 
 def attached(model: Model, supplied: Supplied, outcomes: Outcomes) -> Model:
@@ -73,7 +73,7 @@ def _match_trees(model: Model, store: RowStore, supplied: Supplied) -> Model:
 
 
 def check_size(
-    params: TreeParams, digests: Array, forgotten: Array, n_forgotten: int, name: str
+    params: TreeParams, digests: HostArray, forgotten: HostArray, n_forgotten: int, name: str
 ) -> None:
     """Check what can be without the trees. `forgotten` are the digests that the model has kept."""
     n_expected = params.n_rows - n_forgotten
@@ -85,7 +85,7 @@ def check_size(
         )
 
 
-def _refuse_forgotten(digests: Array, forgotten: Array, name: str, too_many: bool) -> None:
+def _refuse_forgotten(digests: HostArray, forgotten: HostArray, name: str, too_many: bool) -> None:
     """Refuse copies of forgotten rows, unless duplicates are common enough to explain them."""
     strays = np.flatnonzero(is_among(digests, forgotten))
     if len(strays) and (too_many or Overlap.of(forgotten, digests).beyond_duplicates()):

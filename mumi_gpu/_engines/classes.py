@@ -8,10 +8,10 @@ from mumi_gpu._forest.trees import Trees
 from mumi_gpu._model import Model
 from mumi_gpu._model.model import ImageState
 from mumi_gpu._training.params import Sampling
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 
-def joined(classes: Array, labels: Array) -> Array:
+def joined(classes: HostArray, labels: HostArray) -> HostArray:
     """Return the classes with any new ones among `labels`, which must be of their kind."""
     new = labels[encode_labels(labels, classes, lenient=True) < 0]
     if not len(new):
@@ -22,7 +22,7 @@ def joined(classes: Array, labels: Array) -> Array:
 
 
 def with_classes(
-    model: Model, classes: Array, sampling: Sampling, zeroed: Array | None = None
+    model: Model, classes: HostArray, sampling: Sampling, zeroed: HostArray | None = None
 ) -> Model:
     """Renumber the labels. Every tree must then be regrown, which leaves no row masked.
 
@@ -54,5 +54,5 @@ def with_classes(
     )
 
 
-def places_of(labels: Array, classes: Array) -> Array:
+def places_of(labels: HostArray, classes: HostArray) -> HostArray:
     return encode_labels(labels, classes, lenient=True)

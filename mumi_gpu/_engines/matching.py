@@ -9,7 +9,7 @@ from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.weight_check import WeightCheck
 from mumi_gpu._model import Model
 from mumi_gpu._model.request import CannotForgetError, Request
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 _OTHER_WEIGHTS = (
     "sample_weight is not what the forest was trained with, or not in the order of the rows."
@@ -31,7 +31,7 @@ class OtherRowsError(ValueError):
     """Supplied rows are not those that remain in the model."""
 
 
-def with_listed_rows(model: Model, digests: Array, asked: Request | None, name: str) -> Model:
+def with_listed_rows(model: Model, digests: HostArray, asked: Request | None, name: str) -> Model:
     """Give a loaded model an index of its rows, which must be these and those that are `asked`.
 
     It could not refuse to mask a row that it never had, so the rows masked since it was loaded
@@ -51,7 +51,7 @@ def with_listed_rows(model: Model, digests: Array, asked: Request | None, name: 
     return model._replace(row_index=index.without(numbers[numbers >= 0]))
 
 
-def _why_not_the_set(model: Model, digests: Array, forgotten: Array, name: str) -> str:
+def _why_not_the_set(model: Model, digests: HostArray, forgotten: HostArray, name: str) -> str:
     assert model.row_set is not None
     n_expected = model.row_set.n_rows - len(forgotten)
     n_strangers = len(digests) - n_expected
@@ -97,7 +97,7 @@ def _too_few(name: str, n_rows: int, n_expected: int) -> str:
     )
 
 
-def check_rows(known: RowIndex, digests: Array, name: str) -> None:
+def check_rows(known: RowIndex, digests: HostArray, name: str) -> None:
     if len(digests) == known.n_remaining and digests.sum() == known.digests.sum():
         return
     strays = np.flatnonzero(known.find(digests) < 0)
@@ -110,7 +110,7 @@ def check_rows(known: RowIndex, digests: Array, name: str) -> None:
     raise OtherRowsError(_too_few(name, len(digests), known.n_remaining))
 
 
-def check_ids(model: Model, digests: Array, ids: Array) -> None:
+def check_ids(model: Model, digests: HostArray, ids: HostArray) -> None:
     """Refuse ids that would make a request take another person's rows than before."""
     known = model.row_index
     row_set = model.row_set
@@ -135,7 +135,7 @@ def check_ids(model: Model, digests: Array, ids: Array) -> None:
         )
 
 
-def weights_by_set(model: Model, store: RowStore, given: Array | None) -> Array | None:
+def weights_by_set(model: Model, store: RowStore, given: HostArray | None) -> HostArray | None:
     """Return the weights that a loaded model is to hold, if `given` are those that it had."""
     row_set = model.row_set
     digests = store.index.digests
@@ -160,8 +160,8 @@ def weights_by_set(model: Model, store: RowStore, given: Array | None) -> Array 
 
 
 def restored_weights(
-    check: WeightCheck, model: Model, store: RowStore, given: Array, n_masked: int
-) -> Array | None:
+    check: WeightCheck, model: Model, store: RowStore, given: HostArray, n_masked: int
+) -> HostArray | None:
     scales = model.tree_params.sampling.weight_scales
     n_unknown = n_masked + model.n_guessed_weights
     return check.restored(store.index.digests, given, store.host_labels(), scales, n_unknown)

@@ -9,7 +9,7 @@ from mumi_gpu._data.store import RowStore, digest_source
 from mumi_gpu._data.tables import as_table, is_dask
 from mumi_gpu._data.vectors import Outcomes, as_labels, as_weights
 from mumi_gpu._model.engine import Engine
-from mumi_gpu.kernels import Array, Device
+from mumi_gpu.kernels import Device, HostArray
 
 
 class UserRows(NamedTuple):
@@ -25,9 +25,9 @@ class Supplied(NamedTuple):
     """Rows whose values have been checked. The vectors are on the host."""
 
     source: RowSource
-    y: Array
-    weights: Array | None
-    ids: Array | None
+    y: HostArray
+    weights: HostArray | None
+    ids: HostArray | None
     name: str  # what errors call them
 
     def stored(self, outcomes: Outcomes, n_classes: int, engine: Engine) -> RowStore:

@@ -10,7 +10,7 @@ from mumi_gpu._data.vectors import ONE_CLASS, Outcomes, encode_outcomes
 from mumi_gpu._engines.supplied import Supplied, UserRows, example_of, read_supplied
 from mumi_gpu._forest.forest import check_limits
 from mumi_gpu._model import Model
-from mumi_gpu.kernels import Array, Device
+from mumi_gpu.kernels import Device, HostArray
 
 
 class FitJob(NamedTuple):
@@ -25,16 +25,16 @@ class FitJob(NamedTuple):
 class Fitted(NamedTuple):
     model: Model
     trainer: str  # the library that grew the trees
-    feature_names: Array | None
+    feature_names: HostArray | None
 
 
 class Training(NamedTuple):
     """Checked training rows."""
 
     table: Any
-    feature_names: Array | None
+    feature_names: HostArray | None
     supplied: Supplied
-    classes: Array
+    classes: HostArray
     outcomes: Outcomes
 
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from inspect import signature
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -18,9 +18,7 @@ from mumi_gpu._forest.lock import ReadWriteLock
 from mumi_gpu._io import state
 from mumi_gpu._model import Model
 from mumi_gpu._model.request import RequestSettings
-from mumi_gpu.kernels import Array, gpu_problem, select_device
-
-Result = TypeVar("Result")
+from mumi_gpu.kernels import HostArray, gpu_problem, select_device
 
 
 class FittedForest(BaseEstimator):
@@ -87,7 +85,7 @@ class FittedForest(BaseEstimator):
             params["class_weight"] = engine.saved_class_weight(weights, self._gone_labels)
         return params
 
-    def _set_fitted(self, model: Model, trainer: str, feature_names: Array | None) -> Self:
+    def _set_fitted(self, model: Model, trainer: str, feature_names: HostArray | None) -> Self:
         self.__dict__.pop("feature_names_in_", None)
         if feature_names is not None:
             self.feature_names_in_ = np.array(feature_names, object)
@@ -140,10 +138,10 @@ class FittedForest(BaseEstimator):
             **{name: own[name] for name in RequestSettings._fields if name in own}
         )
 
-    def _read(self, task: Callable[[Model], Result]) -> Result:
+    def _read[Result](self, task: Callable[[Model], Result]) -> Result:
         device = self._fitted().forest.device
 
-        def read() -> Result:
+        def read[Result]() -> Result:
             if device.name == "cpu":  # its context is empty, yet a twentieth of one row's time
                 return task(self._model)
             with device.active():

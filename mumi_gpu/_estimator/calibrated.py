@@ -15,7 +15,7 @@ from mumi_gpu._estimator.transaction import Transaction
 from mumi_gpu._estimator.wrappers import forests_in
 from mumi_gpu._model.fingerprint import hashed
 from mumi_gpu._model.receipt import Receipt
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 
 class MUMICalibratedClassifierCV(CalibratedClassifierCV):
@@ -39,7 +39,7 @@ class MUMICalibratedClassifierCV(CalibratedClassifierCV):
         return Transaction(forests, request_id).run(_forget, forests, as_ids(ids), errors)
 
 
-def _forget(transaction: Transaction, forests: list[Any], ids: Array, errors: str) -> Receipt:
+def _forget(transaction: Transaction, forests: list[Any], ids: HostArray, errors: str) -> Receipt:
     models = [forest._model for forest in forests]
     unknown = np.all([picking.find_ids(model, ids)[1] for model in models], axis=0)
     skipped = picking.skip_unknown_ids(models, ids, unknown, errors)

@@ -8,12 +8,12 @@ import pandas as pd
 from sklearn.model_selection import check_cv
 
 from mumi_gpu._estimator.wrappers import unwrap
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 
 def likely_splits(
-    calibrated: Any, members: list[Any], X: Any, y: Array, groups: Any
-) -> Iterator[list[Array]]:
+    calibrated: Any, members: list[Any], X: Any, y: HostArray, groups: Any
+) -> Iterator[list[HostArray]]:
     """Yield ways to give each member its training rows, if these are in the order of training.
 
     The sizes of each member's classes hold the folds in place after rows have gone, as long as
@@ -24,7 +24,7 @@ def likely_splits(
     totals = np.bincount(labels)
     ranks = pd.Series(labels).groupby(labels).cumcount().to_numpy()
 
-    def fits(split: list[Array]) -> bool:
+    def fits(split: list[HostArray]) -> bool:
         found = [np.bincount(labels[rows], minlength=len(classes)) for rows in split]
         return np.array_equal(found, sizes)
 
@@ -47,10 +47,10 @@ def likely_splits(
     yield [np.flatnonzero(ranks < own[labels]) for own in sizes]
 
 
-def _class_sizes(estimator: Any, classes: Array) -> Array:
+def _class_sizes(estimator: Any, classes: HostArray) -> HostArray:
     """Count the remaining rows with each of these labels that an estimator was trained on."""
     if wrapper := unwrap(estimator):
-        total = sum(_class_sizes(member, classes) for member in wrapper.members)
+        total = np.sum([_class_sizes(member, classes) for member in wrapper.members], axis=0)
         return total // max(len(wrapper.members) - 1, 1)  # in K folds, all but one have a row
     model = estimator._fitted()
     sizes = np.rint(model.tree_params.sampling.class_rows - model.masked).astype(np.int64)

@@ -17,7 +17,7 @@ from mumi_gpu._forest.journal import Journal
 from mumi_gpu._model import Model
 from mumi_gpu._model.request import CannotForgetError, Request, RequestSettings
 from mumi_gpu._training.params import Sampling
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 
 @dataclass(kw_only=True)
@@ -66,7 +66,11 @@ class Learning:
 
 
 def _add(
-    model: Model, request: Request, sample_weight: Array | None, ids: Array | None, journal: Journal
+    model: Model,
+    request: Request,
+    sample_weight: HostArray | None,
+    ids: HostArray | None,
+    journal: Journal,
 ) -> tuple[Model, Request]:
     """Put the rows into the store, and give the request their numbers and own weights."""
     sampling = model.tree_params.sampling
@@ -81,7 +85,7 @@ def _add(
     return model, request._replace(numbers=numbers, weights=weights)
 
 
-def _id_digests(model: Model, ids: Any, n_rows: int) -> Array | None:
+def _id_digests(model: Model, ids: Any, n_rows: int) -> HostArray | None:
     if (ids is None) != (model.rows.index.ids is None):
         raise ValueError(
             "The model's rows have ids, so the new ones need them too: pass ids=."
@@ -94,7 +98,9 @@ def _id_digests(model: Model, ids: Any, n_rows: int) -> Array | None:
     return digests_as_held(as_ids(ids, n_rows), model.rows.index.holds_ids)
 
 
-def _own_weights(sampling: Sampling, labels: Array, weights: Array | None) -> Array | None:
+def _own_weights(
+    sampling: Sampling, labels: HostArray, weights: HostArray | None
+) -> HostArray | None:
     """Put sample weights on the scale of those that the model keeps."""
     scales = sampling.weight_scales[labels]
     if weights is not None and not scales.all():

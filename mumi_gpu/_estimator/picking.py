@@ -22,7 +22,7 @@ from mumi_gpu._data.vectors import Outcomes, as_labels, as_weights, encode_outco
 from mumi_gpu._estimator.base import FittedForest
 from mumi_gpu._model import Model
 from mumi_gpu._model.request import CannotForgetError, Request
-from mumi_gpu.kernels import Array, Device, is_cupy
+from mumi_gpu.kernels import Device, DeviceArray, HostArray, is_cupy
 from mumi_gpu.kernels.rows import hash_rows
 
 # The host encodes so many values in less time than a launch and a wait would take.
@@ -42,7 +42,7 @@ class Skipped(NamedTuple):
         return cls(tuple(positions), len(positions))
 
 
-def as_batch(X: Any, y: Any, columns: Array | None, n_features: int) -> tuple[Any, Any]:
+def as_batch(X: Any, y: Any, columns: HostArray | None, n_features: int) -> tuple[Any, Any]:
     """Turn one row with its label, an empty list, or a Dask collection into a table in memory."""
     if type(X) is np.ndarray and X.ndim == 2 and type(y) is np.ndarray and y.ndim:
         return X, y
@@ -96,7 +96,7 @@ def by_value(
     return _request(model, rows, outcomes, digests, numbers)
 
 
-def _fetch_with_labels(device: Device, y: Any, *arrays: Array) -> Sequence[Any]:
+def _fetch_with_labels(device: Device, y: Any, *arrays: DeviceArray) -> Sequence[Any]:
     """Return the arrays on the host, and then `y`. If it is on the device, it shares their wait."""
     if is_cupy(y) and device.name == "gpu":
         return device.fetch(*arrays, y)
@@ -112,7 +112,7 @@ def by_id(model: Model, ids: Any, errors: str) -> tuple[Request, Skipped]:
     return _request(model, *store.take(numbers), store.index.digests[numbers], numbers), skipped
 
 
-def find_ids(model: Model, ids: Array) -> tuple[Array, Array]:
+def find_ids(model: Model, ids: HostArray) -> tuple[HostArray, HostArray]:
     """Return the remaining rows with these ids, and which of the ids have none."""
     if model.store is None:
         raise CannotForgetError(
@@ -127,7 +127,9 @@ def find_ids(model: Model, ids: Array) -> tuple[Array, Array]:
     return index.find_ids(digests_as_held(ids, index.holds_ids))
 
 
-def skip_unknown_ids(models: list[Model], ids: Array, unknown: Array, errors: str) -> Skipped:
+def skip_unknown_ids(
+    models: list[Model], ids: HostArray, unknown: HostArray, errors: str
+) -> Skipped:
     if not unknown.any():
         return Skipped()
     positions = np.flatnonzero(unknown)
@@ -139,7 +141,7 @@ def skip_unknown_ids(models: list[Model], ids: Array, unknown: Array, errors: st
     return Skipped(tuple(positions.tolist()), len(np.unique(digest_ids(ids[positions]))))
 
 
-def _why_unknown(models: list[Model], ids: Array, positions: Array) -> str:
+def _why_unknown(models: list[Model], ids: HostArray, positions: HostArray) -> str:
     for position, model in product(positions[:_MOST_EXPLAINED], models):
         if difference := likely_mistake(ids[position], model.rows.index.holds_ids):
             return (
@@ -153,7 +155,7 @@ def _why_unknown(models: list[Model], ids: Array, positions: Array) -> str:
 
 
 def _request(
-    model: Model, rows: Encoded, outcomes: Outcomes, digests: Array, numbers: Array
+    model: Model, rows: Encoded, outcomes: Outcomes, digests: HostArray, numbers: HostArray
 ) -> Request:
     weights = model.row_index.weights
     labels, targets = outcomes
@@ -168,7 +170,7 @@ def _request(
     )
 
 
-def select(model: Model, request: Request, positions: Array) -> Request:
+def select(model: Model, request: Request, positions: HostArray) -> Request:
     device = model.forest.device
     rows = request.on_device(device)[0].take(device.to_device(positions))
     digests = request.digests[positions]
@@ -177,7 +179,9 @@ def select(model: Model, request: Request, positions: Array) -> Request:
     )
 
 
-def admit(model: Model, request: Request, errors: str, positions: Array | None = None) -> Request:
+def admit(
+    model: Model, request: Request, errors: str, positions: HostArray | None = None
+) -> Request:
     """Keep the rows that the model can forget. `positions` are theirs in the caller's table."""
     allowed = request.numbers >= 0
     index = model.row_index
@@ -237,7 +241,7 @@ def _why_not(model: Model) -> str:
     )
 
 
-def describe(positions: Array) -> str:
+def describe(positions: HostArray) -> str:
     if len(positions) == 1:
         return f"position {positions[0]}"
     more = f" and {len(positions) - 5:,} more" if len(positions) > 5 else ""

@@ -9,7 +9,7 @@ from mumi_gpu._data.tables import dense, is_on_gpu, refuse_overflow
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.trees import split_gains
 from mumi_gpu._model import Model
-from mumi_gpu.kernels import Array, walk
+from mumi_gpu.kernels import Array, DeviceArray, HostArray, walk
 from mumi_gpu.kernels.rows import encode_rows
 
 
@@ -19,9 +19,9 @@ def predict_labels(table: Any, soft: bool, model: Model) -> Array:
     if few := forest.tally_few(table, soft, True):
         return classes.take(few[1])
     on_device = _stays_on_device(forest, table) and classes.dtype.kind in "fiub"
-    labels = forest.device.to_device(classes) if on_device else classes
+    labels: Array = forest.device.to_device(classes) if on_device else classes
 
-    def vote(X_encoded: Array) -> Array:
+    def vote(X_encoded: DeviceArray) -> Array:
         winners = forest.tally(X_encoded, soft, early_exit=True)[1]
         return labels.take(winners if on_device else forest.device.to_host(winners))
 
@@ -33,7 +33,7 @@ def predict_shares(table: Any, soft: bool, model: Model) -> Array:
     if few := forest.tally_few(table, soft, False):
         return few[0]
 
-    def vote(X_encoded: Array) -> Array:
+    def vote(X_encoded: DeviceArray) -> DeviceArray:
         return forest.tally(X_encoded, soft)[0]
 
     return _map_rows(
@@ -41,15 +41,15 @@ def predict_shares(table: Any, soft: bool, model: Model) -> Array:
     )
 
 
-def predict_means(table: Any, soft: bool, model: Model) -> Array:
+def predict_means(table: Any, soft: bool, model: Model) -> HostArray:
     return predict_shares(table, soft, model)[:, 0]
 
 
-def find_leaves(table: Any, soft: bool, model: Model) -> Array:
+def find_leaves(table: Any, soft: bool, model: Model) -> HostArray:
     forest = model.forest
     numbers = forest.level_order_numbers
 
-    def find(X_encoded: Array) -> Array:
+    def find(X_encoded: DeviceArray) -> DeviceArray:
         return numbers[walk.find_leaves(forest.device, forest.everything, X_encoded).T]
 
     return _map_rows(
@@ -57,7 +57,7 @@ def find_leaves(table: Any, soft: bool, model: Model) -> Array:
     )
 
 
-def feature_importances(model: Model) -> Array:
+def feature_importances(model: Model) -> HostArray:
     forest = model.forest
     importances = np.zeros(model.forest.n_features)
     for index in range(forest.n_original):

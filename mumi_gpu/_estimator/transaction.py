@@ -4,7 +4,7 @@ import contextlib
 import time
 import uuid
 from collections.abc import Callable, Iterable
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate
 
 import numpy as np
 
@@ -13,9 +13,6 @@ from mumi_gpu._estimator.plans import Call, Plan
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._model.receipt import Receipt
 from mumi_gpu._model.request import Changes
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 class Transaction:
@@ -36,7 +33,7 @@ class Transaction:
     def seconds(self) -> float:
         return time.perf_counter() - self._started
 
-    def run(
+    def run[**Arguments, Result](
         self,
         work: Callable[Concatenate["Transaction", Arguments], Result],
         *args: Arguments.args,

@@ -10,7 +10,7 @@ import numpy as np
 from mumi_gpu._forest.forest import Forest, with_slack
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.trees import Trees, offsets_of
-from mumi_gpu.kernels import Array, edit
+from mumi_gpu.kernels import DeviceArray, HostArray, edit
 from mumi_gpu.kernels.core import nodes as node_format
 from mumi_gpu.kernels.edit import LEFT, PARENT, RIGHT, MergeLog
 from mumi_gpu.kernels.replace import NewSubtrees, Replacement
@@ -41,8 +41,8 @@ def drop_image_trees(forest: Forest, journal: Journal) -> Forest:
 
 
 def replace_subtrees(
-    forest: Forest, new: NewSubtrees, journal: Journal, *pending: Array, merging: bool = False
-) -> tuple[Forest, Sequence[Array]]:
+    forest: Forest, new: NewSubtrees, journal: Journal, *pending: DeviceArray, merging: bool = False
+) -> tuple[Forest, Sequence[HostArray]]:
     """Return the forest with the `new` subtrees in place, and the `pending` arrays on the host.
 
     The whole edit is launched before the one wait, which shows whether it had room. If not, it is
@@ -75,7 +75,7 @@ def replace_subtrees(
 
 
 def _with_more_room(
-    forest: Forest, new: NewSubtrees, n_lacking: Array
+    forest: Forest, new: NewSubtrees, n_lacking: HostArray
 ) -> tuple[Forest, NewSubtrees]:
     """Move the trees apart, so that each has the pairs that it lacks, and move the tops along."""
     room = np.diff(forest.offsets)
@@ -88,7 +88,9 @@ def _with_more_room(
     return roomy, new._replace(places=places)
 
 
-def replace_leaves(forest: Forest, slots: Array, old: Array, new: Array, journal: Journal) -> None:
+def replace_leaves(
+    forest: Forest, slots: DeviceArray, old: DeviceArray, new: DeviceArray, journal: Journal
+) -> None:
     """Change the class counts at `slots`, other than -1, from `old` to `new`."""
     store = partial(edit.store_leaves, forest.device, forest.slots, slots)
     journal.record(partial(store, old))
@@ -96,8 +98,8 @@ def replace_leaves(forest: Forest, slots: Array, old: Array, new: Array, journal
 
 
 def merge_siblings(
-    forest: Forest, leaves: Array, journal: Journal, *pending: Array
-) -> Sequence[Array]:
+    forest: Forest, leaves: DeviceArray, journal: Journal, *pending: DeviceArray
+) -> Sequence[HostArray]:
     """Fold each of `leaves` into its parent while it and its sibling hold the same one class.
 
     No trainer makes such a split, so it would point at an edit. No vote changes. `leaves` has a row
@@ -126,7 +128,7 @@ def _undo_merges(forest: Forest, log: MergeLog) -> None:
     forest.slots.left_sizes[pairs] = log.left_sizes[done]
 
 
-def list_thresholds(forest: Forest) -> tuple[Array, Array, Array]:
+def list_thresholds(forest: Forest) -> tuple[HostArray, HostArray, HostArray]:
     """Return the slot, feature and key of each split of the original trees, on the host."""
     nodes = forest.device.to_host(forest.slots.nodes[: forest.offsets[forest.n_original]])
     to_left, features, _, keys = node_format.unpack(nodes, forest.shift)
@@ -134,7 +136,7 @@ def list_thresholds(forest: Forest) -> tuple[Array, Array, Array]:
     return slots, features[slots], keys[slots].astype(np.uint64 if forest.double else np.uint32)
 
 
-def distinct_thresholds(forest: Forest) -> tuple[Array, Array]:
+def distinct_thresholds(forest: Forest) -> tuple[HostArray, HostArray]:
     """Return the features and keys of the original trees' splits, with few repeats, on the host."""
     nodes = forest.device.to_host(forest.slots.nodes[: forest.offsets[forest.n_original]])
     features, keys = node_format.distinct_splits(nodes, forest.shift)
@@ -142,7 +144,7 @@ def distinct_thresholds(forest: Forest) -> tuple[Array, Array]:
 
 
 def replace_thresholds(
-    forest: Forest, slots: Array, old: Array, new: Array, journal: Journal
+    forest: Forest, slots: DeviceArray, old: DeviceArray, new: DeviceArray, journal: Journal
 ) -> None:
     """Change the keys of the splits at `slots` from `old` to `new`. All are on the device."""
     keys = node_format.threshold_keys(forest.slots.nodes)

@@ -10,9 +10,10 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mumi_gpu._forest.trees import Trees, offsets_of
-from mumi_gpu.kernels import Array, Device, Task, edit, walk
+from mumi_gpu.kernels import Device, DeviceArray, HostArray, Task, edit, walk
 from mumi_gpu.kernels.core import nodes as node_format
 from mumi_gpu.kernels.core.keys import FLOATS, decode
 from mumi_gpu.kernels.edit import Slots
@@ -30,19 +31,19 @@ class Forest:
     device: Device
     task: Task
     slots: Slots
-    offsets: Array  # (n_trees + 1,) on the host: the slot at which each tree starts
-    weights: Array  # (n_trees,) on the host: the weight of each tree's vote
+    offsets: HostArray  # (n_trees + 1,) on the host: the slot at which each tree starts
+    weights: HostArray  # (n_trees,) on the host: the weight of each tree's vote
     n_original: int  # the trees after these are image trees
     n_features: int
     double: bool  # whether rows are compared in float64
-    cursors: Array  # (n_original,) where the search for each tree's free slots goes on
+    cursors: DeviceArray  # (n_original,) where the search for each tree's free slots goes on
 
     def __post_init__(self) -> None:
         # These are uploaded now. On first use, another stream might read them before they arrive.
         self.shift = node_format.shift_for(self.n_features)
-        cast_before = np.append(0.0, self.weights.cumsum())
+        running_sum = np.append(0.0, self.weights.cumsum())
         self.device_offsets, roots, weights, cast_before = self.device.upload(
-            self.offsets, self.offsets[:-1].astype(np.int32), self.weights, cast_before
+            self.offsets, self.offsets[:-1].astype(np.int32), self.weights, running_sum
         )
         self.everything = Walkable(self.slots.nodes, self.shift, roots)
         self.original = self.everything._replace(roots=roots[: self.n_original])
@@ -52,7 +53,7 @@ class Forest:
 
     @classmethod
     def build(
-        cls, trees: Trees, weights: Array, n_original: int, n_features: int, device: Device
+        cls, trees: Trees, weights: HostArray, n_original: int, n_features: int, device: Device
     ) -> Self:
         """Lay out trees that are on the host."""
         n_counts = trees.counts.shape[1]
@@ -73,7 +74,7 @@ class Forest:
         return forest
 
     @property
-    def counts(self) -> Array:
+    def counts(self) -> DeviceArray:
         return self.slots.counts
 
     @property
@@ -108,7 +109,9 @@ class Forest:
         """Return a forest of the same kind with no trees and no room."""
         return replace(self.first_trees(0), slots=self.part(slice(0, 0)), n_original=0)
 
-    def tally(self, X_encoded: Array, soft: bool, early_exit: bool = False) -> tuple[Array, Array]:
+    def tally(
+        self, X_encoded: DeviceArray, soft: bool, early_exit: bool = False
+    ) -> tuple[DeviceArray, DeviceArray]:
         return walk.tally_votes(
             self.device,
             self.everything,
@@ -120,7 +123,9 @@ class Forest:
             early_exit,
         )
 
-    def tally_few(self, table: Any, soft: bool, early_exit: bool) -> tuple[Array, Array] | None:
+    def tally_few(
+        self, table: Any, soft: bool, early_exit: bool
+    ) -> tuple[HostArray, HostArray] | None:
         """Like `tally`, for a few plain rows of floats on the CPU. Any other table gives None."""
         if not (
             type(table) is np.ndarray
@@ -140,19 +145,19 @@ class Forest:
             early_exit,
         )
 
-    def find_leaves(self, X_encoded: Array) -> Array:
+    def find_leaves(self, X_encoded: DeviceArray) -> DeviceArray:
         """Return each row's slot in each original tree."""
         return walk.find_leaves(self.device, self.original, X_encoded)
 
-    def read(self, tree: int) -> tuple[Trees, Array]:
+    def read(self, tree: int) -> tuple[Trees, HostArray]:
         """Return a tree in level order, which shows nothing of past edits, and its nodes' slots."""
         return self._read(self.offsets[tree : tree + 2])
 
-    def read_joined(self) -> tuple[Trees, Array]:
+    def read_joined(self) -> tuple[Trees, HostArray]:
         """Return all the original trees, joined as `pruning` describes, and their nodes' slots."""
         return self._read(self.offsets[: self.n_original + 1])
 
-    def _read(self, offsets: Array) -> tuple[Trees, Array]:
+    def _read(self, offsets: HostArray) -> tuple[Trees, HostArray]:
         start = offsets[0]
         stop = offsets[-1]
         nodes, counts = self.device.fetch(self.slots.nodes[start:stop], self.counts[start:stop])
@@ -178,7 +183,7 @@ class Forest:
         return True
 
     @cached_property
-    def level_order_numbers(self) -> Array:
+    def level_order_numbers(self) -> DeviceArray:
         """Return each slot's number in `read`."""
         numbers = np.zeros(len(self.counts), np.int32)
         for tree in range(len(self.weights)):
@@ -191,25 +196,24 @@ class Forest:
         """Call this after an edit in place, which renumbers nodes."""
         vars(self).pop("level_order_numbers", None)
 
-    def spans(self, start: int, stop: int) -> list[tuple[Array, slice]]:
+    def spans(self, start: int, stop: int) -> list[tuple[DeviceArray, slice]]:
         """Return each array with its part for a range of slots."""
         slots = slice(start, stop)
         pairs = slice(start // 2, stop // 2)
-        return list(
-            zip(
-                self.slots,
-                Slots(nodes=slots, counts=slots, parents=pairs, left_sizes=pairs),
-                strict=True,
-            )
-        )
+        return [
+            (self.slots.nodes, slots),
+            (self.slots.counts, slots),
+            (self.slots.parents, pairs),
+            (self.slots.left_sizes, pairs),
+        ]
 
-    def has_room_for(self, sizes: Array) -> bool:
+    def has_room_for(self, sizes: HostArray) -> bool:
         """Say whether trees of these sizes can follow the last one."""
         word = node_format.word_type(self.shift, sizes.max(), self.double)
         fits = self.offsets[-1] + sizes.sum() <= len(self.counts)
         return bool(fits and word.itemsize <= self.slots.nodes.itemsize)
 
-    def relocated(self, sizes: Array, appended: Array = ()) -> Self:
+    def relocated(self, sizes: HostArray, appended: ArrayLike = ()) -> Self:
         """Copy the trees into new arrays, in ranges of these sizes and with room for more."""
         all_sizes = np.append(sizes, appended)
         old = self
@@ -230,7 +234,7 @@ class Forest:
                 target[new_span] = source[old_span]
         return new
 
-    def write_whole(self, trees: Trees, sizes: Array, first_tree: int = 0) -> None:
+    def write_whole(self, trees: Trees, sizes: HostArray, first_tree: int = 0) -> None:
         """Write trees of these `sizes`, on the host, to the free ranges from `first_tree` on."""
         starts = self.offsets[first_tree:-1] // 2
         first_pairs = offsets_of(sizes // 2, np)
@@ -262,5 +266,5 @@ def check_limits(n_features: int, n_classes: int, n_nodes: int = 0) -> None:
             raise ValueError(f"A forest can have at most {limit:,} {name}, got {int(size):,}.")
 
 
-def with_slack(sizes: Array, fraction: int = 16) -> Array:
+def with_slack(sizes: HostArray, fraction: int = 16) -> HostArray:
     return (sizes + sizes // fraction + 16) // 2 * 2

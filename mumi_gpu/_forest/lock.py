@@ -5,9 +5,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
-
-Result = TypeVar("Result")
 
 
 class ReadWriteLock:
@@ -26,7 +23,7 @@ class ReadWriteLock:
         self._entrance = threading.RLock()
         self._readers: list[threading.Lock] = []
 
-    def read(self, task: Callable[[], Result]) -> Result:
+    def read[Result](self, task: Callable[[], Result]) -> Result:
         reading = threading.Lock()
         try:
             with reading:

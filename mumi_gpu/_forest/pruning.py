@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mumi_gpu._forest.trees import Trees, offsets_of, split_gains
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 from mumi_gpu.kernels.core.jit import compiled
 
 
@@ -20,13 +20,13 @@ class Limits(NamedTuple):
     entropy: bool
 
 
-def gains_by_node(joined: Trees, entropy: bool) -> Array:
+def gains_by_node(joined: Trees, entropy: bool) -> HostArray:
     gains = np.zeros(len(joined.left))
     gains[joined.left > 0] = split_gains(joined, entropy)
     return gains
 
 
-def kept_splits(joined: Trees, roots: Array, limits: Limits) -> Array:
+def kept_splits(joined: Trees, roots: HostArray, limits: Limits) -> HostArray:
     """Say which nodes are still splits after pruning. The limit on leaves comes first."""
     gains = gains_by_node(joined, limits.entropy)
     left = joined.left.astype(np.int64)
@@ -37,7 +37,7 @@ def kept_splits(joined: Trees, roots: Array, limits: Limits) -> Array:
     return _reached(left, roots.astype(np.int64)) & (left > 0)
 
 
-def pruned(trees: Trees, limits: Limits) -> tuple[Trees, Array]:
+def pruned(trees: Trees, limits: Limits) -> tuple[Trees, HostArray]:
     """Return trees that lie end to end after pruning, and each of their nodes' old place."""
     roots = trees.offsets[:-1]
     sizes = np.diff(trees.offsets)
@@ -63,7 +63,7 @@ def pruned(trees: Trees, limits: Limits) -> tuple[Trees, Array]:
 
 
 @compiled
-def _best_first(left: Array, gains: Array, roots: Array, most_leaves: int) -> Array:
+def _best_first(left: HostArray, gains: HostArray, roots: HostArray, most_leaves: int) -> HostArray:
     """Say which splits a tree has if it always takes the best one next, up to so many leaves."""
     is_taken = np.zeros(len(left), np.bool_)
     for root in roots:
@@ -80,7 +80,7 @@ def _best_first(left: Array, gains: Array, roots: Array, most_leaves: int) -> Ar
 
 
 @compiled
-def _worth_their_price(left: Array, gains: Array, price: float) -> Array:
+def _worth_their_price(left: HostArray, gains: HostArray, price: float) -> HostArray:
     """Minimal cost-complexity pruning: a weak split stays if those below it make up for it."""
     profits = np.zeros(len(left))
     for node in range(len(left) - 1, -1, -1):
@@ -91,7 +91,7 @@ def _worth_their_price(left: Array, gains: Array, price: float) -> Array:
 
 
 @compiled
-def _reached(left: Array, roots: Array) -> Array:
+def _reached(left: HostArray, roots: HostArray) -> HostArray:
     is_reached = np.zeros(len(left), np.bool_)
     for root in roots:
         is_reached[root] = True

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from mumi_gpu.kernels import Array, Task
+from mumi_gpu.kernels import Array, HostArray, Task
 from mumi_gpu.kernels.core.jit import compiled
 from mumi_gpu.kernels.edit import NewTrees
 
@@ -34,16 +34,16 @@ class Trees(NamedTuple):
     def regression(self) -> bool:
         return self.task.is_regression
 
-    def arrays(self) -> dict[str, Array]:
+    def arrays(self) -> dict[str, HostArray]:
         """Return all fields but the task, in their order and by the names that files use."""
         return {name: getattr(self, name) for name in _ARRAYS}
 
     @classmethod
-    def from_saved(cls, arrays: Mapping[str, Array]) -> Self:
+    def from_saved(cls, arrays: Mapping[str, HostArray]) -> Self:
         return cls(**{name: arrays[name] for name in _ARRAYS}, task=cls.saved_task(arrays))
 
     @staticmethod
-    def saved_task(arrays: Mapping[str, Array]) -> Task:
+    def saved_task(arrays: Mapping[str, HostArray]) -> Task:
         """A file tells its task only by the type of its counts."""
         return Task.of(regression=arrays["counts"].dtype == Task.REGRESSION.count_type)
 
@@ -58,15 +58,15 @@ class Trees(NamedTuple):
     @classmethod
     def from_links(
         cls,
-        left: Array,
-        right: Array,
-        feature: Array,
-        missing_right: Array,
-        threshold: Array,
-        counts: Array,
+        left: HostArray,
+        right: HostArray,
+        feature: HostArray,
+        missing_right: HostArray,
+        threshold: HostArray,
+        counts: HostArray,
         task: Task = Task.CLASSIFICATION,
-        roots: Array = (0,),
-    ) -> tuple[Self, Array]:
+        roots: HostArray | tuple[int] = (0,),
+    ) -> tuple[Self, HostArray]:
         """Renumber one tree level by level, and also return each node's old index.
 
         A leaf has a negative `left`. Nodes that the root does not reach are dropped. With several
@@ -121,7 +121,7 @@ class Trees(NamedTuple):
     def without_thresholds(self) -> NewTrees:
         return NewTrees(self.offsets, self.left, self.feature, self.missing_right, self.counts)
 
-    def with_classes(self, kept: Array | slice) -> Self:
+    def with_classes(self, kept: HostArray | slice) -> Self:
         return (
             self
             if self.regression
@@ -135,11 +135,11 @@ class Trees(NamedTuple):
         task = Task.CLASSIFICATION
         return self._replace(counts=self.counts[:, :1].astype(task.count_type), task=task)
 
-    def sum_upwards(self, values: Array) -> Array:
+    def sum_upwards(self, values: HostArray) -> HostArray:
         """Add to each node's row of values all those under it, in one level-ordered tree."""
         return _sum_upwards(self.left, values.astype(np.float64))
 
-    def subtree_counts(self) -> Array:
+    def subtree_counts(self) -> HostArray:
         """Return what every node of one level-ordered tree would hold as a leaf."""
         if not self.regression:
             return self.sum_upwards(self.counts)
@@ -159,14 +159,14 @@ class Trees(NamedTuple):
         return depth
 
 
-def impurity(counts: Array, entropy: bool) -> Array:
+def impurity(counts: HostArray, entropy: bool) -> HostArray:
     shares = counts / counts.sum(axis=1, keepdims=True)
     if entropy:
         return -(shares * np.log2(shares, where=shares > 0, out=np.zeros_like(shares))).sum(axis=1)
     return 1 - (shares**2).sum(axis=1)
 
 
-def split_gains(tree: Trees, entropy: bool) -> Array:
+def split_gains(tree: Trees, entropy: bool) -> HostArray:
     """Return the weighted impurity that each split of one tree removes."""
     counts = tree.subtree_counts()
     lefts = tree.left[tree.left > 0]
@@ -194,12 +194,12 @@ def weakest_split(trees: Sequence[Trees], entropy: bool) -> float:
     return max(0.0, float(np.median(gains))) if gains else 0.0
 
 
-def offsets_of(sizes: Array, xp: Array) -> Array:
+def offsets_of(sizes: HostArray, xp: Any) -> HostArray:
     return xp.concatenate([xp.zeros(1, np.int64), xp.cumsum(sizes, dtype=np.int64)])
 
 
 @compiled
-def _level_order(left: Array, right: Array, roots: Array) -> Array:
+def _level_order(left: HostArray, right: HostArray, roots: HostArray) -> HostArray:
     """Return the nodes that the roots reach, or none if they are not trees."""
     order = np.zeros(len(left), np.int64)
     seen = np.zeros(len(left), np.bool_)
@@ -221,7 +221,7 @@ def _level_order(left: Array, right: Array, roots: Array) -> Array:
 
 
 @compiled
-def _sum_upwards(left: Array, counts: Array) -> Array:
+def _sum_upwards(left: HostArray, counts: HostArray) -> HostArray:
     for node in range(len(left) - 1, -1, -1):
         if left[node]:
             for label in range(counts.shape[1]):

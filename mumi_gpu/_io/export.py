@@ -9,12 +9,12 @@ import numpy as np
 
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.trees import Trees, impurity, split_gains
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 _MOST_COPIES = 20
 
 
-def _ballots(tree: Trees, soft: bool) -> tuple[Array, Array]:
+def _ballots(tree: Trees, soft: bool) -> tuple[HostArray, HostArray]:
     """Return each node's class counts and its vote as fractions, or its weight and its mean."""
     counts = tree.subtree_counts()
     if tree.regression:
@@ -24,7 +24,7 @@ def _ballots(tree: Trees, soft: bool) -> tuple[Array, Array]:
     return counts, (counts.argmax(axis=1)[:, None] == np.arange(counts.shape[1])).astype(np.float64)
 
 
-def _equal_votes(forest: Forest) -> tuple[list[int], Array]:
+def _equal_votes(forest: Forest) -> tuple[list[int], HostArray]:
     """Return how often to repeat each tree, and how to scale its leaves, in a plain average.
 
     Repeats come first: they keep ties exact, and survive converters that renormalise leaves.
@@ -38,7 +38,7 @@ def _equal_votes(forest: Forest) -> tuple[list[int], Array]:
     return [1] * len(ratios), forest.weights / forest.weights.mean()
 
 
-def _widened(thresholds: Array) -> Array:
+def _widened(thresholds: HostArray) -> HostArray:
     """Return the largest float64 that rounds to each float32, so that all input goes our way."""
     with np.errstate(over="ignore"):
         middles = (thresholds.astype(np.float64) + np.nextafter(thresholds, np.inf)) / 2
@@ -119,7 +119,7 @@ def to_treelite(forest: Forest, soft: bool, on_values: bool) -> Any:
 
 
 def to_sklearn(
-    forest: Forest, soft: bool, entropy: bool, classes: Array, feature_names: Array | None
+    forest: Forest, soft: bool, entropy: bool, classes: HostArray, feature_names: HostArray | None
 ) -> Any:
     from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
     from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor

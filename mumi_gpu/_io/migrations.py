@@ -6,7 +6,7 @@ from mumi_gpu._io.container import FORMAT_VERSION, check_version
 from mumi_gpu._model.fingerprint import hashed
 from mumi_gpu._model.saved import Arrays, Header, require
 from mumi_gpu._training.params import Shares
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 _ARRAY_NAMES_OF_1 = {
     "bounds": "offsets",
@@ -70,7 +70,7 @@ def _n_training_rows(header: Header, arrays: Arrays) -> int:
     return round(n_rows) if is_certain and not header["knows_rows"] else 0
 
 
-def _estimate_relabelled(header: Header, arrays: Arrays) -> Array:
+def _estimate_relabelled(header: Header, arrays: Arrays) -> HostArray:
     """Format 1 only counted the rows that "local" masked. Each took about 1/6 of the votes."""
     share = header["local.n_rows"] / max(arrays["masked"].sum(), 1)
     taken = share * arrays["masked"] * arrays["rates"] * header["n_original"] / 6

@@ -3,6 +3,8 @@
 Files and pickles both hold this.
 """
 
+from typing import Any
+
 import numpy as np
 
 from mumi_gpu import _masking
@@ -18,7 +20,7 @@ from mumi_gpu._model import Model
 from mumi_gpu._model.model import ImageState, LocalState
 from mumi_gpu._model.saved import Arrays, Header, as_count, check_array, require
 from mumi_gpu._training.params import NO_DEPTH_LIMIT, Sampling, Shares, TreeParams
-from mumi_gpu.kernels import Array, Device
+from mumi_gpu.kernels import Device, HostArray
 from mumi_gpu.kernels.grow import SplitRule
 
 _PER_CLASS = ("rates", "draw_weights", "weight_scales", "class_rows")
@@ -74,7 +76,7 @@ def _describe_row_set(model: Model) -> Header | None:
     return row_set._asdict() | {"weight_check": None if check is None else check._asdict()}
 
 
-def restore(header: Header, arrays: Arrays, classes: Array, device: Device) -> Model:
+def restore(header: Header, arrays: Arrays, classes: HostArray, device: Device) -> Model:
     """Rebuild a model from any format version, after checking all on which a kernel relies."""
     header, arrays = migrate(header, arrays)
     trees = _checked_trees(header, arrays)
@@ -131,7 +133,8 @@ def _checked_params(header: Header, arrays: Arrays, n_classes: int) -> TreeParam
         all(0 < size <= NO_DEPTH_LIMIT for size in sizes), "a setting of the trees is out of range"
     )
     require(rule.max_features <= header["n_features"], "it tries more features than it has")
-    sampling = Sampling(**header["sampling"], **{name: arrays[name] for name in _PER_CLASS})
+    per_class: dict[str, Any] = {name: arrays[name] for name in _PER_CLASS}
+    sampling = Sampling(**per_class, **header["sampling"])
     if "balanced_for" in arrays:
         check_array(arrays, "balanced_for", np.float64, (n_classes,), least=0)
         require(0 < sampling.balanced_level < np.inf, "its classes' level is out of range")

@@ -15,7 +15,7 @@ from mumi_gpu._forest.trees import Trees
 from mumi_gpu._io import container, state
 from mumi_gpu._model import Model
 from mumi_gpu._model.saved import Arrays, check_array, require
-from mumi_gpu.kernels import Array, Device
+from mumi_gpu.kernels import Device, HostArray
 
 _WIDEST_LABEL = 1 << 12
 _MOST_LABEL_BYTES = 1 << 26
@@ -26,7 +26,7 @@ class Saved(NamedTuple):
     params: dict[str, Any]
     model: Model
     trainer: str
-    feature_names: Array | None
+    feature_names: HostArray | None
 
 
 def save_model(path: Path, saved: Saved, with_rows: bool, expected: str | None) -> str:
@@ -142,14 +142,14 @@ def _with_rows(model: Model, arrays: Arrays) -> Model:
     )
 
 
-def _describe_labels(labels: Array | None) -> dict[str, Any] | None:
+def _describe_labels(labels: HostArray | None) -> dict[str, Any] | None:
     if labels is None:
         return None
     values = labels.astype(str) if labels.dtype.kind in "MS" else labels
     return {"dtype": labels.dtype.str, "values": values.tolist()}
 
 
-def _labels_from(description: dict[str, Any]) -> Array:
+def _labels_from(description: dict[str, Any]) -> HostArray:
     """A few bytes can declare any width, so that of text is not taken on trust."""
     values = description["values"]
     dtype = np.dtype(str(description["dtype"]))

@@ -16,7 +16,7 @@ from mumi_gpu._model.model import ImageState, Model
 from mumi_gpu._model.request import CannotForgetError, Changes, Edit, Request, RequestSettings
 from mumi_gpu._training import growth
 from mumi_gpu._training.bags import PoissonBags
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import Array, HostArray
 
 # Enough to catch a wrong set of rows, and too few to identify the right one.
 CHECK_BITS = 16
@@ -64,7 +64,7 @@ def _plan(model: Model, request: Request, settings: RequestSettings, replacing: 
     return apply
 
 
-def rows_new_to_images(model: Model, request: Request) -> Array:
+def rows_new_to_images(model: Model, request: Request) -> HostArray:
     """Check that a request has every row behind the image trees, and return its other rows."""
     state = model.images
     # A row with a duplicate left in the training set may be either; the caller's order decides.
@@ -82,7 +82,7 @@ def rows_new_to_images(model: Model, request: Request) -> Array:
     return np.sort(order[state.n_rows :])
 
 
-def _checksum(digests: Array, start: int = 0) -> int:
+def _checksum(digests: HostArray, start: int = 0) -> int:
     return (start + int((digests >> np.uint64(64 - CHECK_BITS)).sum())) % (1 << CHECK_BITS)
 
 
@@ -136,8 +136,10 @@ class _ImageGrower:
             seeds = growth.tree_seeds(
                 self.model.next_seed, first + start, min(step, n_trees - start)
             )
-            rows = self.images, self.bags.draws(seeds)
-            batch = growth.whole_trees(device, *rows, seeds, self.voters.n_classes, params)
+            draws = self.bags.draws(seeds)
+            batch = growth.whole_trees(
+                device, self.images, draws, seeds, self.voters.n_classes, params
+            )
             parts.append(growth.grow(batch, device, self.table, batch.samples.rows).trees)
         return parts
 

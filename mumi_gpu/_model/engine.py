@@ -11,7 +11,7 @@ from mumi_gpu._model.model import Model
 from mumi_gpu._model.request import Edit, Request, RequestSettings
 from mumi_gpu._model.saved import Arrays, Header
 from mumi_gpu._training.params import TreeParams
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import DeviceArray, HostArray
 
 
 class Engine(ABC):
@@ -40,26 +40,26 @@ class Engine(ABC):
     def drop_caches(self) -> None: ...
 
     @abstractmethod
-    def row_columns(self) -> dict[str, Array]:
+    def row_columns(self) -> dict[str, DeviceArray]:
         """Return the cached arrays that have an item for each row, by their `RowColumns` names."""
 
     # Attaching rows
 
     @abstractmethod
-    def own_weights(self, sample_weight: Array | None, labels: Array) -> Array | None:
+    def own_weights(self, sample_weight: HostArray | None, labels: HostArray) -> HostArray | None:
         """Return the weights that the model holds for rows with these sample weights."""
 
     @abstractmethod
     def checked_weights(
-        self, model: Model, store: RowStore, given: Array | None, known: Array | None
-    ) -> Array | None:
+        self, model: Model, store: RowStore, given: HostArray | None, known: HostArray | None
+    ) -> HostArray | None:
         """Return the own weights for supplied rows, of which the model has `known` ones.
 
         Raises unless the `given` sample weights, if any, agree with those.
         """
 
     @abstractmethod
-    def attached(self, model: Model, sample_weight: Array | None) -> Model:
+    def attached(self, model: Model, sample_weight: HostArray | None) -> Model:
         """Make a model that has just been given its rows ready for requests."""
 
     # Requests. A plan is made while predictions go on, so it changes nothing that they read.
@@ -92,9 +92,9 @@ class Engine(ABC):
     def widened(
         self,
         model: Model,
-        classes: Array,
-        labels: Array,
-        sample_weight: Array | None,
+        classes: HostArray,
+        labels: HostArray,
+        sample_weight: HostArray | None,
         settings: RequestSettings,
     ) -> Model:
         """Return the model ready to learn rows whose `labels` are indices of these `classes`.
@@ -135,7 +135,7 @@ class Engine(ABC):
         """Return ``n_removed``, which may be None, and any fields of its own for the header."""
 
     @abstractmethod
-    def with_weight_check(self, row_set: RowSet, model: Model, rows: Array) -> RowSet:
+    def with_weight_check(self, row_set: RowSet, model: Model, rows: HostArray) -> RowSet:
         """Add to a set of weighted rows what `attach` checks their weights by."""
 
     @abstractmethod

@@ -7,7 +7,7 @@ from mumi_gpu._data.row_set import RowSet
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._training.params import Sampling, TreeParams
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 from mumi_gpu.kernels.core.hashing import scramble
 
 if TYPE_CHECKING:
@@ -18,8 +18,8 @@ class LocalState(NamedTuple):
     """What ``"local"`` keeps between requests."""
 
     n_votes: int  # the out-of-bag votes behind the calibration; 0 if there is none
-    adjustments: Array  # for each class, what the calibration adds to the default weights
-    relabelled: Array  # (n_classes, 4) the sums of what `leaves.relabel_leaves` has returned
+    adjustments: HostArray  # for each class, what the calibration adds to the default weights
+    relabelled: HostArray  # (n_classes, 4) the sums of what `leaves.relabel_leaves` has returned
 
 
 class ImageState(NamedTuple):
@@ -33,11 +33,11 @@ class Model(NamedTuple):
     engine: "Engine"
     forest: Forest
     tree_params: TreeParams
-    classes: Array
+    classes: HostArray
     row_index: RowIndex | MaskedRows
     store: RowStore | None  # the rows, if the model holds them; it then shares `row_index`
     seed: int
-    masked: Array  # (n_classes,) the forgotten rows that the trees may still show
+    masked: HostArray  # (n_classes,) the forgotten rows that the trees may still show
     n_removed: int = 0
     knows_earlier_removals: bool = True  # or else `n_removed` counts only those since its load
     fingerprint: str = ""

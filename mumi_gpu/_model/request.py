@@ -1,13 +1,13 @@
 """What an engine or a masking method is given, and what it must give back."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from mumi_gpu._data.tables import Encoded
 from mumi_gpu._data.vectors import Outcomes
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._model.model import Model
-from mumi_gpu.kernels import Array, Device
+from mumi_gpu.kernels import Device, DeviceArray, HostArray
 
 
 class CannotForgetError(ValueError):
@@ -18,27 +18,27 @@ class Request(NamedTuple):
     """Rows to forget or to learn."""
 
     rows: Encoded  # on the device, or if they are few perhaps on the host
-    host_labels: Array  # indices of classes; this and the others are on the host
-    digests: Array
-    numbers: Array  # in the model's row index; -1 for a row that it cannot forget
-    weights: Array | None
-    class_rows: Array  # (n_classes,)
-    targets: Array | None = None  # for regression
+    host_labels: HostArray  # indices of classes; this and the others are on the host
+    digests: HostArray
+    numbers: HostArray  # in the model's row index; -1 for a row that it cannot forget
+    weights: HostArray | None
+    class_rows: HostArray  # (n_classes,)
+    targets: HostArray | None = None  # for regression
 
     @property
     def outcomes(self) -> Outcomes:
         return Outcomes(self.host_labels, self.targets)
 
-    def on_device(self, device: Device) -> tuple[Encoded, Array]:
+    def on_device(self, device: Device) -> tuple[Encoded, DeviceArray]:
         """Return the rows and the labels on the device."""
         compared, single, labels = device.upload(*self.rows, self.host_labels)
         return Encoded(compared, single), labels
 
 
-Changes: TypeAlias = dict[str, int]
+type Changes = dict[str, int]
 """Counts for the receipt, by the names of its fields."""
 
-Edit: TypeAlias = Callable[[Journal], tuple[Model, Changes]]
+type Edit = Callable[[Journal], tuple[Model, Changes]]
 """Changes the model while no prediction runs, and records each write in the journal first."""
 
 

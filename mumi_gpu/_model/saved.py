@@ -1,13 +1,13 @@
 """A saved model is a header and some arrays. These check the parts as they are read."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
-Header: TypeAlias = dict[str, Any]
-Arrays: TypeAlias = dict[str, Array]
+type Header = dict[str, Any]
+type Arrays = dict[str, HostArray]
 
 
 def require(condition: object, problem: str) -> None:

@@ -18,11 +18,13 @@ from mumi_gpu._training.params import (
     count_rows,
     uses_entropy,
 )
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 from mumi_gpu.kernels.grow import SplitRule
 
 
-def infer_params(source: Source, settings: dict[str, Any], class_rows: Array | None) -> TreeParams:
+def infer_params(
+    source: Source, settings: dict[str, Any], class_rows: HostArray | None
+) -> TreeParams:
     """`class_rows` has the size of each class, if the rows were given."""
     drawn = replace(source, trees=[tree.as_classes() for tree in source.trees])
     totals = np.array([np.ones(len(tree.left)) @ tree.counts for tree in drawn.trees])
@@ -69,7 +71,7 @@ def has_whole_counts(source: Source) -> bool:
 
 
 def _infer_sampling(
-    source: Source, bootstrap: bool, totals: Array, class_rows: Array | None
+    source: Source, bootstrap: bool, totals: HostArray, class_rows: HostArray | None
 ) -> Sampling:
     """Work out rates and weights per draw from `totals`, the weight of each class in each tree.
 
@@ -118,7 +120,7 @@ def _infer_sampling(
 
 def _guess_weight_per_row(
     source: Source, sampling: Sampling, rate: float | None
-) -> tuple[Array, Basis]:
+) -> tuple[HostArray, Basis]:
     """Return what a row of each class adds to a tree on average, and how sure that is."""
     n_classes = len(sampling.rates)
     if sampling.weights_draw and rate and source.weighted is False:
@@ -132,7 +134,9 @@ def _guess_weight_per_row(
     return per_drawn_row * chance_of_a_draw, "known"
 
 
-def _rates_of_draws(source: Source, per_row: Array, rate: float | None, mean_rate: float) -> Array:
+def _rates_of_draws(
+    source: Source, per_row: HostArray, rate: float | None, mean_rate: float
+) -> HostArray:
     """Take the classes' rates to be equal, unless they differ by more than luck would make them."""
     if source.weighted is False:
         return np.full(len(per_row), rate or mean_rate)
@@ -140,7 +144,7 @@ def _rates_of_draws(source: Source, per_row: Array, rate: float | None, mean_rat
 
 
 def _as_balanced_subsample(
-    source: Source, sampling: Sampling, per_row: Array, rate: float
+    source: Source, sampling: Sampling, per_row: HostArray, rate: float
 ) -> Sampling:
     """Rows are drawn by their sample weights, and the classes are weighted on top of that."""
     ones = np.ones(len(per_row))
@@ -150,7 +154,7 @@ def _as_balanced_subsample(
 
 
 def _with_weighted_draws(
-    source: Source, sampling: Sampling, per_row: Array, rate: float
+    source: Source, sampling: Sampling, per_row: HostArray, rate: float
 ) -> Sampling:
     """All rows are drawn alike, and weights scale what a draw adds to its leaf."""
     draw_weights = np.where(per_row > 0, per_row / rate, 1)
@@ -162,7 +166,7 @@ def _with_weighted_draws(
     return sampling._replace(rates=rate * (per_row > 0), draw_weights=draw_weights)
 
 
-def _weight_per_drawn_row(source: Source) -> Array:
+def _weight_per_drawn_row(source: Source) -> HostArray:
     """Solve ``rows in a leaf = sum over classes of count / weight``, exactly if leaves are pure."""
     n_classes = source.trees[0].counts.shape[1]
     moments = np.zeros((n_classes, n_classes))
@@ -177,7 +181,7 @@ def _weight_per_drawn_row(source: Source) -> Array:
     return np.divide(1, inverse, where=inverse > 0, out=np.zeros(n_classes))
 
 
-def _rate_for(draws_per_drawn_row: Array) -> Array:
+def _rate_for(draws_per_drawn_row: HostArray) -> HostArray:
     """Invert ``rate / (1 - exp(-rate))``."""
     rates = np.geomspace(1e-3, 1e7, 4000)
     return np.interp(draws_per_drawn_row, rates / -np.expm1(-rates), rates) * (

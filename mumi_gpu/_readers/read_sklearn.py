@@ -12,7 +12,7 @@ from mumi_gpu._forest.trees import Trees
 from mumi_gpu._readers.read_cuml import with_cuml_sizes
 from mumi_gpu._readers.read_treelite import counts_from
 from mumi_gpu._readers.source import SHARED_SETTINGS, Source, check_criterion
-from mumi_gpu.kernels import Array, Device, Task
+from mumi_gpu.kernels import Device, HostArray, Task
 
 _BALANCED = "imblearn", "BalancedRandomForestClassifier"
 _FORESTS = [
@@ -38,7 +38,7 @@ def read_sklearn(forest: Any, device: Device) -> Source:
     regression = type(forest).__name__.endswith("Regressor")
     _check_supported(forest, regression)
     members = [member.tree_ for member in forest.estimators_]
-    read: dict[int, tuple[Trees, Array]] = {}
+    read: dict[int, tuple[Trees, HostArray]] = {}
     device.run_on_host(
         lambda t: read.update({t: _read_tree(members[t], regression)}), range(len(members))
     )
@@ -144,7 +144,7 @@ def _read_weights(source: Source, forest: Any, n_draws: int) -> None:
         source.replay = Replay(seeds, source.n_rows, n_draws, chances)
 
 
-def _read_tree(tree: Any, regression: bool) -> tuple[Trees, Array]:
+def _read_tree(tree: Any, regression: bool) -> tuple[Trees, HostArray]:
     # scikit-learn compares float32 values with float64 thresholds. The nearest float32 may be above
     # the threshold, and would then send itself the other way.
     thresholds = tree.threshold.astype(np.float32)

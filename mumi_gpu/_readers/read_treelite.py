@@ -9,7 +9,7 @@ from mumi_gpu._data.vectors import ONE_CLASS
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._readers.source import Source
 from mumi_gpu._training.params import rows_for_draws
-from mumi_gpu.kernels import Array, Task
+from mumi_gpu.kernels import HostArray, Task
 
 # Treelite's codes for <, <=, > and >=.
 _LESS = 2
@@ -30,7 +30,7 @@ def read_treelite(model: Any) -> Source:
     return replace(source, settings=_guess_settings(source), tells_sampling=False, binned=binned)
 
 
-def counts_from(fractions: Array, sizes: Array) -> Array:
+def counts_from(fractions: HostArray, sizes: HostArray) -> HostArray:
     """Return class counts, as whole numbers if only the fractions' rounding keeps them from it."""
     counts = fractions * sizes[:, None]
     whole = np.rint(counts)
@@ -69,7 +69,7 @@ def read_trees(model: Any) -> Source:
 
 def _read_tree(
     model: Any, index: int, n_classes: int, regression: bool
-) -> tuple[Trees, bool, Array | None]:
+) -> tuple[Trees, bool, HostArray | None]:
     # Fields are views of the model's memory. Everything returned here is a copy.
     get = model.get_tree_accessor(index).get_field
     left = get("cleft")

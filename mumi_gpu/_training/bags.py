@@ -10,7 +10,7 @@ from mumi_gpu._data.tables import Encoded
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._training.growth import tree_seeds
 from mumi_gpu._training.params import Sampling
-from mumi_gpu.kernels import Array, Device
+from mumi_gpu.kernels import Array, Device, DeviceArray, HostArray
 from mumi_gpu.kernels.leaf_index import survey_draws
 from mumi_gpu.kernels.rows import draw_rows
 
@@ -18,22 +18,22 @@ from mumi_gpu.kernels.rows import draw_rows
 class PoissonBags:
     """Draws that follow from a tree's seed and a row's key, whatever the order of the rows."""
 
-    def __init__(self, device: Device, row_keys: Array, rates: Array, bootstrap: bool) -> None:
+    def __init__(self, device: Device, row_keys: Array, rates: HostArray, bootstrap: bool) -> None:
         self.device = device
         self.bootstrap = bootstrap
         self.rows = [device.to_device(part) for part in (row_keys, rates, np.exp(-rates))]
 
-    def draws(self, seeds: Array) -> Array:
+    def draws(self, seeds: HostArray) -> DeviceArray:
         """Return (n_trees, n_rows) for all of a forest's rows, of which every tree needs some."""
         return self.without_empty(self.independent_draws(seeds))
 
-    def without_empty(self, draws: Array) -> Array:
+    def without_empty(self, draws: DeviceArray) -> DeviceArray:
         n_drawn, _ = survey_draws(self.device, draws)
         for tree in np.flatnonzero(n_drawn == 0).tolist():
             draws[tree] = self._once()
         return draws
 
-    def independent_draws(self, seeds: Array) -> Array:
+    def independent_draws(self, seeds: HostArray) -> Array:
         if not self.bootstrap:
             return self.device.xp.tile(self._once(), (len(seeds), 1))
         return draw_rows(self.device, self.device.to_device(seeds), *self.rows)
@@ -43,22 +43,22 @@ class PoissonBags:
 
 
 def rates_and_weights(
-    sampling: Sampling, labels: Array, weights: Array | None
-) -> tuple[Array, Array]:
+    sampling: Sampling, labels: HostArray, weights: HostArray | None
+) -> tuple[HostArray, HostArray]:
     """Return each row's rate and weight per draw, both 0 if it is gone or has no weight."""
     rates, draw_weights = sampling.for_rows(labels, weights)
     rates *= (labels >= 0) & (draw_weights > 0)
     return rates, draw_weights * (rates > 0)
 
 
-def rates_of_store(store: RowStore, sampling: Sampling) -> tuple[Array, Array]:
+def rates_of_store(store: RowStore, sampling: Sampling) -> tuple[HostArray, HostArray]:
     rates, draw_weights = rates_and_weights(sampling, store.host_labels(), store.index.weights)
     if not rates.any():
         raise ValueError("No row with a positive weight would remain; a forest needs at least one.")
     return rates, draw_weights
 
 
-def _folds(rates: Array, store: RowStore) -> Array:
+def _folds(rates: HostArray, store: RowStore) -> HostArray:
     """Return how many of a heavy row's draws are taken as one draw of that many times the weight.
 
     The row then has one entry in the leaf index, and so counts as one row.
@@ -84,7 +84,7 @@ def index_rows(forest: Forest, store: RowStore, sampling: Sampling, seed: int) -
     others = np.arange(n_replayed, len(rates))
     bags = PoissonBags(device, store.index.row_keys(others), rates[others], sampling.bootstrap)
 
-    def draws_of(trees: slice) -> Array:
+    def draws_of(trees: slice) -> DeviceArray:
         if replay is None:
             return bags.draws(seeds[trees])
         draws = np.empty((trees.stop - trees.start, len(rates)), np.int32)
@@ -109,9 +109,9 @@ def index_new_rows(
     sampling: Sampling,
     seed: int,
     values: Encoded,
-    rows: Array,
-    rates: Array,
-    draw_weights: Array,
+    rows: HostArray,
+    rates: HostArray,
+    draw_weights: HostArray,
 ) -> bool:
     """Enter rows as `index_rows` would, or say that it must be called instead."""
     device = forest.device
@@ -133,11 +133,11 @@ def step_for(most: float) -> float:
     return 2.0 ** max(math.frexp(most)[1] - 53, -126)
 
 
-def rounded(draw_weights: Array, step: float) -> Array:
+def rounded(draw_weights: HostArray, step: float) -> HostArray:
     steps = np.maximum(np.rint(draw_weights / step), draw_weights > 0)
     return (steps * step).astype(np.float32)
 
 
-def most_weight(draw_weights: Array, rates: Array) -> float:
+def most_weight(draw_weights: HostArray, rates: HostArray) -> float:
     """Return a bound on what a tree draws of these rows."""
     return float((draw_weights * (2 * rates + 4)).sum() + 64 * draw_weights.max())

@@ -12,7 +12,7 @@ from mumi_gpu._data.sources import RowSource
 from mumi_gpu._data.tables import as_table, dense
 from mumi_gpu._data.vectors import Outcomes
 from mumi_gpu._training import trainers
-from mumi_gpu.kernels import Array, Device, Gpu
+from mumi_gpu.kernels import Device, Gpu, HostArray
 
 
 def require_cuml(device: Device) -> Gpu:
@@ -25,7 +25,11 @@ def require_cuml(device: Device) -> Gpu:
 
 
 def train(
-    settings: dict[str, Any], rows: RowSource, outcomes: Outcomes, classes: Array, random_state: Any
+    settings: dict[str, Any],
+    rows: RowSource,
+    outcomes: Outcomes,
+    classes: HostArray,
+    random_state: Any,
 ) -> Any:
     """cuML pairs the blocks of X and y one to one, and takes only whole rows of numbers."""
     assert isinstance(rows, DaskRows)
@@ -52,5 +56,5 @@ def train(
         return forest.fit(da.concatenate(blocks), da.from_array(y, (tuple(sizes),)))
 
 
-def _as_floats(part: Any) -> Array:
+def _as_floats(part: Any) -> HostArray:
     return dense(as_table(part), slice(0, part.shape[0])).astype(np.float32, copy=False)

@@ -7,7 +7,7 @@ import numpy as np
 from mumi_gpu._data.tables import Encoded
 from mumi_gpu._forest.trees import Trees, offsets_of
 from mumi_gpu._training.params import TreeParams
-from mumi_gpu.kernels import Array, Device, Task
+from mumi_gpu.kernels import Array, Device, DeviceArray, HostArray, Task
 from mumi_gpu.kernels.bins import bin_rows
 from mumi_gpu.kernels.core.hashing import GOLDEN
 from mumi_gpu.kernels.grow import Recording, Samples, SplitRule, grow_trees
@@ -18,14 +18,16 @@ class TreeBatch(NamedTuple):
 
     task: Task
     samples: Samples
-    offsets: Array  # the samples', on the host
+    offsets: HostArray  # the samples', on the host
     seeds: Array
     max_depths: Array  # int32
     n_classes: int
     rule: SplitRule
-    grid: Array | None = None  # the only thresholds allowed; see `kernels.bins`
-    targets: Array = None  # the samples', for regression
-    node_offsets: Array = None  # twice the samples', if the trees are to stay where they grow
+    grid: DeviceArray | None = None  # the only thresholds allowed; see `kernels.bins`
+    targets: DeviceArray | None = None  # the samples', for regression
+    node_offsets: DeviceArray | None = (
+        None  # twice the samples', if the trees are to stay where they grow
+    )
 
     @property
     def is_packed(self) -> bool:
@@ -37,10 +39,10 @@ class Grown(NamedTuple):
     trees: Trees  # with a grid, the thresholds are numbers of its edges
     sizes: Array  # the nodes of each tree
     left_sizes: Array  # for each split, the entries of the leaf index that go left
-    order: Array  # the samples, leaf by leaf within each tree
+    order: DeviceArray  # the samples, leaf by leaf within each tree
 
 
-def tree_seeds(seed: int, first: int, n_trees: int) -> Array:
+def tree_seeds(seed: int, first: int, n_trees: int) -> HostArray:
     # The kernels step by GOLDEN within a seed, so seeds must differ in another way.
     trees = np.arange(first, first + n_trees, dtype=np.uint64)
     return trees * (GOLDEN >> np.uint64(7)) ^ np.uint64(seed)
@@ -50,7 +52,7 @@ def grow(
     batch: TreeBatch,
     device: Device,
     table: Encoded,
-    rows: Array,
+    rows: DeviceArray,
     recording: Recording | None = None,
 ) -> Grown:
     X_encoded = table.single
@@ -78,11 +80,11 @@ def grow(
         nodes.counts,
         nodes.left_sizes,
     ]
-    if batch.is_packed:
+    if offsets is None:
         sizes = device.to_host(nodes.n_nodes)
-        offsets = offsets_of(sizes, np)
-        used = np.arange(offsets[-1]) + np.repeat(2 * batch.offsets[:-1] - offsets[:-1], sizes)
-        offsets, used = device.upload(offsets, used)
+        starts = offsets_of(sizes, np)
+        places = np.arange(starts[-1]) + np.repeat(2 * batch.offsets[:-1] - starts[:-1], sizes)
+        offsets, used = device.upload(starts, places)
         per_node = [field.take(used, axis=0) for field in per_node]
     left, feature, missing_right, threshold, counts, left_sizes = per_node
     trees = Trees(offsets, left, feature, missing_right, threshold, counts, batch.task)
@@ -91,9 +93,9 @@ def grow(
 
 def whole_trees(
     device: Device,
-    labels: Array,
-    weights: Array,
-    seeds: Array,
+    labels: DeviceArray,
+    weights: DeviceArray,
+    seeds: HostArray,
     n_classes: int,
     params: TreeParams,
 ) -> TreeBatch:

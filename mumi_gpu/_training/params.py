@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 from mumi_gpu.kernels.grow import SplitRule
 
 NO_DEPTH_LIMIT = np.iinfo(np.int32).max
@@ -25,16 +25,16 @@ class Sampling(NamedTuple):
     basis: Basis  # of the rates and of `class_rows`
     weights_draw: bool  # whether a row's own weight scales its rate, and not its draws' weight
     lacks_weights: bool  # whether rows had weights of their own that the model was not given
-    rates: Array
-    draw_weights: Array
-    weight_scales: Array  # the sample weight of a row whose own weight is 1, or 0 if not known
-    class_rows: Array  # the rows of each class that are behind the counts, masked ones included
+    rates: HostArray
+    draw_weights: HostArray
+    weight_scales: HostArray  # the sample weight of a row whose own weight is 1, or 0 if not known
+    class_rows: HostArray  # the rows of each class that are behind the counts, masked ones included
     # With "balanced" class weights: the sum of each class's own weights when its level was last
     # set, and what a row then added to a tree on average.
-    balanced_for: Array | None = None
+    balanced_for: HostArray | None = None
     balanced_level: float = 0.0
 
-    def for_rows(self, labels: Array, weights: Array | None) -> tuple[Array, Array]:
+    def for_rows(self, labels: HostArray, weights: HostArray | None) -> tuple[HostArray, HostArray]:
         """Return each row's rate and weight per draw, on the host."""
         rates = self.rates[labels]
         draw_weights = self.draw_weights[labels]
@@ -44,7 +44,7 @@ class Sampling(NamedTuple):
             return rates * weights, draw_weights
         return rates, draw_weights * weights
 
-    def levels(self) -> Array:
+    def levels(self) -> HostArray:
         """Return each class's weight, where the average row has 1."""
         weights = self.rates * self.draw_weights
         return weights * self.class_rows.sum() / (weights @ self.class_rows)
@@ -57,7 +57,7 @@ class Sampling(NamedTuple):
     def mean_rate(self) -> float:
         return float(np.average(self.rates, weights=self.class_rows))
 
-    def as_settings(self, classes: Array) -> dict[str, Any]:
+    def as_settings(self, classes: HostArray) -> dict[str, Any]:
         """Return the settings that would sample like this, for a forest that has no such own."""
         settings: dict[str, Any] = {}
         if self.has_counts and self.bootstrap and self.mean_rate() < 0.98:
@@ -68,7 +68,7 @@ class Sampling(NamedTuple):
             )
         return settings
 
-    def given_rows(self, class_rows: Array) -> Self:
+    def given_rows(self, class_rows: HostArray) -> Self:
         """Replace what was estimated from the trees alone, now that the class sizes are known."""
         known = self._replace(basis="known", lacks_weights=False, class_rows=class_rows * 1.0)
         scale = np.divide(
@@ -83,18 +83,18 @@ class Sampling(NamedTuple):
                 known = known._replace(draw_weights=draw_weights)
         return known if self.balanced_for is None else known.as_balanced()
 
-    def with_classes(self, kept: Array) -> Self:
+    def with_classes(self, kept: HostArray) -> Self:
         kept_arrays: dict[str, Any] = {name: array[kept] for name, array in self._per_class()}
         return self._replace(**kept_arrays)
 
-    def with_classes_of(self, other: Self, places: Array) -> Self:
+    def with_classes_of(self, other: Self, places: HostArray) -> Self:
         """Return this sampling with the classes of another in some of its places."""
         arrays: dict[str, Any] = {name: array.copy() for name, array in self._per_class()}
         for name, array in other._per_class():
             arrays[name][places] = array
         return self._replace(**arrays)
 
-    def _per_class(self) -> list[tuple[str, Array]]:
+    def _per_class(self) -> list[tuple[str, HostArray]]:
         return [pair for pair in self._asdict().items() if isinstance(pair[1], np.ndarray)]
 
 
@@ -142,7 +142,7 @@ def uses_entropy(settings: dict[str, Any]) -> bool:
     return settings["criterion"] in ("entropy", "log_loss")
 
 
-def class_weights(setting: Any, classes: Array) -> Array:
+def class_weights(setting: Any, classes: HostArray) -> HostArray:
     named = setting if isinstance(setting, dict) else {}
     return np.array([named.get(label, 1) for label in classes.tolist()], np.float64)
 

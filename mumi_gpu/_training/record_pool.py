@@ -4,7 +4,7 @@ import numpy as np
 
 from mumi_gpu._data.tables import Encoded
 from mumi_gpu._training import growth
-from mumi_gpu.kernels import Array, Device
+from mumi_gpu.kernels import Device, DeviceArray, HostArray
 from mumi_gpu.kernels.exact import release_records
 from mumi_gpu.kernels.grow import Recording, SplitRule
 from mumi_gpu.kernels.records import NO_RECORD, Pool, Records, new_records, record_bytes
@@ -46,7 +46,7 @@ class RecordPool:
         n_used = len(self.pool.free) - self.pool.n_free
         n_kept = min(len(pool.free), n_used + n_used // 4 + 64)
 
-        def shorter(array: Array, length: int) -> Array:
+        def shorter(array: DeviceArray, length: int) -> DeviceArray:
             return array[:length] if self.device.has_lazy_pages else array[:length].copy()
 
         self.records = Records(*(shorter(part, n_kept) for part in self.records))
@@ -55,7 +55,7 @@ class RecordPool:
         free[: n_kept - n_used] = self.device.xp.arange(n_used, n_kept, dtype=np.int32)
         self.pool = pool._replace(links=links, free=free, n_free=n_kept - n_used)
 
-    def release(self, links: Array, largest: int) -> None:
+    def release(self, links: DeviceArray, largest: int) -> None:
         """Blank and free the records at these links, and all below them. The pool must be settled.
 
         The `largest` of their nodes has so many entries.
@@ -64,19 +64,19 @@ class RecordPool:
         self._restart(self.pool.n_free)
         release_records(self.device, links, largest, self.records, self.pool)
 
-    def settle(self, balance: Array | None = None) -> None:
+    def settle(self, balance: HostArray | None = None) -> None:
         """Count the free records, from the pool's `balance` if the caller has fetched it."""
-        balance = self.pool.balance if balance is None else balance
-        self._restart(max(self.pool.n_free + int(balance[0]), 0))
+        n_gained = int(self.pool.balance[0] if balance is None else balance[0])
+        self._restart(max(self.pool.n_free + n_gained, 0))
 
     def grow(
         self,
-        row_keys: Array,
-        links: Array,
+        row_keys: DeviceArray,
+        links: DeviceArray,
         batch: growth.TreeBatch,
         device: Device,
         table: Encoded,
-        rows: Array,
+        rows: DeviceArray,
     ) -> growth.Grown:
         """Grow subtrees, and put their records at `links`.
 
@@ -118,7 +118,7 @@ class RecordPool:
             return
         n_new = max(n_wanted - pool.n_free, n_old // 4)
 
-        def longer(array: Array, by: int) -> Array:
+        def longer(array: DeviceArray, by: int) -> DeviceArray:
             copy = xp.zeros((len(array) + by, *array.shape[1:]), array.dtype)
             copy[: len(array)] = array
             return copy

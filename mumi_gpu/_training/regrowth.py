@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import TypeAlias
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -18,7 +17,7 @@ from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.trees import Trees, offsets_of
 from mumi_gpu._training import growth
 from mumi_gpu._training.params import TreeParams
-from mumi_gpu.kernels import Array, Device
+from mumi_gpu.kernels import Array, Device, DeviceArray, HostArray
 from mumi_gpu.kernels.leaf_index import Ranges
 from mumi_gpu.kernels.replace import NewSubtrees, Places
 
@@ -26,7 +25,7 @@ _LEAST_PER_BATCH = 4
 # Up to this many entries, new nodes stay in the room that the grower had, which saves a wait.
 _MOST_UNPACKED = 1 << 20
 
-Grower: TypeAlias = Callable[[growth.TreeBatch, Device, Encoded, Array], growth.Grown]
+type Grower = Callable[[growth.TreeBatch, Device, Encoded, Array], growth.Grown]
 
 
 class Regrowth:
@@ -42,8 +41,8 @@ class Regrowth:
         index: LeafIndex,
         params: TreeParams,
         subtrees: Subtrees,
-        seeds: Array,
-        extras: Sequence[Array] = (),
+        seeds: HostArray,
+        extras: Sequence[HostArray] = (),
     ) -> None:
         self._store = store
         self._index = index
@@ -77,7 +76,7 @@ class Regrowth:
     def grow(
         self,
         journal: Journal | None,
-        grid: Array | None = None,
+        grid: DeviceArray | None = None,
         progress: bool = False,
         grower: Callable[[slice], Grower] = lambda _: growth.grow,
         packed: bool = False,
@@ -136,7 +135,7 @@ class Regrowth:
             places, trees.without_thresholds(), trees.threshold, left_sizes, grid, self.largest
         )
 
-    def _batches(self, grid: Array | None) -> list[slice]:
+    def _batches(self, grid: DeviceArray | None) -> list[slice]:
         """Join neighbouring subtrees into batches that fit the device's working memory."""
         n_binned = 0 if grid is None else len(grid)
         sizes = self._sizes
@@ -159,5 +158,5 @@ def _pruned(grown: growth.Grown, limits: pruning.Limits) -> growth.Grown:
     return growth.Grown(trees, np.diff(trees.offsets).astype(np.int32), left_sizes, grown.order)
 
 
-def _joined(parts: Sequence[Array], device: Device) -> Array:
+def _joined(parts: Sequence[DeviceArray], device: Device) -> DeviceArray:
     return parts[0] if len(parts) == 1 else device.xp.concatenate(parts)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from mumi_gpu._forest.trees import Trees
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 
 class Scaling(NamedTuple):
@@ -18,7 +18,7 @@ class Scaling(NamedTuple):
     scale: float  # a power of two, so that it rounds nothing
 
     @classmethod
-    def of_targets(cls, targets: Array) -> Self:
+    def of_targets(cls, targets: HostArray) -> Self:
         centre = float(np.median(targets))
         gaps = np.abs(targets[targets != centre] - centre)
         if not len(gaps):
@@ -27,7 +27,9 @@ class Scaling(NamedTuple):
         scale = 1.0 if 1e-3 < spread < 1e12 else 2.0 ** math.frexp(spread)[1]
         return cls(centre if abs(centre) > 1000 * spread else 0.0, scale)
 
-    def for_trainer(self, targets: Array, settings: dict[str, Any]) -> tuple[Array, dict[str, Any]]:
+    def for_trainer(
+        self, targets: HostArray, settings: dict[str, Any]
+    ) -> tuple[HostArray, dict[str, Any]]:
         decrease = min(settings["min_impurity_decrease"] / self.scale / self.scale, 1e300)
         return (targets - self.shift) / self.scale, settings | {"min_impurity_decrease": decrease}
 

@@ -12,7 +12,7 @@ from sklearn.utils.fixes import parse_version
 from mumi_gpu._data.tables import dense
 from mumi_gpu._data.vectors import Outcomes
 from mumi_gpu._training.params import class_weights, count_features, count_rows, rows_for_draws
-from mumi_gpu.kernels import Array, Device, Gpu, is_cupy
+from mumi_gpu.kernels import Device, Gpu, HostArray, is_cupy
 
 SKLEARN_VERSION = parse_version(sklearn.__version__).release[:2]
 _CUML_CRITERIA = {"gini": "gini", "squared_error": "mse"}
@@ -38,8 +38,8 @@ def train(
     settings: dict[str, Any],
     table: Any,
     outcomes: Outcomes,
-    classes: Array,
-    weights: Array | None,
+    classes: HostArray,
+    weights: HostArray | None,
     device: Device,
     run: dict[str, Any],
 ) -> Any:
@@ -63,11 +63,11 @@ def train(
     return _train_sklearn(settings, X.get() if is_cupy(X) else X, y, weights, **run)
 
 
-def fits_cuml(y: Array) -> bool:
+def fits_cuml(y: HostArray) -> bool:
     return bool(np.abs(y).max() <= np.finfo(np.float32).max)
 
 
-def for_cuml(library: Any, y: Array, translated: dict[str, Any]) -> tuple[Any, Array]:
+def for_cuml(library: Any, y: HostArray, translated: dict[str, Any]) -> tuple[Any, HostArray]:
     """Return an unfitted forest from one of cuML's ``ensemble`` modules, and `y` as it takes it."""
     if translated["split_criterion"] != "mse":
         return library.RandomForestClassifier(**translated), y
@@ -125,7 +125,7 @@ def cuml_settings(
     return translated
 
 
-def draw_rate(settings: dict[str, Any], labels: Array, weights: Array | None) -> float:
+def draw_rate(settings: dict[str, Any], labels: HostArray, weights: HostArray | None) -> float:
     """Return a tree's draws for each row, as the installed scikit-learn reads ``max_samples``."""
     size = settings["max_samples"]
     class_weight = settings["class_weight"]
@@ -141,7 +141,7 @@ def draw_rate(settings: dict[str, Any], labels: Array, weights: Array | None) ->
     return max(int(size * weights.sum()), 1) / n_rows
 
 
-def by_class_index(settings: dict[str, Any], classes: Array) -> dict[str, Any]:
+def by_class_index(settings: dict[str, Any], classes: HostArray) -> dict[str, Any]:
     """Return the settings for a trainer that gets the classes' indices as labels."""
     class_weight = settings["class_weight"]
     names = classes.tolist()
@@ -157,8 +157,8 @@ def by_class_index(settings: dict[str, Any], classes: Array) -> dict[str, Any]:
 def _train_sklearn(
     settings: dict[str, Any],
     X: Any,
-    y: Array,
-    weights: Array | None,
+    y: HostArray,
+    weights: HostArray | None,
     verbose: bool,
     **run: Any,
 ) -> Any:

@@ -12,7 +12,7 @@ from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._training.params import Sampling
 from mumi_gpu._training.trainers import SKLEARN_VERSION
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 _CELLS_CHECKED = 1 << 20  # rows times trees
 _LEAST_TREES = 3
@@ -33,14 +33,14 @@ class _Routed(NamedTuple):
     """One tree's counts, with a cell for each class of each slot, and the cell of each row."""
 
     tree: int
-    counts: Array
-    cells: Array
+    counts: HostArray
+    cells: HostArray
 
-    def sums(self, values: Array | None) -> Array:
+    def sums(self, values: HostArray | None) -> HostArray:
         return np.bincount(self.cells, values, self.counts.size).reshape(self.counts.shape)
 
 
-def route(forest: Forest, store: RowStore, trees: Array) -> Iterator[_Routed]:
+def route(forest: Forest, store: RowStore, trees: HostArray) -> Iterator[_Routed]:
     """Send the store's rows down some trees."""
     labels = store.host_labels()
     device = forest.device
@@ -58,12 +58,12 @@ def route(forest: Forest, store: RowStore, trees: Array) -> Iterator[_Routed]:
             yield _Routed(tree, counts, (slots - start) * forest.n_classes + labels)
 
 
-def spread_trees(forest: Forest, n_rows: int, most: int) -> Array:
+def spread_trees(forest: Forest, n_rows: int, most: int) -> HostArray:
     n_trees = min(max(_CELLS_CHECKED // n_rows, _LEAST_TREES), most, forest.n_original)
     return np.linspace(0, forest.n_original - 1, n_trees).round().astype(int)
 
 
-def _fitted_to(counts: Array, sums: Array) -> Array:
+def _fitted_to(counts: HostArray, sums: HostArray) -> HostArray:
     """Return the factor for each class that gives `sums` the totals of `counts`."""
     return counts.sum(axis=0) / np.maximum(sums.sum(axis=0), 1e-300)
 
@@ -73,8 +73,8 @@ def replays(
 ) -> bool:
     """Say whether these draws give exactly the counts of up to `most` trees, or of all."""
     labels = store.host_labels()
-    weights = store.index.weights
-    weights = 1.0 if weights is None or sampling.weights_draw else weights
+    own = store.index.weights
+    weights = 1.0 if own is None or sampling.weights_draw else own
     trees = (
         np.arange(forest.n_original)
         if most is None
@@ -102,7 +102,7 @@ def find_mismatch(
     forest: Forest,
     store: RowStore,
     sampling: Sampling,
-    masked: Array,
+    masked: HostArray,
     every_tree: bool = False,
     inexact: bool = False,
 ) -> str | None:
@@ -142,8 +142,12 @@ def find_mismatch(
 
 
 def _never_drawn(
-    n_absent: Array, n_trees: int, draws: tuple[Array, Array], sampling: Sampling, masked: Array
-) -> Array:
+    n_absent: HostArray,
+    n_trees: int,
+    draws: tuple[HostArray, HostArray],
+    sampling: Sampling,
+    masked: HostArray,
+) -> HostArray:
     """Return the rows whose class is absent from their leaves in more trees than are out-of-bag."""
     rates, draw_weights = draws
     missed = np.exp(-0.9 * rates * (draw_weights > 0)) if sampling.bootstrap else draw_weights == 0
@@ -152,7 +156,7 @@ def _never_drawn(
     return rows[bdtrc(n_absent[rows] - 1, n_trees, missed[rows]) < 1e-5 / len(rates)]
 
 
-def find_class_mismatch(trees: Sequence[Trees], class_rows: Array) -> str | None:
+def find_class_mismatch(trees: Sequence[Trees], class_rows: HostArray) -> str | None:
     """For a forest without weights, whose trees together tell the size of each class closely."""
     n_draws = np.sum(
         [tree.as_classes().counts.sum(axis=0, dtype=np.float64) for tree in trees], axis=0
@@ -170,10 +174,10 @@ def find_class_mismatch(trees: Sequence[Trees], class_rows: Array) -> str | None
 def _strays(
     forest: Forest,
     routed: _Routed,
-    sums: Array,
-    weights: Array | None,
+    sums: HostArray,
+    weights: HostArray | None,
     sampling: Sampling,
-    masked: Array,
+    masked: HostArray,
 ) -> bool:
     """Say whether a tree's counts are too far from those that the rows lead one to expect."""
     per_row = sampling.rates * sampling.draw_weights
@@ -200,7 +204,7 @@ def _strays(
     return bool(2 * np.abs(roots[0] - roots[1]).max() > WORST_DEVIATION)
 
 
-def _explain(routed: _Routed, sums: Array, share: float) -> str:
+def _explain(routed: _Routed, sums: HostArray, share: float) -> str:
     holds = routed.counts > 0
     lacking = np.flatnonzero(holds.any(axis=0) & ~sums.any(axis=0))
     if len(lacking):

@@ -6,13 +6,24 @@ above import the first of these, and `core`, but nothing from `cpu`. Quicker for
 Numba kernels are in `cpu/tuned`.
 """
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import Array, DeviceArray, HostArray
 from mumi_gpu.kernels.core.task import Task
 from mumi_gpu.kernels.devices.cpu import Cpu
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.gpu import Gpu, gpu_problem, is_cupy
 
-__all__ = ["Array", "Cpu", "Device", "Gpu", "Task", "gpu_problem", "is_cupy", "select_device"]
+__all__ = [
+    "Array",
+    "Cpu",
+    "Device",
+    "DeviceArray",
+    "Gpu",
+    "HostArray",
+    "Task",
+    "gpu_problem",
+    "is_cupy",
+    "select_device",
+]
 
 
 def select_device(name: str, n_jobs: int | None) -> Device:

@@ -5,7 +5,7 @@ A grid is (n_features, n_edges) keys. Each feature's ascend, and end in one abov
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import DeviceArray
 from mumi_gpu.kernels.cpu import bins as cpu
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel
@@ -28,7 +28,9 @@ SURVEY_BINS = Kernel(
 )
 
 
-def bin_rows(device: Device, grid: Array, X_encoded: Array, rows: Array) -> tuple[Array, Array]:
+def bin_rows(
+    device: Device, grid: DeviceArray, X_encoded: DeviceArray, rows: DeviceArray
+) -> tuple[DeviceArray, DeviceArray]:
     """Return some rows with each value replaced by the number of edges below it, encoded.
 
     Also returns their numbers in that new table.
@@ -43,8 +45,8 @@ def bin_rows(device: Device, grid: Array, X_encoded: Array, rows: Array) -> tupl
 
 
 def survey_bins(
-    device: Device, grid: Array, X_encoded: Array, labels: Array
-) -> tuple[Array, Array]:
+    device: Device, grid: DeviceArray, X_encoded: DeviceArray, labels: DeviceArray
+) -> tuple[DeviceArray, DeviceArray]:
     """Look at the rows whose label is not -1.
 
     Returns each bin's greatest key or `MISSING`, and the last row that lies on its edge or -1.

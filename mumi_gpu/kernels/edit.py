@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import DeviceArray
 from mumi_gpu.kernels.cpu import edit as cpu
 from mumi_gpu.kernels.cpu.edit import NewTrees, Slots
 from mumi_gpu.kernels.devices.device import Device
@@ -68,14 +68,14 @@ LEFT, RIGHT, PARENT = range(3)
 class MergeLog(NamedTuple):
     """For each merge, the two leaves and their parent as they were. A left slot of -1 is none."""
 
-    slots: Array
-    nodes: Array
-    counts: Array
-    left_sizes: Array  # (capacity,) of the leaves' pair
-    n_merges: Array  # more than there is room for means that some are left to do
+    slots: DeviceArray
+    nodes: DeviceArray
+    counts: DeviceArray
+    left_sizes: DeviceArray  # (capacity,) of the leaves' pair
+    n_merges: DeviceArray  # more than there is room for means that some are left to do
 
 
-def store_leaves(device: Device, forest: Slots, slots: Array, counts: Array) -> None:
+def store_leaves(device: Device, forest: Slots, slots: DeviceArray, counts: DeviceArray) -> None:
     """Make leaves at `slots`, with these class counts and the vote that they imply; skip -1."""
     work = len(slots), 1, 3 * counts.shape[1]
     device.run(
@@ -87,10 +87,10 @@ def write_trees(
     device: Device,
     forest: Slots,
     shift: int,
-    tops: Array,
-    pairs: Array,
+    tops: DeviceArray,
+    pairs: DeviceArray,
     trees: NewTrees,
-    keys: Array,
+    keys: DeviceArray,
 ) -> None:
     """Write each tree's root to its slot in `tops`, and its other nodes to the next of `pairs`.
 
@@ -121,7 +121,7 @@ def new_merge_log(device: Device, forest: Slots, capacity: int) -> MergeLog:
     )
 
 
-def merge_siblings(device: Device, forest: Slots, leaves: Array, log: MergeLog) -> None:
+def merge_siblings(device: Device, forest: Slots, leaves: DeviceArray, log: MergeLog) -> None:
     """Fold each leaf into its parent while it and its sibling hold the same one class.
 
     `leaves` has a row for each tree. Those that are done become -1, and those for which the log

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mumi_gpu.kernels import edit, tiling
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import DeviceArray, HostArray
 from mumi_gpu.kernels.core.task import Task
 from mumi_gpu.kernels.cpu import exact as cpu
 from mumi_gpu.kernels.cpu.exact import Change, StoredRows
@@ -37,29 +37,29 @@ _COLUMN_THREADS = 8
 class Findings(NamedTuple):
     """The nodes at which rows' walks have ended, on the host."""
 
-    slots: Array  # -1 where the tree did not draw the row
-    depths: Array
-    starts: Array  # the node's range of entries
-    stops: Array
-    seeds: Array
-    links: Array
-    records: Array  # `NO_RECORD` for a stale node; otherwise it is a leaf that has this record
+    slots: HostArray  # -1 where the tree did not draw the row
+    depths: HostArray
+    starts: HostArray  # the node's range of entries
+    stops: HostArray
+    seeds: HostArray
+    links: HostArray
+    records: HostArray  # `NO_RECORD` for a stale node; otherwise it is a leaf that has this record
 
     @property
     def subtrees(self) -> Subtrees:
         return Subtrees(self.slots, self.depths, self.starts, self.stops)
 
-    def some(self, chosen: Array) -> "Findings":
+    def some(self, chosen: HostArray) -> "Findings":
         return Findings(*(field[chosen] for field in self))
 
 
 class _Deferred(NamedTuple):
-    cells: Array  # of the walks that go on
-    owners: Array  # each one's node, among those that were refilled
-    states: Array  # of those nodes
+    cells: DeviceArray  # of the walks that go on
+    owners: DeviceArray  # each one's node, among those that were refilled
+    states: DeviceArray  # of those nodes
 
 
-def _launch_walks(call: GpuCall, filler: Filler, n_walks: int) -> Array:
+def _launch_walks(call: GpuCall, filler: Filler, n_walks: int) -> HostArray:
     # Many walks fill the card, and small blocks then waste fewer threads on small nodes.
     is_crowded = n_walks > call.count_blocks(n_walks, tiling.THREADS)
     block = max(tiling.WARP, tiling.THREADS // 4) if is_crowded else tiling.THREADS
@@ -69,7 +69,9 @@ def _launch_walks(call: GpuCall, filler: Filler, n_walks: int) -> Array:
     return call.gpu.to_host(call.args.found)
 
 
-def _refill(call: GpuCall, filler: Filler, cells: Array, sizes: Array, states: Array) -> None:
+def _refill(
+    call: GpuCall, filler: Filler, cells: HostArray, sizes: HostArray, states: DeviceArray
+) -> None:
     """Fill in the records of the nodes at which these walks have stopped, and get their states."""
     first_tiles = tiling.first_tiles(sizes)
     on_card = call.gpu.upload(cells, first_tiles)
@@ -80,7 +82,7 @@ def _refill(call: GpuCall, filler: Filler, cells: Array, sizes: Array, states: A
     )
 
 
-def _launch(call: GpuCall) -> list[Array]:
+def _launch(call: GpuCall) -> list[HostArray]:
     filler = Filler(call)
     call.set(block_limit=tiling.binned_limit())
     call.launch("adjust_records", call.n_threads * _COLUMN_THREADS, block=tiling.WARP)
@@ -170,7 +172,7 @@ RECOUNT_LEAVES = Kernel(
 )
 
 
-def _findings(found: Array) -> Findings:
+def _findings(found: HostArray) -> Findings:
     return Findings(*found.reshape(-1, len(Findings._fields)).T)
 
 
@@ -179,11 +181,11 @@ def find_stale_nodes(
     task: Task,
     forest: Slots,
     trees: Walkable,
-    offsets: Array,
+    offsets: DeviceArray,
     entries: Entries,
     rows: StoredRows,
     change: Change,
-    seeds: Array,
+    seeds: DeviceArray,
     max_depth: int,
     rule: SplitRule,
     records: Records,
@@ -217,7 +219,7 @@ def find_stale_nodes(
 
 
 def release_records(
-    device: Device, links: Array, largest: int, records: Records, pool: Pool
+    device: Device, links: DeviceArray, largest: int, records: Records, pool: Pool
 ) -> None:
     """Blank and free the records at `links` and all below them, in nodes of at most `largest`."""
     work = len(links), 1, 0  # one thread, so that records are taken again in the same order
@@ -228,8 +230,8 @@ def recount_leaves(
     device: Device,
     task: Task,
     forest: Slots,
-    slots: Array,
-    places: Array,
+    slots: DeviceArray,
+    places: DeviceArray,
     records: Records,
     keep_undo: Callable[[Callable[[], None]], None],
 ) -> None:

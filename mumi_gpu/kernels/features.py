@@ -1,6 +1,6 @@
 """Estimate the vote that a training row would get from trees that never saw it."""
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import DeviceArray
 from mumi_gpu.kernels.cpu import features as cpu
 from mumi_gpu.kernels.cpu.features import N_FEATURES
 from mumi_gpu.kernels.devices.device import Device
@@ -24,14 +24,14 @@ ESTIMATE_VOTES = Kernel(
 
 def estimate_votes(
     device: Device,
-    counts: Array,
-    leaves: Array,
-    labels: Array,
-    sizes: Array,
-    misses: Array,
-    coefficients: Array,
+    counts: DeviceArray,
+    leaves: DeviceArray,
+    labels: DeviceArray,
+    sizes: DeviceArray,
+    misses: DeviceArray,
+    coefficients: DeviceArray,
     soft: bool,
-) -> tuple[Array, Array]:
+) -> tuple[DeviceArray, DeviceArray]:
     """Lower each row's vote for its class by its features times that class's `coefficients`.
 
     The last coefficient is a constant, which may add at most half as much again to that fall.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import DeviceArray, HostArray
 from mumi_gpu.kernels.cpu import gaps as cpu
 from mumi_gpu.kernels.cpu.gaps import Gap
 from mumi_gpu.kernels.devices.device import Device
@@ -28,8 +28,13 @@ NARROW_GAP = Kernel(
 
 
 def narrow_gap(
-    device: Device, nodes: Array, shift: int, X_encoded: Array, labels: Array, gap: Gap
-) -> Array:
+    device: Device,
+    nodes: DeviceArray,
+    shift: int,
+    X_encoded: DeviceArray,
+    labels: DeviceArray,
+    gap: Gap,
+) -> HostArray:
     """Return how far the split's rows reach into the gap, from below and from above, on the host.
 
     `nodes` are one tree's. Rows with a negative label do not count.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mumi_gpu.kernels import grow_launches
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import DeviceArray
 from mumi_gpu.kernels.core.task import Task
 from mumi_gpu.kernels.cpu import grow as cpu
 from mumi_gpu.kernels.cpu.grow import Recording
@@ -24,14 +24,16 @@ MOST_SORTED = 128  # a limit on the rule's, so that a warp can take a sorted nod
 class Nodes(NamedTuple):
     """Tree t starts at twice its offset, and `order` lists its samples leaf by leaf."""
 
-    n_nodes: Array
-    order: Array
-    left: Array
-    feature: Array
-    missing_right: Array
-    threshold: Array
-    counts: Array
-    left_sizes: Array  # the entries that go left, once samples are spread evenly over their range
+    n_nodes: DeviceArray
+    order: DeviceArray
+    left: DeviceArray
+    feature: DeviceArray
+    missing_right: DeviceArray
+    threshold: DeviceArray
+    counts: DeviceArray
+    left_sizes: (
+        DeviceArray  # the entries that go left, once samples are spread evenly over their range
+    )
 
 
 GROW_TREES = Kernel(
@@ -68,15 +70,15 @@ GROW_TREES = Kernel(
 def grow_trees(
     device: Device,
     task: Task,
-    X_encoded: Array,
+    X_encoded: DeviceArray,
     samples: Samples,
     largest: int,
     n_classes: int,
-    seeds: Array,
-    max_depths: Array,
+    seeds: DeviceArray,
+    max_depths: DeviceArray,
     rule: SplitRule,
     recording: Recording | None = None,
-    targets: Array = None,
+    targets: DeviceArray | None = None,
 ) -> Nodes:
     """Grow a tree on each range of `samples`, none of which is longer than `largest`.
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mumi_gpu.kernels import tiling
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import DeviceArray
 from mumi_gpu.kernels.devices.launching import GpuCall
 from mumi_gpu.kernels.devices.structs import Struct
 from mumi_gpu.kernels.records import EXTENT_WORDS, FILLING_FIELDS, Filler
@@ -21,24 +21,24 @@ _COLUMN_BYTES = 1 << 30
 
 
 class _Queue(NamedTuple):
-    nodes: Array
-    n_nodes: Array
+    nodes: DeviceArray
+    n_nodes: DeviceArray
 
 
 class _Level(NamedTuple):
-    nodes: Array
-    first_tiles: Array
-    counts: Array  # the nodes times 2**32 plus their tiles; and the size of the largest
+    nodes: DeviceArray
+    first_tiles: DeviceArray
+    counts: DeviceArray  # the nodes times 2**32 plus their tiles; and the size of the largest
 
 
 class _Sorting(NamedTuple):
-    totals: Array  # (n_nodes, n_classes)
-    extents: Array  # for regression
-    flags: Array  # (n_nodes, n_features)
-    best: Array  # (n_nodes, 2)
-    sorted: Array  # (2, most_columns, n_samples)
-    tile_sums: Array  # (most_columns, most_tiles, n_classes)
-    splits: Array  # (most_columns, most_tiles)
+    totals: DeviceArray  # (n_nodes, n_classes)
+    extents: DeviceArray  # for regression
+    flags: DeviceArray  # (n_nodes, n_features)
+    best: DeviceArray  # (n_nodes, 2)
+    sorted: DeviceArray  # (2, most_columns, n_samples)
+    tile_sums: DeviceArray  # (most_columns, most_tiles, n_classes)
+    splits: DeviceArray  # (most_columns, most_tiles)
 
 
 _QUEUE = Struct("Queue", nodes="PendingNode[]", n_nodes="int[]")

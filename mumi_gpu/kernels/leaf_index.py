@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mumi_gpu.kernels import tiling
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import DeviceArray, HostArray
 from mumi_gpu.kernels.core.task import Task
 from mumi_gpu.kernels.cpu import leaf_index as cpu
 from mumi_gpu.kernels.cpu.leaf_index import Samples
@@ -20,30 +20,30 @@ from mumi_gpu.kernels.walk import Walkable
 class Entries(NamedTuple):
     """An entry is a row's number in its low `row_bits`, and its draws less one above them."""
 
-    entries: Array
+    entries: DeviceArray
     row_bits: int
 
 
 class Subtrees(NamedTuple):
     """Nodes, with their ranges of entries. All is on the host."""
 
-    slots: Array
-    depths: Array
-    starts: Array
-    stops: Array
+    slots: HostArray
+    depths: HostArray
+    starts: HostArray
+    stops: HostArray
 
-    def some(self, chosen: Array | slice) -> "Subtrees":
+    def some(self, chosen: HostArray | slice) -> "Subtrees":
         return Subtrees(*(field[chosen] for field in self))
 
 
 class Ranges(NamedTuple):
     """The entries of some subtrees, laid end to end on the device."""
 
-    starts: Array  # in the index
+    starts: DeviceArray  # in the index
     samples: Samples  # the remaining rows; the rest of a range has row 0 and the label -1
-    targets: Array  # the samples', or empty
-    kept: Array  # the entry of each sample
-    old: Array  # all entries as they were, or empty
+    targets: DeviceArray  # the samples', or empty
+    kept: DeviceArray  # the entry of each sample
+    old: DeviceArray  # all entries as they were, or empty
 
 
 _INSERTING_BLOCK = 64
@@ -151,8 +151,8 @@ INSERT_ENTRIES = Kernel(
 
 
 def survey_draws(
-    device: Device, draws: Array, row_bits: int = 0, vacancy_step: int = 0
-) -> tuple[Array, int]:
+    device: Device, draws: DeviceArray, row_bits: int = 0, vacancy_step: int = 0
+) -> tuple[HostArray, int]:
     """Return each tree's number of entries on the host, and the most draws of one row.
 
     With a `vacancy_step`, every so many columns of `draws` (n_trees, n_rows) bring a vacant entry
@@ -169,18 +169,18 @@ def survey_draws(
         n_entries=n_entries,
         most_draws=most_draws,
     )
-    n_entries, most_draws = device.fetch(n_entries, most_draws)
-    return n_entries.astype(np.int64), int(most_draws.max())
+    sizes, most = device.fetch(n_entries, most_draws)
+    return sizes.astype(np.int64), int(most.max())
 
 
 def sort_by_leaf(
     device: Device,
     forest: Slots,
     trees: Walkable,
-    leaves: Array,
-    draws: Array,
-    rows: Array,
-    offsets: Array,
+    leaves: DeviceArray,
+    draws: DeviceArray,
+    rows: DeviceArray,
+    offsets: DeviceArray,
     entries: Entries,
     vacancy_step: int,
 ) -> None:
@@ -210,12 +210,12 @@ def sort_by_leaf(
 def read_ranges(
     device: Device,
     entries: Entries,
-    labels: Array,
-    draw_weights: Array,
+    labels: DeviceArray,
+    draw_weights: DeviceArray,
     task: Task,
-    targets: Array | None,
-    starts: Array,
-    offsets: Array,
+    targets: DeviceArray | None,
+    starts: DeviceArray,
+    offsets: DeviceArray,
     n_entries: int,
     keeps_old: bool,
 ) -> Ranges:
@@ -254,12 +254,12 @@ def read_ranges(
 
 def write_ranges(
     device: Device,
-    entries: Array,
-    starts: Array,
-    offsets: Array,
-    sizes: Array,
-    new_entries: Array,
-    order: Array | None = None,
+    entries: DeviceArray,
+    starts: DeviceArray,
+    offsets: DeviceArray,
+    sizes: DeviceArray,
+    new_entries: DeviceArray,
+    order: DeviceArray | None = None,
 ) -> None:
     """Spread the first `sizes` of each range's `new_entries` evenly over it, among vacant ones.
 
@@ -281,11 +281,11 @@ def insert_entries(
     device: Device,
     forest: Slots,
     trees: Walkable,
-    offsets: Array,
+    offsets: DeviceArray,
     entries: Entries,
-    X_encoded: Array,
-    numbers: Array,
-    draws: Array,
+    X_encoded: DeviceArray,
+    numbers: DeviceArray,
+    draws: DeviceArray,
 ) -> bool:
     """Put rows into their leaves' ranges, by moving the entries up to the nearest vacant one.
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import DeviceArray
 from mumi_gpu.kernels.cpu import leaves as cpu
 from mumi_gpu.kernels.cpu.leaves import PARTS
 from mumi_gpu.kernels.devices.device import Device
@@ -89,17 +89,22 @@ RELABEL_LEAVES = Kernel(
 class LeafCopies(NamedTuple):
     """A working copy of the leaves that some rows reach. Its order differs between devices."""
 
-    counts: Array  # (n_slots, n_classes)
-    requested: Array  # (n_slots, n_classes) the rows' expected draws, in `PARTS`
+    counts: DeviceArray  # (n_slots, n_classes)
+    requested: DeviceArray  # (n_slots, n_classes) the rows' expected draws, in `PARTS`
     # (n_slots,) the sibling's strongest class that the leaf lacks, or -1, as with two classes
-    beside: Array
-    slots: Array  # (n_trees, n_rows)
-    labels: Array  # (n_rows,)
+    beside: DeviceArray
+    slots: DeviceArray  # (n_trees, n_rows)
+    labels: DeviceArray  # (n_rows,)
 
 
 def copy_leaves(
-    device: Device, counts: Array, leaves: Array, labels: Array, amounts: Array, most: int
-) -> tuple[LeafCopies, Array]:
+    device: Device,
+    counts: DeviceArray,
+    leaves: DeviceArray,
+    labels: DeviceArray,
+    amounts: DeviceArray,
+    most: int,
+) -> tuple[LeafCopies, DeviceArray]:
     """Copy `leaves`, at `most` so many a tree, and give each slot's leaf or -1.
 
     `amounts` are the draws that a tree is expected to have of each row.
@@ -134,8 +139,8 @@ def copy_leaves(
 
 
 def decrement_counts(
-    device: Device, copy: LeafCopies, draw_weights: Array, least_draws: int, seed: int
-) -> tuple[Array, Array]:
+    device: Device, copy: LeafCopies, draw_weights: DeviceArray, least_draws: int, seed: int
+) -> tuple[DeviceArray, DeviceArray]:
     """Take the rows' expected draws out, in whole draws and leaving at least `least_draws`.
 
     Returns the new counts, and for each slot whether a class has gone from it.
@@ -162,13 +167,13 @@ def decrement_counts(
 def propose_relabels(
     device: Device,
     copy: LeafCopies,
-    targets: Array,
+    targets: DeviceArray,
     soft: bool,
-    margins: Array,
-    reaches: Array,
-    penalties: Array,
+    margins: DeviceArray,
+    reaches: DeviceArray,
+    penalties: DeviceArray,
     seed: int,
-) -> Array:
+) -> DeviceArray:
     """Pick each row's smallest supporting leaves, until its vote would be near its target.
 
     Returns, for each slot, -1 or a packed proposal for `relabel_leaves`.
@@ -198,8 +203,13 @@ def propose_relabels(
 
 
 def relabel_leaves(
-    device: Device, counts: Array, proposals: Array, draw_weights: Array, reaches: Array, soft: bool
-) -> Array:
+    device: Device,
+    counts: DeviceArray,
+    proposals: DeviceArray,
+    draw_weights: DeviceArray,
+    reaches: DeviceArray,
+    soft: bool,
+) -> DeviceArray:
     """Hand the proposed leaves to their new classes, in whole draws like any other.
 
     Returns four sums for each class, in `PARTS`: the leaves' votes that it lost, those that it

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mumi_gpu.kernels import tiling
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import Array, DeviceArray
 from mumi_gpu.kernels.cpu.records import EDGES, NO_RECORD, STRATA, TOTALS, Pool, Records
 from mumi_gpu.kernels.devices.launching import GpuCall
 from mumi_gpu.kernels.devices.structs import Struct
@@ -35,9 +35,9 @@ class _Step(enum.IntEnum):
 class _Surveys(NamedTuple):
     """What the steps pass on to each other, for each node."""
 
-    extents: Array
-    strata_rows: Array
-    n_unvisited: Array
+    extents: DeviceArray
+    strata_rows: DeviceArray
+    n_unvisited: DeviceArray
 
 
 SPLIT_RULE = Struct(

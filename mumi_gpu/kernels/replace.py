@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mumi_gpu.kernels import tiling
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import DeviceArray
 from mumi_gpu.kernels.core.nodes import FREE
 from mumi_gpu.kernels.cpu import edit as cpu
 from mumi_gpu.kernels.cpu.edit import Claims, NewTrees, Places, SlotLog
@@ -23,9 +23,9 @@ class NewSubtrees(NamedTuple):
 
     places: Places
     trees: NewTrees  # a subtree may leave some of its range unused
-    thresholds: Array  # float32 values, or with a `grid` numbers of its edges
-    left_sizes: Array
-    grid: Array | None
+    thresholds: DeviceArray  # float32 values, or with a `grid` numbers of its edges
+    left_sizes: DeviceArray
+    grid: DeviceArray | None
     largest: int  # the most entries of the leaf index that one has
 
 
@@ -107,13 +107,18 @@ class Replacement:
         )
 
     @property
-    def counters(self) -> tuple[Array, Array, Array]:
+    def counters(self) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
         """The old slots that it met, and the pairs that each tree wanted and found."""
         return self._log.n_slots, self._claims.n_wanted, self._claims.n_found
 
     def run(
-        self, shift: int, is_double: bool, tree_offsets: Array, most_pairs: int, cursors: Array
-    ) -> Array:
+        self,
+        shift: int,
+        is_double: bool,
+        tree_offsets: DeviceArray,
+        most_pairs: int,
+        cursors: DeviceArray,
+    ) -> DeviceArray:
         """Return the top of each new subtree that is one leaf, and -1 for the others.
 
         No tree has more than `most_pairs`. The CPU's search for free ones goes on from each tree's
@@ -149,8 +154,8 @@ class Replacement:
         device = self._device
         forest = self._forest
         log = self._log
-        first_pairs = self._new.trees.offsets.take(self._new.places.firsts[:-1]) // 2
-        n_slots, n_wanted, n_found, first_pairs = device.fetch(*self.counters, first_pairs)
+        starts = self._new.trees.offsets.take(self._new.places.firsts[:-1]) // 2
+        n_slots, n_wanted, n_found, first_pairs = device.fetch(*self.counters, starts)
         n_claimed = np.minimum(n_wanted, n_found)
         within = np.arange(n_claimed.sum()) - (n_claimed.cumsum() - n_claimed).repeat(n_claimed)
         claimed = self._claims.pairs.take(device.to_device(first_pairs.repeat(n_claimed) + within))

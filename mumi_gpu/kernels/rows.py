@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import Array, DeviceArray, HostArray
 from mumi_gpu.kernels.cpu import rows as cpu
 from mumi_gpu.kernels.cpu.rows import RowColumns
 from mumi_gpu.kernels.devices.device import Device
@@ -48,7 +48,9 @@ TAKE_OUT_ROWS = Kernel(
 )
 
 
-def encode_rows(device: Device, values: Array, double: bool, overflow: Array = None) -> Array:
+def encode_rows(
+    device: Device, values: Array, double: bool, overflow: DeviceArray | None = None
+) -> DeviceArray:
     """Return the keys of a float matrix on any device.
 
     ``overflow[0]`` is set if a value is beyond float32. The caller reads it when it next waits.
@@ -71,14 +73,20 @@ def encode_rows(device: Device, values: Array, double: bool, overflow: Array = N
     return X_encoded
 
 
-def hash_rows(device: Device, X_encoded: Array) -> Array:
+def hash_rows(device: Device, X_encoded: DeviceArray) -> DeviceArray:
     """Return a 64-bit hash of each row of float32 keys."""
     hashes = device.xp.empty(len(X_encoded), np.uint64)
     device.run(HASH_ROWS, (len(hashes), 1, X_encoded.shape[1]), X_encoded=X_encoded, hashes=hashes)
     return hashes
 
 
-def draw_rows(device: Device, seeds: Array, row_keys: Array, rates: Array, misses: Array) -> Array:
+def draw_rows(
+    device: Device,
+    seeds: DeviceArray,
+    row_keys: DeviceArray,
+    rates: DeviceArray,
+    misses: DeviceArray,
+) -> DeviceArray:
     """Return how often each tree draws each row: Poisson, from its seed and the row's key.
 
     `misses` is ``exp(-rates)``, from the host so that it is the same on both devices.
@@ -98,8 +106,8 @@ def draw_rows(device: Device, seeds: Array, row_keys: Array, rates: Array, misse
 
 def take_out_rows(
     device: Device,
-    rows: Array,
-    columns: dict[str, Array],
+    rows: HostArray,
+    columns: dict[str, DeviceArray],
     keep_undo: Callable[[Callable[[], None]], None],
 ) -> None:
     """Give `rows`, which are on the host, the label -1 and zeros in the other `columns`.
@@ -109,7 +117,7 @@ def take_out_rows(
     """
     xp = device.xp
     absent = RowColumns(
-        labels=None,
+        labels=columns["labels"],
         values=xp.empty((0, 0), np.uint32),
         wide_values=xp.empty((0, 0), np.uint64),
         targets=xp.empty(0),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mumi_gpu.kernels import tiling
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import DeviceArray, HostArray
 from mumi_gpu.kernels.core.task import Task
 from mumi_gpu.kernels.cpu import subtrees as cpu
 from mumi_gpu.kernels.cpu.subtrees import (
@@ -31,56 +31,58 @@ _USUAL_CLOSE = 4  # splits on one row's path in one tree
 
 
 class Leaving(NamedTuple):
-    X_encoded: Array
-    labels: Array
-    numbers: Array  # if not empty, a tree without an entry for the row is passed over
-    weights: Array  # what each row is expected to have added to its leaf
-    targets: Array  # empty unless for regression
+    X_encoded: DeviceArray
+    labels: DeviceArray
+    numbers: DeviceArray  # if not empty, a tree without an entry for the row is passed over
+    weights: DeviceArray  # what each row is expected to have added to its leaf
+    targets: DeviceArray  # empty unless for regression
 
 
 class CloseSplits(NamedTuple):
     """Splits whose thresholds a row may have defined, on the host. See `Closeness`."""
 
-    slots: Array
-    depths: Array
-    starts: Array  # the split's range of entries
-    stops: Array
-    leaf_starts: Array  # where the range of the row's leaf starts
-    features: Array
-    keys: Array  # the row's; this and the next three are the bits of unsigned keys
-    thresholds: Array
-    below: Array  # the nearest keys of the split's remaining entries, or `MISSING`
-    above: Array
+    slots: HostArray
+    depths: HostArray
+    starts: HostArray  # the split's range of entries
+    stops: HostArray
+    leaf_starts: HostArray  # where the range of the row's leaf starts
+    features: HostArray
+    keys: HostArray  # the row's; this and the next three are the bits of unsigned keys
+    thresholds: HostArray
+    below: HostArray  # the nearest keys of the split's remaining entries, or `MISSING`
+    above: HostArray
     # If not, the device has not looked at all entries. It then found no nearest keys, and the split
     # may not be close at all.
-    is_settled: Array
+    is_settled: HostArray
 
-    def some(self, chosen: Array | slice) -> "CloseSplits":
+    def some(self, chosen: HostArray | slice | int) -> "CloseSplits":
         return CloseSplits(*(field[chosen] for field in self))
 
 
 class _Choices(NamedTuple):
     """The kernel's choice for each tree and row, on the host."""
 
-    slots: Array
-    depths: Array
-    starts: Array  # the subtree's range of entries
-    stops: Array
-    drawn: Array  # `DRAWN`, `NOT_DRAWN` or `_UNSURE`
-    n_close: Array  # the close splits above it, whether or not they all had room in its list
-    stay_leaves: Array
+    slots: HostArray
+    depths: HostArray
+    starts: HostArray  # the subtree's range of entries
+    stops: HostArray
+    drawn: HostArray  # `DRAWN`, `NOT_DRAWN` or `_UNSURE`
+    n_close: HostArray  # the close splits above it, whether or not they all had room in its list
+    stay_leaves: HostArray
 
     @classmethod
-    def columns_of(cls, chosen: Array) -> "_Choices":
+    def columns_of(cls, chosen: HostArray) -> "_Choices":
         return cls(*chosen.reshape(-1, len(cls._fields)).T)
 
 
-def _listed(n_close: Array, most_close: int) -> Array:
+def _listed(n_close: HostArray, most_close: int) -> HostArray:
     """Say which places in the lists of close splits are in use."""
     return np.arange(most_close) < n_close[..., None]
 
 
-def _blank_results(device: Device, shape: tuple[int, int], most_close: int) -> dict[str, Array]:
+def _blank_results(
+    device: Device, shape: tuple[int, int], most_close: int
+) -> dict[str, DeviceArray]:
     """The two lie side by side, so that one copy fetches both."""
     n_cells = shape[0] * shape[1]
     n_chosen = n_cells * len(_Choices._fields)
@@ -91,20 +93,20 @@ def _blank_results(device: Device, shape: tuple[int, int], most_close: int) -> d
     }
 
 
-def _fetch(gpu: Device, chosen: Array, close: Array) -> Sequence[Array]:
+def _fetch(gpu: Device, chosen: DeviceArray, close: DeviceArray) -> Sequence[HostArray]:
     """Most lists of close splits are empty. Leaving them out takes a wait, which one row saves."""
     _, n_rows, most_close, n_fields = close.shape
     if n_rows == 1:
         return gpu.fetch(chosen, close)
-    chosen = gpu.to_host(chosen)
+    choices = gpu.to_host(chosen)
     on_host = np.empty(close.shape, np.int64)
-    if len(places := np.flatnonzero(_listed(_Choices.columns_of(chosen).n_close, most_close))):
+    if len(places := np.flatnonzero(_listed(_Choices.columns_of(choices).n_close, most_close))):
         listed = close.reshape(-1, n_fields).take(gpu.to_device(places), axis=0)
         on_host.reshape(-1, n_fields)[places] = gpu.to_host(listed)
-    return chosen, on_host
+    return choices, on_host
 
 
-def _launch(call: GpuCall) -> tuple[Array, Array]:
+def _launch(call: GpuCall) -> tuple[HostArray, HostArray]:
     gpu = call.gpu
     n_classes = call.args.counts.shape[1]
     call.set(tile_size=tiling.tile_size(), block_limit=tiling.SORTED_TILES * tiling.tile_size())
@@ -174,14 +176,14 @@ def choose_subtrees(
     task: Task,
     forest: Slots,
     trees: Walkable,
-    offsets: Array,
+    offsets: DeviceArray,
     entries: Entries,
     stored: Stored,
     rows: Leaving,
     reach: Reach,
     closeness: Closeness,
     seed: int,
-) -> tuple[Subtrees, Array, CloseSplits]:
+) -> tuple[Subtrees, HostArray, CloseSplits]:
     """Return each row's subtree in each tree that drew it, which stay leaves, and the close splits.
 
     All is on the host.

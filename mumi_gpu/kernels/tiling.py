@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import DeviceArray, HostArray
 from mumi_gpu.kernels.devices.launching import GpuCall
 from mumi_gpu.kernels.devices.structs import Struct
 
@@ -52,7 +52,7 @@ def launch_blocks(
     call.launch(stage, n_threads, block, shared_bytes(block, n_classes, room))
 
 
-def first_tiles(sizes: Array) -> Array:
+def first_tiles(sizes: HostArray) -> HostArray:
     """Number the tiles of some ranges. Return each range's first, and then the total."""
     return np.append(0, np.cumsum(-(-sizes // tile_size())))
 
@@ -61,10 +61,10 @@ class Rounds(NamedTuple):
     """One launch of `sweep.cuh`. The first has no `tops`, since the kernel knows its own."""
 
     n_tops: int
-    tops: Array | None
+    tops: DeviceArray | None
     n_levels: int
-    next_tops: Array | None
-    n_next: Array | None
+    next_tops: DeviceArray | None
+    n_next: DeviceArray | None
 
 
 ROUNDS = Struct(

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import Array, DeviceArray, HostArray
 from mumi_gpu.kernels.core.task import Task
 from mumi_gpu.kernels.cpu import walk as cpu
 from mumi_gpu.kernels.cpu.rows import encode_rows
@@ -20,9 +20,9 @@ _TILE_BYTES = 40 << 10
 class Walkable(NamedTuple):
     """What it takes to send a row down trees. `core.nodes` describes the layout."""
 
-    nodes: Array
+    nodes: DeviceArray
     shift: int
-    roots: Array
+    roots: DeviceArray
 
 
 def _launch_votes(call: GpuCall) -> None:
@@ -81,7 +81,7 @@ TALLY_VOTES = Kernel(
 )
 
 
-def find_leaves(device: Device, trees: Walkable, X_encoded: Array) -> Array:
+def find_leaves(device: Device, trees: Walkable, X_encoded: DeviceArray) -> DeviceArray:
     """Return the leaf of each row in each tree, of shape (n_trees, n_rows)."""
     leaves = device.xp.empty((len(trees.roots), len(X_encoded)), np.int32)
     device.run(
@@ -97,14 +97,14 @@ def find_leaves(device: Device, trees: Walkable, X_encoded: Array) -> Array:
 def tally_votes(
     device: Device,
     trees: Walkable,
-    X_encoded: Array,
-    counts: Array,
+    X_encoded: DeviceArray,
+    counts: DeviceArray,
     task: Task,
-    weights: Array,
-    cast_before: Array,
+    weights: DeviceArray,
+    cast_before: DeviceArray,
     soft: bool,
     early_exit: bool,
-) -> tuple[Array, Array]:
+) -> tuple[DeviceArray, DeviceArray]:
     """Return each class's share of the vote, and the first class with the largest.
 
     `cast_before` is the running sum of the trees' `weights`, from 0. With `early_exit` a row may
@@ -131,7 +131,7 @@ def tally_votes(
 
 def tally_few(
     trees: Walkable,
-    values: Array,
+    values: HostArray,
     double: bool,
     counts: Array,
     task: Task,
@@ -168,6 +168,8 @@ def tally_few(
     return shares, winners
 
 
-def _blank_votes(xp: Any, n_rows: int, counts: Array, task: Task) -> tuple[Array, Array]:
+def _blank_votes(
+    xp: Any, n_rows: int, counts: DeviceArray, task: Task
+) -> tuple[DeviceArray, DeviceArray]:
     n_shares = 1 if task.is_regression else counts.shape[1]
     return xp.zeros((n_rows, n_shares)), xp.empty(n_rows, np.int32)

@@ -19,7 +19,7 @@ from mumi_gpu._model.fingerprint import hashed
 from mumi_gpu._model.request import Edit, Request, RequestSettings
 from mumi_gpu._model.saved import Arrays, Header, as_count, require
 from mumi_gpu._training.params import TreeParams, class_weights
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import DeviceArray, HostArray
 from mumi_gpu.kernels.grow import MOST_SORTED
 
 # Released fingerprints hash these fields of the split rule, in this order.
@@ -50,23 +50,23 @@ class ExactEngine(Engine):
     def drop_caches(self) -> None:
         self.trainer = None
 
-    def row_columns(self) -> dict[str, Array]:
+    def row_columns(self) -> dict[str, DeviceArray]:
         return {} if self.trainer is None else self.trainer.row_columns()
 
-    def own_weights(self, sample_weight: Array | None, labels: Array) -> Array | None:
+    def own_weights(self, sample_weight: HostArray | None, labels: HostArray) -> HostArray | None:
         with np.errstate(over="ignore"):  # the trainer refuses such a weight
             return None if sample_weight is None else sample_weight.astype(np.float32)
 
     def checked_weights(
-        self, model: Model, store: RowStore, given: Array | None, known: Array | None
-    ) -> Array | None:
+        self, model: Model, store: RowStore, given: HostArray | None, known: HostArray | None
+    ) -> HostArray | None:
         if given is None:
             weights.check_ids_are_paired(store.index, known)
             return known
         weights.check_same(store.index, known)
         return store.index.weights
 
-    def attached(self, model: Model, sample_weight: Array | None) -> Model:
+    def attached(self, model: Model, sample_weight: HostArray | None) -> Model:
         self._refuse_newer_trainer()
         if self.version != training.TRAINER_VERSION:
             # A refit could not check an older trainer's trees, so it waits for the first request.
@@ -101,9 +101,9 @@ class ExactEngine(Engine):
     def widened(
         self,
         model: Model,
-        classes: Array,
-        labels: Array,
-        sample_weight: Array | None,
+        classes: HostArray,
+        labels: HostArray,
+        sample_weight: HostArray | None,
         settings: RequestSettings,
     ) -> Model:
         if classes is model.classes:
@@ -167,7 +167,7 @@ class ExactEngine(Engine):
     def saved_fields(self, model: Model) -> Header:
         return {"n_removed": None, "trainer_version": self.version}
 
-    def with_weight_check(self, row_set: RowSet, model: Model, rows: Array) -> RowSet:
+    def with_weight_check(self, row_set: RowSet, model: Model, rows: HostArray) -> RowSet:
         index = model.row_index
         assert index.weights is not None
         return row_set._replace(weights_hash=hash_pairs(index.digests[rows], index.weights[rows]))

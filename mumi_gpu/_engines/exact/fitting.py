@@ -20,7 +20,7 @@ from mumi_gpu._training.params import (
     count_rows,
     uses_entropy,
 )
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 from mumi_gpu.kernels.grow import SplitRule
 
 # Each request regrows about this many rows in a tree. Up to it, every threshold is tried.
@@ -51,7 +51,9 @@ def _refuse(name: str, settings: dict[str, Any], instead: str) -> None:
     )
 
 
-def _class_weights(settings: dict[str, Any], classes: Array, class_rows: Array) -> Array:
+def _class_weights(
+    settings: dict[str, Any], classes: HostArray, class_rows: HostArray
+) -> HostArray:
     class_weight = settings["class_weight"]
     if isinstance(class_weight, str):
         balanced = (class_rows.mean() / class_rows).tolist()
@@ -96,7 +98,7 @@ def _seed_of(random_state: int | np.random.RandomState | None) -> int:
     return int(generator.randint(2**32, dtype=np.int64))
 
 
-def _tree_params(settings: dict[str, Any], classes: Array, store: RowStore) -> TreeParams:
+def _tree_params(settings: dict[str, Any], classes: HostArray, store: RowStore) -> TreeParams:
     n_classes = len(classes)
     max_leaves = int(settings["max_leaf_nodes"] or 0)
     sampling = Sampling(

@@ -15,7 +15,7 @@ from mumi_gpu._training.growth import tree_seeds
 from mumi_gpu._training.params import TreeParams
 from mumi_gpu._training.record_pool import RecordPool
 from mumi_gpu._training.regrowth import Grower, Regrowth
-from mumi_gpu.kernels import Array, Task
+from mumi_gpu.kernels import DeviceArray, HostArray, Task
 from mumi_gpu.kernels.core.hashing import scramble
 from mumi_gpu.kernels.replace import NewSubtrees
 
@@ -30,11 +30,11 @@ _EXPONENTS = 256
 class WeightScale:
     """The step to which weights are rounded, which depends only on the rows that are there."""
 
-    def __init__(self, draw_weights: Array) -> None:
+    def __init__(self, draw_weights: HostArray) -> None:
         self._by_exponent = np.zeros(_EXPONENTS, np.int64)
         self.count(draw_weights, 1)
 
-    def count(self, draw_weights: Array, sign: int) -> None:
+    def count(self, draw_weights: HostArray, sign: int) -> None:
         positive = draw_weights[draw_weights > 0]
         least, most = _WEIGHT_RANGE
         if len(positive) and not least <= positive.min() <= positive.max() <= most:
@@ -72,7 +72,7 @@ class Trainer:
         )
 
     def regrow(
-        self, job: Regrowth, links: Array, progress: bool = False, packed: bool = False
+        self, job: Regrowth, links: DeviceArray, progress: bool = False, packed: bool = False
     ) -> NewSubtrees:
         """Grow subtrees whose records hang at `links`, which are on the device.
 
@@ -86,7 +86,7 @@ class Trainer:
 
         return job.grow(None, progress=progress, grower=grower, packed=packed)
 
-    def row_columns(self) -> dict[str, Array]:
+    def row_columns(self) -> dict[str, DeviceArray]:
         return self.index.row_columns() | {"row_keys": self.row_keys}
 
 

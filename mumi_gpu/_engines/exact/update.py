@@ -79,7 +79,7 @@ def _enter(model: Model, trainer: Trainer, request: Request, sign: int) -> Chang
         return None
     if scale.step != old_step:
         everyone = np.append(bags.rates_of_store(store, sampling)[1], weights)
-        if not np.array_equal(*(bags.rounded(everyone, step) for step in (old_step, scale.step))):
+        if not np.array_equal(bags.rounded(everyone, old_step), bags.rounded(everyone, scale.step)):
             return None
     device = store.device
     keys = store.index.row_keys(request.numbers)
@@ -111,7 +111,7 @@ def _find_stale(model: Model, trainer: Trainer, change: Change) -> Findings:
     params = model.tree_params
     index = trainer.index
     assert isinstance(store.source, DeviceRows)
-    targets = store.targets if forest.regression else forest.device.xp.empty(0)
+    targets = forest.device.xp.empty(0) if store.targets is None else store.targets
     rows = StoredRows(
         store.source.rows.single, store.labels, index.draw_weights, trainer.row_keys, targets
     )

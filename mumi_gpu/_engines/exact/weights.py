@@ -4,10 +4,10 @@ import numpy as np
 
 from mumi_gpu._data.row_index import RowIndex
 from mumi_gpu._engines.matching import KNOWS_WEIGHTS
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 
-def check_same(supplied: RowIndex, known: Array | None) -> None:
+def check_same(supplied: RowIndex, known: HostArray | None) -> None:
     """Equal rows may come in any order, so their weights are compared sorted."""
     digests = supplied.digests
     ones = np.ones(len(digests), np.float32)
@@ -19,7 +19,7 @@ def check_same(supplied: RowIndex, known: Array | None) -> None:
         raise ValueError(KNOWS_WEIGHTS)
 
 
-def check_ids_are_paired(supplied: RowIndex, known: Array | None) -> None:
+def check_ids_are_paired(supplied: RowIndex, known: HostArray | None) -> None:
     """Refuse to guess which of some equal rows' ids has which of their known weights."""
     if supplied.ids is None or known is None:
         return

@@ -10,7 +10,7 @@ from mumi_gpu._engines.regrow import midpoints
 from mumi_gpu._engines.regrow.rules import Rules
 from mumi_gpu._model import Model
 from mumi_gpu._model.request import Request
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 from mumi_gpu.kernels.subtrees import Closeness, CloseSplits, Leaving, Reach
 
 # See `Reach`. The first two, and the default `cell_size`, were set with the shadow test on Higgs.
@@ -22,7 +22,7 @@ _CELL_BYTES = 2048  # for a row in a tree, if every split on its path is listed 
 
 class Choice(NamedTuple):
     subtrees: Subtrees
-    stay_leaves: Array  # for each subtree, whether it is a leaf that is only counted again
+    stay_leaves: HostArray  # for each subtree, whether it is a leaf that is only counted again
     moves: midpoints.Moves | None = None
 
     @classmethod
@@ -56,13 +56,13 @@ class Chooser:
         rows = self._on_device(request, rates * weights / in_bag)
         return self._choose(rows, in_bag.sum(), closeness)
 
-    def for_learning(self, request: Request, rates: Array) -> Choice:
+    def for_learning(self, request: Request, rates: HostArray) -> Choice:
         # No split loses gain by a new row, so subtrees are chosen by their size alone.
         rows = self._on_device(request, np.zeros(len(rates)))
         closeness = Closeness(n_between=1, n_older=int(request.numbers[0]))
         return self._choose(rows, -np.expm1(-rates).sum(), closeness)
 
-    def _on_device(self, request: Request, weights: Array) -> Leaving:
+    def _on_device(self, request: Request, weights: HostArray) -> Leaving:
         device = self._model.forest.device
         targets = np.empty(0) if request.targets is None else request.targets
         numbers = request.numbers.astype(np.int32)

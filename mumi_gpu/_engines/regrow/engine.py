@@ -23,7 +23,7 @@ from mumi_gpu._model.request import Edit, Request, RequestSettings
 from mumi_gpu._model.saved import Arrays, Header, require
 from mumi_gpu._training import bags
 from mumi_gpu._training.params import TreeParams
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import DeviceArray, HostArray
 from mumi_gpu.kernels.core.hashing import scramble
 
 
@@ -59,19 +59,19 @@ class RegrowEngine(Engine):
         self._has_sought_grid = False
         self.grid = None
 
-    def row_columns(self) -> dict[str, Array]:
+    def row_columns(self) -> dict[str, DeviceArray]:
         """The grid's edges are in the trees anyway, until the next removal."""
         return {} if self.index is None else self.index.row_columns()
 
-    def own_weights(self, sample_weight: Array | None, labels: Array) -> Array | None:
+    def own_weights(self, sample_weight: HostArray | None, labels: HostArray) -> HostArray | None:
         return relative_weights(sample_weight, labels)
 
     def checked_weights(
-        self, model: Model, store: RowStore, given: Array | None, known: Array | None
-    ) -> Array | None:
+        self, model: Model, store: RowStore, given: HostArray | None, known: HostArray | None
+    ) -> HostArray | None:
         return known if given is None else weights.checked(model, store, given, known)
 
-    def attached(self, model: Model, sample_weight: Array | None) -> Model:
+    def attached(self, model: Model, sample_weight: HostArray | None) -> Model:
         return model if sample_weight is None else weights.with_scales(model, sample_weight)
 
     def prepare(self, model: Model, request: Request) -> None:
@@ -122,9 +122,9 @@ class RegrowEngine(Engine):
     def widened(
         self,
         model: Model,
-        classes: Array,
-        labels: Array,
-        sample_weight: Array | None,
+        classes: HostArray,
+        labels: HostArray,
+        sample_weight: HostArray | None,
         settings: RequestSettings,
     ) -> Model:
         return weights.widened(model, classes, labels, sample_weight, settings.class_weight)
@@ -146,7 +146,7 @@ class RegrowEngine(Engine):
     def saved_fields(self, model: Model) -> Header:
         return {"n_removed": model.n_removed}
 
-    def with_weight_check(self, row_set: RowSet, model: Model, rows: Array) -> RowSet:
+    def with_weight_check(self, row_set: RowSet, model: Model, rows: HostArray) -> RowSet:
         index = model.row_index
         assert index.weights is not None
         labels = None if model.store is None else model.store.host_labels()[rows]

@@ -28,7 +28,7 @@ from mumi_gpu._training import trainers, verification
 from mumi_gpu._training.params import TreeParams
 from mumi_gpu._training.scaling import Scaling
 from mumi_gpu._training.target_check import find_target_mismatch
-from mumi_gpu.kernels import Array, Device
+from mumi_gpu.kernels import Device, HostArray
 
 
 def draw_seed(random_state: int | np.random.RandomState | None) -> int:
@@ -62,6 +62,7 @@ def _train(job: FitJob, training: Training) -> Source:
     table, names, supplied, classes, outcomes = training
     settings = job.settings
     if job.regression:
+        assert outcomes.targets is not None
         scaling = Scaling.of_targets(outcomes.targets)
         targets, settings = scaling.for_trainer(outcomes.targets, settings)
         outcomes = outcomes._replace(targets=targets)
@@ -114,6 +115,7 @@ def adopt_model(
             trained_on = f"{source.n_rows:,}" if source.n_rows else "some"
             raise ValueError(f"X has {n_rows:,} rows, but the forest was trained on {trained_on}.")
         _name_classes(source, supplied.y)
+        assert source.classes is not None
         forest = _build_forest(source, device)
         outcomes = encode_outcomes(supplied.y, source.classes, source.regression)
         store = supplied.stored(outcomes, forest.n_classes, RegrowEngine())
@@ -135,7 +137,7 @@ def _match_columns(source: Source, table: Any) -> None:
         raise ValueError("The feature names of X, or their order, differ from the forest's.")
 
 
-def _name_classes(source: Source, y: Array) -> None:
+def _name_classes(source: Source, y: HostArray) -> None:
     if source.classes is None:  # Treelite keeps no labels
         found = np.unique(y)
         n_classes = source.trees[0].counts.shape[1]
@@ -217,7 +219,7 @@ def _verified_params(
     return params
 
 
-def _check_chances(chances: Array, store: RowStore, labels: Array) -> None:
+def _check_chances(chances: HostArray, store: RowStore, labels: HostArray) -> None:
     """Where weights only decide the draws, the counts can match with any weights that are given."""
     weights = relative_weights(chances, labels), store.index.weights
     expected, given = (1.0 if part is None else part for part in weights)

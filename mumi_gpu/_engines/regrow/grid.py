@@ -15,7 +15,7 @@ from mumi_gpu._data.tables import Encoded
 from mumi_gpu._forest import editing
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu.kernels import Array, Cpu, Device
+from mumi_gpu.kernels import Array, Cpu, Device, HostArray
 from mumi_gpu.kernels.bins import survey_bins
 from mumi_gpu.kernels.rows import encode_rows
 
@@ -23,7 +23,7 @@ _QUANTILES = 128  # cuML's default
 
 
 class Grid:
-    def __init__(self, features: Array, keys: Array, store: RowStore) -> None:
+    def __init__(self, features: HostArray, keys: HostArray, store: RowStore) -> None:
         largest = np.finfo(np.float32).max
         self.lowest, self.highest = encode_rows(
             Cpu(1), np.array([[-largest, largest]]), keys.itemsize == 8
@@ -54,7 +54,7 @@ class Grid:
             keys = np.c_[self.edges, store.device.to_host(store.source.take(chosen).compared).T]
             self._set_edges(keys, store, journal)
 
-    def _set_edges(self, keys: Array, store: RowStore, journal: Journal) -> None:
+    def _set_edges(self, keys: HostArray, store: RowStore, journal: Journal) -> None:
         features = np.arange(len(keys)).repeat(keys.shape[1])
         journal.assign(self, "edges", self._lay_out(features, keys.ravel(), len(keys)))
         journal.assign(self, "device_edges", store.device.to_device(self.edges))
@@ -76,7 +76,7 @@ class Grid:
         self._set_edges(moved, store, journal)
         return None if (moved == old).all() else partial(_move_thresholds, old, moved)
 
-    def _lay_out(self, features: Array, keys: Array, n_features: int) -> Array:
+    def _lay_out(self, features: HostArray, keys: HostArray, n_features: int) -> HostArray:
         real = (self.lowest < keys) & (keys < self.highest)
         order = np.lexsort([keys[real], features[real]])
         features = features[real][order]
@@ -92,7 +92,7 @@ class Grid:
         return edges
 
 
-def _survey(edges: Array, store: RowStore) -> tuple[Array, Array]:
+def _survey(edges: HostArray, store: RowStore) -> tuple[HostArray, HostArray]:
     """Return the greatest remaining value in each bin, and a remaining row on its edge or -1."""
     greatest = np.zeros_like(edges)
     witnesses = np.full(edges.shape, -1)
@@ -104,12 +104,15 @@ def _survey(edges: Array, store: RowStore) -> tuple[Array, Array]:
     return greatest, witnesses
 
 
-def _survey_block(edges: Array, device: Device, rows: Encoded, labels: Array) -> tuple[Array, ...]:
+def _survey_block(
+    edges: HostArray, device: Device, rows: Encoded, labels: Array
+) -> tuple[HostArray, HostArray, int]:
     found = survey_bins(device, *device.upload(edges, rows.compared, labels))
-    return *device.fetch(*found), len(labels)
+    greatest, witnesses = device.fetch(*found)
+    return greatest, witnesses, len(labels)
 
 
-def _move_thresholds(old: Array, new: Array, forest: Forest, journal: Journal) -> None:
+def _move_thresholds(old: HostArray, new: HostArray, forest: Forest, journal: Journal) -> None:
     slots, features, keys = editing.list_thresholds(forest)
     for feature in np.flatnonzero((old != new).any(axis=1)):
         own = np.flatnonzero(features == feature)

@@ -36,14 +36,12 @@ def within_limit(forest: Forest, limits: pruning.Limits, journal: Journal) -> Fo
     cut = cut[slots[cut].argsort()]
     leaves = Trees.stumps(len(cut), forest.counts.shape[1], forest.task)
     leaves.counts[:] = joined.subtree_counts()[cut]
-    places = Places(
-        tops=slots[cut].astype(np.int32),
-        sizes=np.ones(len(cut), np.int32),
-        firsts=slots[cut].searchsorted(forest.offsets[: forest.n_original + 1]),
-    )
+    tops = slots[cut].astype(np.int32)
+    sizes = np.ones(len(cut), np.int32)
+    firsts = tops.searchsorted(forest.offsets[: forest.n_original + 1])
     leaves = leaves.with_arrays(forest.device.upload(*leaves.arrays().values()))
     new = NewSubtrees(
-        Places(*forest.device.upload(*places)),
+        Places(*forest.device.upload(tops, sizes, firsts)),
         leaves.without_thresholds(),
         leaves.threshold,
         left_sizes=forest.device.xp.zeros(len(cut), np.int32),

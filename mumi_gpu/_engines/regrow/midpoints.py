@@ -17,7 +17,7 @@ from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.tables import Encoded
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.trees import offsets_of
-from mumi_gpu.kernels import Array, Cpu, Device
+from mumi_gpu.kernels import Cpu, Device, DeviceArray, HostArray
 from mumi_gpu.kernels.core.keys import MISSING, decode
 from mumi_gpu.kernels.gaps import Gap, narrow_gap
 from mumi_gpu.kernels.rows import encode_rows
@@ -36,9 +36,9 @@ _LEAST_SEARCHED = 1024
 class Moves(NamedTuple):
     """Splits, with the keys of their thresholds before and after."""
 
-    slots: Array
-    old: Array
-    new: Array
+    slots: HostArray
+    old: HostArray
+    new: HostArray
 
 
 def rows_between_for(rate: float) -> int:
@@ -83,7 +83,7 @@ def mend(
     return moves, Subtrees(*close[:4]).some(is_unexplained & ~may_move)
 
 
-def _midpoints(close: CloseSplits, key_type: type) -> Array:
+def _midpoints(close: CloseSplits, key_type: type) -> HostArray:
     """Return the keys halfway between the nearest keys, or `MISSING` where one side has none."""
     lower = decode(close.below.astype(key_type))
     upper = decode(close.above.astype(key_type))
@@ -111,8 +111,8 @@ def _among_all_rows(forest: Forest, store: RowStore, close: CloseSplits) -> Clos
 
 
 def _narrow_gap(
-    nodes: Array, shift: int, gap: Gap, device: Device, rows: Encoded, labels: Array
-) -> Array:
+    nodes: DeviceArray, shift: int, gap: Gap, device: Device, rows: Encoded, labels: DeviceArray
+) -> HostArray:
     nodes, labels = map(device.to_device, (nodes, labels))
     return narrow_gap(device, nodes, shift, rows.compared, labels, gap)
 
@@ -142,7 +142,7 @@ def _settled(
     return CloseSplits(*map(np.concatenate, zip(*settled, strict=True)))
 
 
-def _with_nearest(close: CloseSplits, keys: Array, owners: Array) -> CloseSplits:
+def _with_nearest(close: CloseSplits, keys: HostArray, owners: HostArray) -> CloseSplits:
     goes_left = keys <= close.thresholds.astype(keys.dtype)[owners]
     # Negation reverses the order of keys, and keeps MISSING.
     below, negated_above = np.full((2, len(close.slots)), MISSING, keys.dtype)
@@ -152,8 +152,8 @@ def _with_nearest(close: CloseSplits, keys: Array, owners: Array) -> CloseSplits
 
 
 def _have_few_between(
-    close: CloseSplits, keys: Array, owners: Array, closeness: Closeness
-) -> Array:
+    close: CloseSplits, keys: HostArray, owners: HostArray, closeness: Closeness
+) -> HostArray:
     own = close.keys.astype(keys.dtype)[owners]
     thresholds = close.thresholds.astype(keys.dtype)[owners]
     is_between = np.where(
@@ -164,13 +164,13 @@ def _have_few_between(
     return (n_between < closeness.n_between) & (n_equal == 0)
 
 
-def _batches(sizes: Array) -> Iterator[slice]:
+def _batches(sizes: HostArray) -> Iterator[slice]:
     groups = offsets_of(sizes, np)[:-1] // _MOST_ENTRIES
     ends = [*np.flatnonzero(np.diff(groups, prepend=-1)).tolist(), len(sizes)]
     return map(slice, ends[:-1], ends[1:])
 
 
-def _keys_of(store: RowStore, rows: Array, features: Array) -> Array:
+def _keys_of(store: RowStore, rows: HostArray, features: HostArray) -> HostArray:
     """Return one key of each row, on the host."""
     step = store.source.most_fetched()
     parts = [slice(first, first + step) for first in range(0, max(len(rows), 1), step)]
@@ -180,6 +180,6 @@ def _keys_of(store: RowStore, rows: Array, features: Array) -> Array:
     return np.concatenate(list(store.map_rows(tasks)))
 
 
-def _pick_keys(features: Array, device: Device, table: Encoded, rows: Array) -> Array:
+def _pick_keys(features: HostArray, device: Device, table: Encoded, rows: DeviceArray) -> HostArray:
     cells = rows.astype(np.int64) * table.compared.shape[1] + device.to_device(features)
     return device.to_host(table.compared.take(cells))

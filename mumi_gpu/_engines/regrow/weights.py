@@ -11,10 +11,12 @@ from mumi_gpu._engines.classes import places_of, with_classes
 from mumi_gpu._engines.matching import KNOWS_WEIGHTS, restored_weights
 from mumi_gpu._model import Model
 from mumi_gpu._training.params import Sampling, class_weights
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import HostArray
 
 
-def checked(model: Model, store: RowStore, given: Array, known: Array | None) -> Array | None:
+def checked(
+    model: Model, store: RowStore, given: HostArray, known: HostArray | None
+) -> HostArray | None:
     """Return the supplied weights on the scale of the known ones, with which they must agree."""
     if known is None or not model.n_guessed_weights:
         return _checked_singly(store, known)
@@ -25,7 +27,7 @@ def checked(model: Model, store: RowStore, given: Array, known: Array | None) ->
     return weights
 
 
-def _checked_singly(store: RowStore, known: Array | None) -> Array | None:
+def _checked_singly(store: RowStore, known: HostArray | None) -> HostArray | None:
     labels = store.host_labels()
     ones = np.ones(len(labels), np.float32)
     expected = ones if known is None else known
@@ -40,7 +42,7 @@ def _checked_singly(store: RowStore, known: Array | None) -> Array | None:
     return None if known is None else given.astype(np.float32)
 
 
-def with_scales(model: Model, sample_weight: Array) -> Model:
+def with_scales(model: Model, sample_weight: HostArray) -> Model:
     """Note how the sample weights of the model's rows compare with their own weights."""
     labels = model.rows.host_labels()
     own = model.rows.index.weights
@@ -54,7 +56,11 @@ def with_scales(model: Model, sample_weight: Array) -> Model:
 
 
 def widened(
-    model: Model, classes: Array, labels: Array, sample_weight: Array | None, class_weight: Any
+    model: Model,
+    classes: HostArray,
+    labels: HostArray,
+    sample_weight: HostArray | None,
+    class_weight: Any,
 ) -> Model:
     """Give a class that is new, or had no weight, the weight that training would have given it."""
     old = model.tree_params.sampling
@@ -75,10 +81,10 @@ def widened(
 
 def _as_in_training(
     old: Sampling,
-    classes: Array,
-    places: Array,
-    labels: Array,
-    sample_weight: Array | None,
+    classes: HostArray,
+    places: HostArray,
+    labels: HostArray,
+    sample_weight: HostArray | None,
     class_weight: Any,
 ) -> Sampling:
     """Return the sampling of all `classes`, as if each had only these new rows.

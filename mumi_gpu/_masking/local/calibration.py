@@ -19,7 +19,7 @@ from mumi_gpu._masking.local import out_of_bag
 from mumi_gpu._masking.local.out_of_bag import DEFAULTS, Draws
 from mumi_gpu._model.model import LocalState, Model
 from mumi_gpu._training import bags, growth
-from mumi_gpu.kernels import Array
+from mumi_gpu.kernels import Array, DeviceArray, HostArray
 from mumi_gpu.kernels.features import N_FEATURES
 
 _ROWS_IN_ALL_TREES = 400_000
@@ -55,13 +55,13 @@ def calibrated(model: Model, state: LocalState) -> LocalState:
     return state._replace(n_votes=round(total[-1, -1]), adjustments=(weights - DEFAULTS).round(4))
 
 
-def _ridge(moments: Array, prior: Array, penalty: Array) -> Array:
+def _ridge(moments: HostArray, prior: HostArray, penalty: HostArray) -> HostArray:
     features = moments[:N_FEATURES, :N_FEATURES]
     drops = moments[:N_FEATURES, N_FEATURES:-1]
     return np.linalg.solve(features + penalty, drops + penalty @ prior.T).T
 
 
-def measure(model: Model, state: LocalState) -> Array | None:
+def measure(model: Model, state: LocalState) -> HostArray | None:
     """Return each class's sums of products, over the out-of-bag votes of a sample of its rows.
 
     The factors are a row's features, how far its hard and its soft vote lie above the probe trees',
@@ -84,7 +84,7 @@ def measure(model: Model, state: LocalState) -> Array | None:
     own = device.to_device(labels[chosen])
     own_draws = Draws(*(device.to_device(part[chosen]) for part in draws))
 
-    def pool(voters: Forest, leaves: Array) -> Array:
+    def pool(voters: Forest, leaves: DeviceArray) -> DeviceArray:
         return out_of_bag.estimate(
             model._replace(forest=voters), state, leaves, own, own_draws, True
         )[1]
@@ -105,7 +105,7 @@ def measure(model: Model, state: LocalState) -> Array | None:
     return np.diff(sums, axis=0, prepend=0) / _FIXED_POINT**2
 
 
-def _choose(model: Model, labels: Array, draws: Draws) -> Array:
+def _choose(model: Model, labels: HostArray, draws: Draws) -> HostArray:
     """Pick as many rows of each class, and as many heavy as light ones, and list them by class."""
     remaining = np.flatnonzero((labels >= 0) & (draws.amounts > 0))
     groups = 2 * labels[remaining] + _is_heavy(draws)[remaining]
@@ -116,11 +116,13 @@ def _choose(model: Model, labels: Array, draws: Draws) -> Array:
     return remaining[chosen][np.lexsort((keys[chosen], groups[chosen]))]
 
 
-def _is_heavy(draws: Draws) -> Array:
+def _is_heavy(draws: Draws) -> HostArray:
     return draws.misses * _LEFT_OUT_EVERY < 1
 
 
-def _grow(model: Model, n_trees: int, draws: Draws, chosen: Array) -> tuple[Forest, Array]:
+def _grow(
+    model: Model, n_trees: int, draws: Draws, chosen: HostArray
+) -> tuple[Forest, DeviceArray]:
     """Return probe trees, and for each which of the `chosen` rows it missed."""
     forest = model.forest
     store = model.rows
@@ -128,9 +130,9 @@ def _grow(model: Model, n_trees: int, draws: Draws, chosen: Array) -> tuple[Fore
     params = params._replace(rule=params.rule._replace(most_sorted=0))  # as after masking
     device = forest.device
     seeds = growth.tree_seeds(~model.seed & (1 << 63) - 1, 0, n_trees)
-    rates, draw_weights = bags.rates_of_store(store, params.sampling)
-    step = bags.step_for(bags.most_weight(draw_weights, rates))
-    draw_weights = device.to_device(bags.rounded(draw_weights, step))
+    rates, unrounded = bags.rates_of_store(store, params.sampling)
+    step = bags.step_for(bags.most_weight(unrounded, rates))
+    draw_weights = device.to_device(bags.rounded(unrounded, step))
     keys = store.index.row_keys(np.arange(len(rates)))
     bag = bags.PoissonBags(device, keys, rates, params.sampling.bootstrap)
     heavy = (

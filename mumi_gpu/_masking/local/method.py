@@ -8,7 +8,7 @@ from mumi_gpu._masking.local import out_of_bag
 from mumi_gpu._masking.local.out_of_bag import Draws, state_of
 from mumi_gpu._model import Model
 from mumi_gpu._model.request import CannotForgetError, Changes, Edit, Request, RequestSettings
-from mumi_gpu.kernels import Array, leaves
+from mumi_gpu.kernels import DeviceArray, leaves
 from mumi_gpu.kernels.leaves import PARTS
 
 # Relabelling a leaf that many rows hold up would cost them more than it gains for one. In the hard
@@ -32,8 +32,8 @@ def check_counts(model: Model) -> None:
 
 
 def votes_and_estimates(
-    model: Model, labels: Array, found: Array, draws: Draws, soft: bool
-) -> tuple[Array, Array]:
+    model: Model, labels: DeviceArray, found: DeviceArray, draws: Draws, soft: bool
+) -> tuple[DeviceArray, DeviceArray]:
     """Return the rows' votes now and out-of-bag. `found` are their leaves."""
     estimates, pooled = out_of_bag.estimate(model, state_of(model), found, labels, draws, soft)
     return pooled[:, int(soft)], estimates

@@ -12,7 +12,7 @@ import numpy as np
 
 from mumi_gpu._model.model import LocalState, Model
 from mumi_gpu._training.params import Sampling
-from mumi_gpu.kernels import Array, features
+from mumi_gpu.kernels import Array, DeviceArray, HostArray, features
 from mumi_gpu.kernels.features import N_FEATURES
 
 # For the hard and the soft vote, in the order of `kernels.cpu.features.FEATURES`. They are what
@@ -64,7 +64,7 @@ def obstacle(sampling: Sampling) -> str | None:
     return None
 
 
-def draws_of(sampling: Sampling, labels: Array, weights: Array | None) -> Draws:
+def draws_of(sampling: Sampling, labels: HostArray, weights: HostArray | None) -> Draws:
     """All are on the host, whose ``exp`` serves both devices."""
     rates, draw_weights = sampling.for_rows(labels, weights)
     amounts = rates * draw_weights / sampling.draw_weights[labels]
@@ -75,8 +75,13 @@ def draws_of(sampling: Sampling, labels: Array, weights: Array | None) -> Draws:
 
 
 def estimate(
-    model: Model, state: LocalState, leaves: Array, labels: Array, draws: Draws, soft: bool
-) -> tuple[Array, Array]:
+    model: Model,
+    state: LocalState,
+    leaves: DeviceArray,
+    labels: DeviceArray,
+    draws: Draws,
+    soft: bool,
+) -> tuple[DeviceArray, DeviceArray]:
     """Return what `features.estimate_votes` does. `labels` and `draws` are on the device."""
     forest = model.forest
     sampling = model.tree_params.sampling

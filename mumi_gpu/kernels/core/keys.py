@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.jit import inlined
 
 FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
@@ -39,7 +39,7 @@ def single_value(key: int) -> float:
     return np.float64(np.uint32(size if size >= 0 else (1 << 31) - size).view(np.float32))
 
 
-def decode(X_encoded: Array) -> Array:
+def decode(X_encoded: HostArray) -> HostArray:
     """Return the floats behind keys on the host."""
     zero = X_encoded.dtype.type(1 << (8 * X_encoded.itemsize - 1))
     values = np.where(X_encoded >= zero, X_encoded - zero, -X_encoded).view(f"f{zero.itemsize}")

@@ -19,7 +19,7 @@ The compiled functions take `words`, the nodes as one flat array. `nodes.cuh` mi
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import Array, DeviceArray, HostArray
 from mumi_gpu.kernels.core.hashing import scramble
 from mumi_gpu.kernels.core.intrinsics import signed
 from mumi_gpu.kernels.core.jit import compiled, inlined, integer, unsigned
@@ -33,32 +33,32 @@ _SEEN_SPLITS = 1 << 20
 
 
 @inlined
-def is_split(words: Array, slot: int) -> bool:
+def is_split(words: HostArray, slot: int) -> bool:
     return words[unsigned(2 * slot + 1)] != 0
 
 
 @inlined
-def left_child(words: Array, shift: int, slot: int) -> int:
+def left_child(words: HostArray, shift: int, slot: int) -> int:
     return slot + (signed(words[unsigned(2 * slot + 1)]) >> shift)
 
 
 @inlined
-def parent_of(parents: Array, slot: int) -> int:
+def parent_of(parents: HostArray, slot: int) -> int:
     return (slot & ~1) + parents[unsigned(slot >> 1)]
 
 
 @inlined
-def feature_of(words: Array, shift: int, split: int) -> int:
+def feature_of(words: HostArray, shift: int, split: int) -> int:
     return signed(words[unsigned(2 * split + 1)]) & ((1 << (shift - 1)) - 1)
 
 
 @inlined
-def threshold_of(words: Array, split: int) -> int:
+def threshold_of(words: HostArray, split: int) -> int:
     return words[unsigned(2 * split)]
 
 
 @inlined
-def next_slot(words: Array, shift: int, slot: int, keys: Array) -> int:
+def next_slot(words: HostArray, shift: int, slot: int, keys: HostArray) -> int:
     """Return the child to which the row with these `keys` goes, or for a leaf its own slot."""
     link = signed(words[unsigned(2 * slot + 1)])
     key = keys[unsigned(link & ((1 << (shift - 1)) - 1))]
@@ -68,17 +68,17 @@ def next_slot(words: Array, shift: int, slot: int, keys: Array) -> int:
 
 
 @inlined
-def vote_of(words: Array, leaf: int) -> int:
+def vote_of(words: HostArray, leaf: int) -> int:
     return unsigned(words[unsigned(2 * leaf)]) & unsigned(_CLASS_MASK)
 
 
 @inlined
-def is_mixed(words: Array, leaf: int) -> bool:
+def is_mixed(words: HostArray, leaf: int) -> bool:
     return signed(words[unsigned(2 * leaf)]) & _MIXED != 0
 
 
 @inlined
-def is_pure_pair(words: Array, pair: int) -> bool:
+def is_pure_pair(words: HostArray, pair: int) -> bool:
     """Say whether both siblings are leaves that hold the same one class."""
     first = signed(words[unsigned(4 * pair)])
     second = signed(words[unsigned(4 * pair + 2)])
@@ -86,7 +86,7 @@ def is_pure_pair(words: Array, pair: int) -> bool:
 
 
 @inlined
-def write_leaf(words: Array, counts: Array, slot: int, source: Array, row: int) -> None:
+def write_leaf(words: HostArray, counts: HostArray, slot: int, source: HostArray, row: int) -> None:
     """Make a leaf with the class counts ``source[row]``, and the vote that they imply."""
     best = counts.dtype.type(0)
     winner = 0
@@ -101,7 +101,7 @@ def write_leaf(words: Array, counts: Array, slot: int, source: Array, row: int) 
 
 @inlined
 def write_split(
-    words: Array, shift: int, slot: int, left: int, feature: int, missing_right: bool, key: int
+    words: HostArray, shift: int, slot: int, left: int, feature: int, missing_right: bool, key: int
 ) -> None:
     words[unsigned(2 * slot)] = key
     words[unsigned(2 * slot + 1)] = (
@@ -111,7 +111,7 @@ def write_split(
 
 @inlined
 def has_split(
-    words: Array, shift: int, slot: int, feature: int, missing_right: bool, key: int
+    words: HostArray, shift: int, slot: int, feature: int, missing_right: bool, key: int
 ) -> bool:
     """Say whether a slot holds just this split, wherever its children are."""
     link = signed(words[unsigned(2 * slot + 1)])
@@ -120,7 +120,7 @@ def has_split(
 
 
 @compiled
-def distinct_splits(nodes: Array, shift: int) -> tuple[Array, Array]:
+def distinct_splits(nodes: HostArray, shift: int) -> tuple[HostArray, HostArray]:
     """Return the feature and key of each split, unless a small table shows that it was seen."""
     last_seen = np.full(_SEEN_SPLITS, -1, np.int32)
     features = np.empty(len(nodes), np.int32)
@@ -154,7 +154,7 @@ def word_type(shift: int, largest_tree: int, double: bool) -> np.dtype:
     return np.dtype(np.uint64 if double or largest_tree > 1 << (31 - shift) else np.uint32)
 
 
-def widened(nodes: Array) -> Array:
+def widened(nodes: DeviceArray) -> DeviceArray:
     """Return nodes of 32-bit words as nodes of 64-bit ones."""
     wide = nodes.view(np.int32).astype(np.int64).view(np.uint64)
     wide[:, 0][nodes[:, 1] != 0] &= 0xFFFFFFFF
@@ -166,7 +166,7 @@ def threshold_keys(nodes: Array) -> Array:
     return nodes[:, 0]
 
 
-def unpack(nodes: Array, shift: int) -> tuple[Array, Array, Array, Array]:
+def unpack(nodes: HostArray, shift: int) -> tuple[HostArray, HostArray, HostArray, HostArray]:
     """Return the offsets to left children (0 in a leaf), features, sides for NaN and thresholds."""
     links = nodes.view(f"i{nodes.itemsize}")[:, 1]
     flag = 1 << (shift - 1)

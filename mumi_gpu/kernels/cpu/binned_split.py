@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.intrinsics import prefetch
 from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer, unsigned
 from mumi_gpu.kernels.core.keys import MISSING
@@ -35,11 +35,11 @@ _ROWS_AHEAD = 12
 
 class BinnedScratch(NamedTuple):
     record: Records  # for a node that keeps none
-    starts: Array  # of each stratum's row
-    keys: Array  # of those rows, for one feature
-    ranked: Array  # those keys, each at the number of keys below it
-    copies: Array  # how many keys have each of those ranks
-    left: Array  # each class's weight on the left of a cut
+    starts: HostArray  # of each stratum's row
+    keys: HostArray  # of those rows, for one feature
+    ranked: HostArray  # those keys, each at the number of keys below it
+    copies: HostArray  # how many keys have each of those ranks
+    left: HostArray  # each class's weight on the left of a cut
     paths: int
     packed: packed_bins.PackedScratch
 
@@ -82,7 +82,7 @@ def rank_row(seed: int, row_key: int) -> tuple[int, float]:
 
 
 @inlined
-def _count_below(edges: Array, first: int, key: int, paths: int) -> int:
+def _count_below(edges: HostArray, first: int, key: int, paths: int) -> int:
     """Count those below `key` among the `EDGES` from `first`."""
     if paths & EDGE_VECTORS:
         return edge_vectors.count_below(edges, first, key)
@@ -221,7 +221,9 @@ def fill_record(
 
 
 @inlined
-def _scan_bins(record: Records, n_classes: int, min_leaf: int, entropy: bool, left: Array) -> Split:
+def _scan_bins(
+    record: Records, n_classes: int, min_leaf: int, entropy: bool, left: HostArray
+) -> Split:
     totals = record.head[TOTALS:]
     n_rows = record.head[N_ROWS]
     width = n_classes + 1

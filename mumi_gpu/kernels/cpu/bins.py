@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.intrinsics import atomic_max
 from mumi_gpu.kernels.core.jit import compiled, inlined, unsigned
 from mumi_gpu.kernels.core.keys import MISSING, single_key
 
 
 @inlined
-def _bin_of(edges: Array, key: int) -> int:
+def _bin_of(edges: HostArray, key: int) -> int:
     """Return how many of the sorted edges are below `key`. The last is above every key."""
     low = 0
     n = len(edges)
@@ -21,7 +21,13 @@ def _bin_of(edges: Array, key: int) -> int:
 
 @compiled
 def bin_rows(
-    start: int, stop: int, grid: Array, X_encoded: Array, rows: Array, binned: Array, numbers: Array
+    start: int,
+    stop: int,
+    grid: HostArray,
+    X_encoded: HostArray,
+    rows: HostArray,
+    binned: HostArray,
+    numbers: HostArray,
 ) -> None:
     for place in range(start, stop):
         numbers[place] = place
@@ -34,11 +40,11 @@ def bin_rows(
 def survey_bins(
     start: int,
     stop: int,
-    grid: Array,
-    X_encoded: Array,
-    labels: Array,
-    greatest: Array,
-    on_edge: Array,
+    grid: HostArray,
+    X_encoded: HostArray,
+    labels: HostArray,
+    greatest: HostArray,
+    on_edge: HostArray,
 ) -> None:
     for row in range(stop - 1, start - 1, -1):  # backwards, so that few rows need an atomic
         for feature in range(len(grid) if labels[row] >= 0 else 0):

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import DeviceArray, HostArray
 from mumi_gpu.kernels.core.intrinsics import atomic_add, prefetch
 from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer, unsigned
 from mumi_gpu.kernels.core.keys import double_key, single_key
@@ -23,52 +23,59 @@ from mumi_gpu.kernels.core.nodes import (
 class Slots(NamedTuple):
     """The arrays of a forest."""
 
-    nodes: Array  # (n_slots, 2)
-    counts: Array  # (n_slots, n_counts), as the `Task` says
-    parents: Array  # (n_slots / 2,)
-    left_sizes: Array  # (n_slots / 2,)
+    nodes: DeviceArray  # (n_slots, 2)
+    counts: DeviceArray  # (n_slots, n_counts), as the `Task` says
+    parents: DeviceArray  # (n_slots / 2,)
+    left_sizes: DeviceArray  # (n_slots / 2,)
 
 
 class NewTrees(NamedTuple):
     """The fields of `Trees` other than the thresholds."""
 
-    offsets: Array
-    left: Array
-    feature: Array
-    missing_right: Array
-    counts: Array
+    offsets: DeviceArray
+    left: DeviceArray
+    feature: DeviceArray
+    missing_right: DeviceArray
+    counts: DeviceArray
 
 
 class Places(NamedTuple):
     """Where new subtrees go, in the order of their trees."""
 
-    tops: Array  # the slot of each one's root
-    sizes: Array  # its number of nodes
-    firsts: Array  # (n_trees + 1,) each tree's first subtree
+    tops: DeviceArray  # the slot of each one's root
+    sizes: DeviceArray  # its number of nodes
+    firsts: DeviceArray  # (n_trees + 1,) each tree's first subtree
 
 
 class SlotLog(NamedTuple):
     """Slots that were taken out, as they were. A slot of -1 is none."""
 
-    slots: Array
-    nodes: Array
-    counts: Array
-    parents: Array  # the pair's, beside the first slot of a pair that was freed; otherwise `FREE`
-    left_sizes: Array  # likewise the freed pair's, and otherwise not set
-    n_slots: Array  # more than there is room for means that some were left in the forest
+    slots: DeviceArray
+    nodes: DeviceArray
+    counts: DeviceArray
+    parents: (
+        DeviceArray  # the pair's, beside the first slot of a pair that was freed; otherwise `FREE`
+    )
+    left_sizes: DeviceArray  # likewise the freed pair's, and otherwise not set
+    n_slots: DeviceArray  # more than there is room for means that some were left in the forest
 
 
 class Claims(NamedTuple):
     """The free pairs that each tree takes, from half the offset of its first new subtree."""
 
-    pairs: Array
-    n_wanted: Array
-    n_found: Array
+    pairs: DeviceArray
+    n_wanted: DeviceArray
+    n_found: DeviceArray
 
 
 @compiled
 def store_leaves(
-    start: int, stop: int, nodes: Array, counts: Array, slots: Array, new_counts: Array
+    start: int,
+    stop: int,
+    nodes: HostArray,
+    counts: HostArray,
+    slots: HostArray,
+    new_counts: HostArray,
 ) -> None:
     words = nodes.reshape(-1)
     for item in range(start, stop):
@@ -78,14 +85,14 @@ def store_leaves(
 
 @inlined
 def _write_node(
-    words: Array,
+    words: HostArray,
     forest: Slots,
     shift: int,
     trees: NewTrees,
     node: int,
     within: int,
     top: int,
-    pairs: Array,
+    pairs: HostArray,
     key: int,
 ) -> None:
     """Write the node that is `within` a tree, whose root goes to `top` and the rest to `pairs`."""
@@ -106,10 +113,10 @@ def write_trees(
     stop: int,
     forest: Slots,
     shift: int,
-    tops: Array,
-    pairs: Array,
+    tops: HostArray,
+    pairs: HostArray,
     trees: NewTrees,
-    keys: Array,
+    keys: HostArray,
 ) -> None:
     words = forest.nodes.reshape(-1)
     for tree in range(start, stop):
@@ -121,7 +128,7 @@ def write_trees(
 
 
 @inlined
-def _blank(words: Array, counts: Array, slot: int) -> None:
+def _blank(words: HostArray, counts: HostArray, slot: int) -> None:
     words[unsigned(2 * slot)] = words[unsigned(2 * slot + 1)] = 0
     for label in range(counts.shape[1]):
         counts[unsigned(slot), unsigned(label)] = 0
@@ -134,7 +141,7 @@ def _reserve(log: SlotLog, n_slots: int) -> int:
 
 
 @inlined
-def _move_to_log(words: Array, forest: Slots, log: SlotLog, place: int, is_top: bool) -> None:
+def _move_to_log(words: HostArray, forest: Slots, log: SlotLog, place: int, is_top: bool) -> None:
     """Copy the slot that is listed at `place` into the log, and blank it in the forest."""
     slot = integer(log.slots[place])
     for word in range(2):
@@ -151,7 +158,7 @@ def _move_to_log(words: Array, forest: Slots, log: SlotLog, place: int, is_top: 
 
 
 @helper
-def _take_out(words: Array, forest: Slots, shift: int, top: int, log: SlotLog) -> bool:
+def _take_out(words: HostArray, forest: Slots, shift: int, top: int, log: SlotLog) -> bool:
     """Move a subtree into the log, level by level, and say whether there was room for it all."""
     first = _reserve(log, 1)
     n_slots = 1
@@ -183,7 +190,12 @@ def _take_out(words: Array, forest: Slots, shift: int, top: int, log: SlotLog) -
 
 @inlined
 def _claim_pairs(
-    parents: Array, tree_offsets: Array, cursors: Array, tree: int, pairs: Array, n_wanted: int
+    parents: HostArray,
+    tree_offsets: HostArray,
+    cursors: HostArray,
+    tree: int,
+    pairs: HostArray,
+    n_wanted: int,
 ) -> int:
     """List free pairs of a tree, from its end backwards, and return how many were found."""
     end = tree_offsets[tree + 1] // 2
@@ -201,7 +213,7 @@ def _claim_pairs(
 
 
 @inlined
-def _key_of(threshold: float, feature: int, grid: Array, is_double: bool) -> Any:
+def _key_of(threshold: float, feature: int, grid: HostArray, is_double: bool) -> Any:
     """Return the key of a threshold from the grower, which with a `grid` numbers an edge."""
     if len(grid):
         # Halfway between two bins is the middle one of the edges that part them, which cuML takes.
@@ -216,18 +228,18 @@ def replace_subtrees(
     forest: Slots,
     shift: int,
     is_double: bool,
-    tree_offsets: Array,
+    tree_offsets: HostArray,
     most_pairs: int,
-    cursors: Array,
+    cursors: HostArray,
     subtrees: Places,
     largest: int,
     trees: NewTrees,
-    thresholds: Array,
-    left_sizes: Array,
-    grid: Array,
+    thresholds: HostArray,
+    left_sizes: HostArray,
+    grid: HostArray,
     log: SlotLog,
     claims: Claims,
-    leaves: Array,
+    leaves: HostArray,
 ) -> None:
     """In each tree, take the old subtrees out, claim free pairs, and write the new ones.
 
@@ -265,16 +277,16 @@ def replace_subtrees(
 def merge_siblings(
     start: int,
     stop: int,
-    nodes: Array,
-    counts: Array,
-    parents: Array,
-    left_sizes: Array,
-    leaves: Array,
-    old_slots: Array,
-    old_nodes: Array,
-    old_counts: Array,
-    old_left_sizes: Array,
-    n_merges: Array,
+    nodes: HostArray,
+    counts: HostArray,
+    parents: HostArray,
+    left_sizes: HostArray,
+    leaves: HostArray,
+    old_slots: HostArray,
+    old_nodes: HostArray,
+    old_counts: HostArray,
+    old_left_sizes: HostArray,
+    n_merges: HostArray,
 ) -> None:
     """Climb from each leaf while it can merge with its sibling, and log what each merge changes."""
     words = nodes.reshape(-1)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import DeviceArray, HostArray
 from mumi_gpu.kernels.core.intrinsics import prefetch
 from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer, unsigned
 from mumi_gpu.kernels.core.nodes import has_split, is_split, next_slot, write_leaf
@@ -58,30 +58,30 @@ from mumi_gpu.kernels.cpu.targets import (
 class StoredRows(NamedTuple):
     """Every row of the store."""
 
-    X_encoded: Array
-    labels: Array
-    draw_weights: Array
-    keys: Array
-    targets: Array  # empty unless for regression
+    X_encoded: DeviceArray
+    labels: DeviceArray
+    draw_weights: DeviceArray
+    keys: DeviceArray
+    targets: DeviceArray  # empty unless for regression
 
 
 class Change(NamedTuple):
     """The rows that leave or arrive, with the fields of `StoredRows`."""
 
-    X_encoded: Array
-    labels: Array
-    draw_weights: Array
-    keys: Array
-    targets: Array
-    draws: Array  # (n_trees, n_rows), negative if the rows leave
+    X_encoded: DeviceArray
+    labels: DeviceArray
+    draw_weights: DeviceArray
+    keys: DeviceArray
+    targets: DeviceArray
+    draws: DeviceArray  # (n_trees, n_rows), negative if the rows leave
 
 
 class _Job(NamedTuple):
-    words: Array
-    left_sizes: Array
+    words: HostArray
+    left_sizes: HostArray
     regression: bool
     shift: int
-    entries: Array
+    entries: HostArray
     row_bits: int
     rows: StoredRows
     max_depth: int
@@ -91,7 +91,7 @@ class _Job(NamedTuple):
 
 
 @inlined
-def _adjust_range(head: Array, target: float, weight: float, sign: int) -> float:
+def _adjust_range(head: HostArray, target: float, weight: float, sign: int) -> float:
     """Return the row's part in the first class, or mark the node stale if its range changes."""
     range_ = head[RANGE_AT:]
     total = head[TOTALS] + head[TOTALS + 1] + sign * weight
@@ -137,7 +137,7 @@ def _adjust(
 
 @helper
 def _read_node(
-    rows: StoredRows, entries: Array, row_bits: int, samples: TreeSamples, head: Array
+    rows: StoredRows, entries: HostArray, row_bits: int, samples: TreeSamples, head: HostArray
 ) -> int:
     """Put a node's remaining rows in `samples` and their totals in `head`, and count them."""
     n = 0
@@ -215,7 +215,7 @@ def _is_stale(
 
 
 @inlined
-def _write_finding(cells: Array, node: Subtree, seed: int, link: int, record: int) -> None:
+def _write_finding(cells: HostArray, node: Subtree, seed: int, link: int, record: int) -> None:
     """Store the fields of `kernels.exact.Findings`."""
     write_about(cells, node, (integer(seed), integer(link), integer(record)))
 
@@ -229,7 +229,7 @@ def _check_tree(
     change: Change,
     samples: TreeSamples,
     scratch: BinnedScratch,
-    found: Array,
+    found: HostArray,
 ) -> None:
     """Adjust the records on every row's path, and then find where each row's walk must end."""
     words = job.words
@@ -271,23 +271,23 @@ def _check_tree(
 def find_stale_nodes(
     start: int,
     stop: int,
-    nodes: Array,
-    counts: Array,
-    left_sizes: Array,
+    nodes: HostArray,
+    counts: HostArray,
+    left_sizes: HostArray,
     regression: bool,
     shift: int,
-    roots: Array,
-    offsets: Array,
-    entries: Array,
+    roots: HostArray,
+    offsets: HostArray,
+    entries: HostArray,
     row_bits: int,
     rows: StoredRows,
     change: Change,
-    seeds: Array,
+    seeds: HostArray,
     max_depth: int,
     rule: SplitRule,
     records: Records,
     pool: Pool,
-    found: Array,
+    found: HostArray,
     paths: int,
 ) -> None:
     job = _Job(
@@ -324,7 +324,7 @@ def _push_free(pool: Pool, link: int) -> None:
 
 @compiled
 def release_records(
-    start: int, stop: int, links: Array, largest: int, records: Records, pool: Pool
+    start: int, stop: int, links: HostArray, largest: int, records: Records, pool: Pool
 ) -> None:
     place = pool.n_free + pool.balance[0]
     for item in range(start, stop):
@@ -345,14 +345,14 @@ def release_records(
 def recount_leaves(
     start: int,
     stop: int,
-    nodes: Array,
-    counts: Array,
+    nodes: HostArray,
+    counts: HostArray,
     regression: bool,
-    slots: Array,
-    places: Array,
+    slots: HostArray,
+    places: HostArray,
     records: Records,
-    old_counts: Array,
-    is_done: Array,
+    old_counts: HostArray,
+    is_done: HostArray,
 ) -> None:
     for item in range(start, stop):
         slot = integer(slots[item])

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer
 from mumi_gpu.kernels.cpu.leaves import summarise, wins
 
@@ -34,7 +34,7 @@ _SIZE, _OWN, _TOTAL, _VOTE, _NEXT_OWN, _NEXT_TOTAL, _END = (
 
 @inlined
 def _read_facts(
-    counts: Array, n_classes: int, leaves: Array, labels: Array, scratch: Array
+    counts: HostArray, n_classes: int, leaves: HostArray, labels: HostArray, scratch: HostArray
 ) -> None:
     """Copy what one tree says of each row's leaf, and of its sibling, into the scratch array."""
     for row in range(len(labels)):
@@ -50,7 +50,7 @@ def _read_facts(
 
 
 @helper
-def _add_terms(scratch: Array, n_rows: int) -> None:
+def _add_terms(scratch: HostArray, n_rows: int) -> None:
     """One array with a fixed stride shows the compiler that it may work on several rows at once."""
     for row in range(n_rows):
         size = scratch[_SIZE + row]
@@ -76,7 +76,7 @@ def _add_terms(scratch: Array, n_rows: int) -> None:
 
 
 @inlined
-def _combine(means: Array, missed: float, features: Array) -> None:
+def _combine(means: HostArray, missed: float, features: HostArray) -> None:
     """Turn a row's mean terms, in the order of `_add_terms`, into its `FEATURES`."""
     drawn = 1 - missed
     heavy = _HEAVY / (missed + _HEAVY)
@@ -94,15 +94,15 @@ def _combine(means: Array, missed: float, features: Array) -> None:
 def estimate_votes(
     start: int,
     stop: int,
-    counts: Array,
-    leaves: Array,
-    labels: Array,
-    sizes: Array,
-    misses: Array,
-    coefficients: Array,
+    counts: HostArray,
+    leaves: HostArray,
+    labels: HostArray,
+    sizes: HostArray,
+    misses: HostArray,
+    coefficients: HostArray,
     soft: bool,
-    pooled: Array,
-    estimates: Array,
+    pooled: HostArray,
+    estimates: HostArray,
 ) -> None:
     scratch = np.empty(_END)
     means = np.empty(_N_TERMS)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.jit import compiled, integer, unsigned
 from mumi_gpu.kernels.core.nodes import is_split, next_slot
 
@@ -24,13 +24,13 @@ class Gap(NamedTuple):
 def narrow_gap(
     start: int,
     stop: int,
-    nodes: Array,
+    nodes: HostArray,
     shift: int,
-    X_encoded: Array,
-    labels: Array,
+    X_encoded: HostArray,
+    labels: HostArray,
     gap: Gap,
     tile_size: int,
-    reaches: Array,
+    reaches: HostArray,
 ) -> None:
     words = nodes.reshape(-1)
     threshold = np.uint64(gap.threshold)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import DeviceArray, HostArray
 from mumi_gpu.kernels.core.intrinsics import atomic_add, atomic_max
 from mumi_gpu.kernels.core.jit import (
     compiled,
@@ -63,8 +63,8 @@ from mumi_gpu.kernels.cpu.tuned.small_nodes import (
 class Recording(NamedTuple):
     """What it takes to grow nodes above `most_sorted`, and to keep their records."""
 
-    row_keys: Array
-    root_links: Array  # for each tree of the batch
+    row_keys: DeviceArray
+    root_links: DeviceArray  # for each tree of the batch
     records: Records
     pool: Pool
 
@@ -72,13 +72,13 @@ class Recording(NamedTuple):
 class _Tree(NamedTuple):
     """One tree's part of the outputs."""
 
-    order: Array
-    left: Array
-    feature: Array
-    missing_right: Array
-    threshold: Array
-    counts: Array
-    left_sizes: Array
+    order: HostArray
+    left: HostArray
+    feature: HostArray
+    missing_right: HostArray
+    threshold: HostArray
+    counts: HostArray
+    left_sizes: HostArray
 
 
 class _PendingNode(NamedTuple):
@@ -96,27 +96,27 @@ _N_FIELDS = len(_PendingNode._fields)
 
 
 class _Scratch(NamedTuple):
-    stack: Array  # a row for each `_PendingNode`
+    stack: HostArray  # a row for each `_PendingNode`
     node: NodeScratch
     tuning: Tuning
     small: SmallScratch
-    node_copy: Array
+    node_copy: HostArray
 
 
 @inlined
-def _read_pending_node(cells: Array) -> _PendingNode:
+def _read_pending_node(cells: HostArray) -> _PendingNode:
     return _PendingNode(cells[0], cells[1], cells[2], cells[3], cells[4], cells[5])
 
 
 @inlined
-def _swap(array: Array, first: int, second: int) -> None:
+def _swap(array: HostArray, first: int, second: int) -> None:
     array[first], array[second] = array[second], array[first]
 
 
 @inlined
 def _partition(
     samples: TreeSamples,
-    order: Array,
+    order: HostArray,
     lo: int,
     hi: int,
     split: Split,
@@ -166,7 +166,7 @@ def _take_record(pool: Pool, link: int, n_rows: int) -> int:
 
 
 @inlined
-def _open_record(head: Array, node: NodeScratch, n_rows: int) -> None:
+def _open_record(head: HostArray, node: NodeScratch, n_rows: int) -> None:
     head[N_VISITED] = 0
     head[STATE] = UNCHANGED
     head[N_ROWS] = n_rows
@@ -277,27 +277,27 @@ def _grow_tree(
 def grow_trees(
     start: int,
     stop: int,
-    X_encoded: Array,
-    rows: Array,
-    labels: Array,
-    weights: Array,
-    offsets: Array,
-    sizes: Array,
+    X_encoded: HostArray,
+    rows: HostArray,
+    labels: HostArray,
+    weights: HostArray,
+    offsets: HostArray,
+    sizes: HostArray,
     regression: bool,
-    targets: Array,
+    targets: HostArray,
     largest: int,
-    seeds: Array,
-    max_depths: Array,
+    seeds: HostArray,
+    max_depths: HostArray,
     rule: SplitRule,
     recording: Recording | None,
-    n_nodes: Array,
-    order: Array,
-    left: Array,
-    feature: Array,
-    missing_right: Array,
-    threshold: Array,
-    counts: Array,
-    left_sizes: Array,
+    n_nodes: HostArray,
+    order: HostArray,
+    left: HostArray,
+    feature: HostArray,
+    missing_right: HostArray,
+    threshold: HostArray,
+    counts: HostArray,
+    left_sizes: HostArray,
     paths: int,
 ) -> None:
     """Trees differ much in size, so a call takes any that no other thread has, large ones first."""

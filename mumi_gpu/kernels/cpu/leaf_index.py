@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import DeviceArray, HostArray
 from mumi_gpu.kernels.core.intrinsics import prefetch
 from mumi_gpu.kernels.core.jit import compiled, inlined, integer, unsigned
 from mumi_gpu.kernels.core.nodes import (
@@ -24,11 +24,11 @@ class Samples(NamedTuple):
     Their sums are then exact in any order, and both devices choose the same splits.
     """
 
-    rows: Array
-    labels: Array
-    weights: Array
-    offsets: Array  # (n_trees + 1,)
-    sizes: Array
+    rows: DeviceArray
+    labels: DeviceArray
+    weights: DeviceArray
+    offsets: DeviceArray  # (n_trees + 1,)
+    sizes: DeviceArray
 
 
 class Subtree(NamedTuple):
@@ -41,14 +41,14 @@ class Subtree(NamedTuple):
 
 
 @inlined
-def write_fields(cells: Array, fields: tuple[int, ...]) -> None:
+def write_fields(cells: HostArray, fields: tuple[int, ...]) -> None:
     """Store a result for the host, which gives each column of such results its name again."""
     for column in range(len(fields)):
         cells[column] = fields[column]
 
 
 @inlined
-def write_about(cells: Array, node: Subtree, fields: tuple[int, ...]) -> None:
+def write_about(cells: HostArray, node: Subtree, fields: tuple[int, ...]) -> None:
     """Store a result that begins with the fields of a node, and goes on with these."""
     write_fields(cells, node)
     write_fields(cells[len(node) :], fields)
@@ -71,7 +71,7 @@ def row_of(entry: int, row_bits: int) -> int:
 
 
 @inlined
-def remains(row: int, labels: Array) -> bool:
+def remains(row: int, labels: HostArray) -> bool:
     """Say whether an entry's row is still there: the entry is not vacant, nor the row removed."""
     return row < len(labels) and labels[unsigned(row)] >= 0
 
@@ -83,7 +83,9 @@ def weight_of(draws: int, draw_weight: float) -> float:
 
 
 @inlined
-def step_down(words: Array, shift: int, left_sizes: Array, keys: Array, node: Subtree) -> Subtree:
+def step_down(
+    words: HostArray, shift: int, left_sizes: HostArray, keys: HostArray, node: Subtree
+) -> Subtree:
     """Return the child of a split to which the row with these `keys` goes."""
     child = next_slot(words, shift, node.slot, keys)
     middle = node.lo + left_sizes[unsigned(child >> 1)]
@@ -102,11 +104,11 @@ def _entries_for(n_draws: int, row_bits: int) -> int:
 def survey_draws(
     start: int,
     stop: int,
-    draws: Array,
+    draws: HostArray,
     row_bits: int,
     vacancy_step: int,
-    n_entries: Array,
-    most_draws: Array,
+    n_entries: HostArray,
+    most_draws: HostArray,
 ) -> None:
     for tree in range(start, stop):
         own = draws[tree]
@@ -126,19 +128,19 @@ def survey_draws(
 def sort_by_leaf(
     start: int,
     stop: int,
-    nodes: Array,
-    parents: Array,
-    left_sizes: Array,
+    nodes: HostArray,
+    parents: HostArray,
+    left_sizes: HostArray,
     shift: int,
-    roots: Array,
-    leaves: Array,
-    draws: Array,
-    rows: Array,
-    offsets: Array,
-    entries: Array,
+    roots: HostArray,
+    leaves: HostArray,
+    draws: HostArray,
+    rows: HostArray,
+    offsets: HostArray,
+    entries: HostArray,
     row_bits: int,
     vacancy_step: int,
-    cursors: Array,
+    cursors: HostArray,
 ) -> None:
     """Sort by counting: size each leaf, give each its range, and then deal the rows out."""
     words = nodes.reshape(-1)
@@ -185,17 +187,17 @@ def sort_by_leaf(
 def read_ranges(
     start: int,
     stop: int,
-    entries: Array,
+    entries: HostArray,
     row_bits: int,
-    labels: Array,
-    draw_weights: Array,
+    labels: HostArray,
+    draw_weights: HostArray,
     regression: bool,
-    targets: Array,
-    starts: Array,
+    targets: HostArray,
+    starts: HostArray,
     samples: Samples,
-    sample_targets: Array,
-    kept_entries: Array,
-    old_entries: Array,
+    sample_targets: HostArray,
+    kept_entries: HostArray,
+    old_entries: HostArray,
 ) -> None:
     rows, sample_labels, weights, offsets, sizes = samples
     for item in range(start, stop):
@@ -230,12 +232,12 @@ def read_ranges(
 def write_ranges(
     start: int,
     stop: int,
-    entries: Array,
-    starts: Array,
-    offsets: Array,
-    sizes: Array,
-    new_entries: Array,
-    order: Array,
+    entries: HostArray,
+    starts: HostArray,
+    offsets: HostArray,
+    sizes: HostArray,
+    new_entries: HostArray,
+    order: HostArray,
 ) -> None:
     for item in range(start, stop):
         own = entries[starts[item] :]
@@ -249,7 +251,9 @@ def write_ranges(
 
 
 @inlined
-def _shrink_leaf(words: Array, left_sizes: Array, shift: int, root: int, place: int) -> None:
+def _shrink_leaf(
+    words: HostArray, left_sizes: HostArray, shift: int, root: int, place: int
+) -> None:
     """Take the tree's entry at `place` out of the range of its leaf."""
     slot = root
     while is_split(words, slot):
@@ -263,7 +267,9 @@ def _shrink_leaf(words: Array, left_sizes: Array, shift: int, root: int, place: 
 
 
 @inlined
-def _widen_leaf(words: Array, left_sizes: Array, shift: int, root: int, keys: Array) -> None:
+def _widen_leaf(
+    words: HostArray, left_sizes: HostArray, shift: int, root: int, keys: HostArray
+) -> None:
     """Add an entry to the range of the leaf that the row with these `keys` reaches."""
     slot = root
     while is_split(words, slot):
@@ -272,7 +278,7 @@ def _widen_leaf(words: Array, left_sizes: Array, shift: int, root: int, keys: Ar
 
 
 @inlined
-def _nearest_vacancy(entries: Array, place: int) -> int:
+def _nearest_vacancy(entries: HostArray, place: int) -> int:
     """Search outwards from `place`, on both sides in turn. Return -1 if no entry is vacant."""
     for step in range(2 * len(entries) + 1):
         other = place + (-(step + 1) // 2 if step & 1 else step // 2)
@@ -285,17 +291,17 @@ def _nearest_vacancy(entries: Array, place: int) -> int:
 def insert_entries(
     start: int,
     stop: int,
-    nodes: Array,
-    left_sizes: Array,
+    nodes: HostArray,
+    left_sizes: HostArray,
     shift: int,
-    roots: Array,
-    offsets: Array,
-    entries: Array,
+    roots: HostArray,
+    offsets: HostArray,
+    entries: HostArray,
     row_bits: int,
-    X_encoded: Array,
-    numbers: Array,
-    draws: Array,
-    is_full: Array,
+    X_encoded: HostArray,
+    numbers: HostArray,
+    draws: HostArray,
+    is_full: HostArray,
 ) -> None:
     words = nodes.reshape(-1)
     most_draws = 1 << (32 - row_bits)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.hashing import GOLDEN, scramble, uniform
 from mumi_gpu.kernels.core.intrinsics import atomic_add, atomic_max, prefetch
 from mumi_gpu.kernels.core.jit import compiled, inlined, integer, unsigned
@@ -41,16 +41,16 @@ class _Proposal(NamedTuple):
 class _Options(NamedTuple):
     """What relabelling its leaf in each tree would do for the row in hand."""
 
-    votes: Array  # the leaf's vote for the row's class
-    totals: Array
-    costs: Array
-    rival_labels: Array
-    are_whole: Array  # whether the leaf is small enough to be relabelled whole
-    ranks: Array  # lists the trees whose leaves could help, and then those leaves' ranks
+    votes: HostArray  # the leaf's vote for the row's class
+    totals: HostArray
+    costs: HostArray
+    rival_labels: HostArray
+    are_whole: HostArray  # whether the leaf is small enough to be relabelled whole
+    ranks: HostArray  # lists the trees whose leaves could help, and then those leaves' ranks
 
 
 @inlined
-def summarise(counts: Array, n_classes: int, leaf: int, label: int) -> Summary:
+def summarise(counts: HostArray, n_classes: int, leaf: int, label: int) -> Summary:
     total = rival = 0.0
     rival_label = -1
     for other in range(n_classes):
@@ -105,7 +105,7 @@ def _unpack_proposal(word: int) -> _Proposal:
 
 
 @inlined
-def _class_beside(counts: Array, leaf: int) -> int:
+def _class_beside(counts: HostArray, leaf: int) -> int:
     """Return the sibling's strongest class among those that the leaf lacks, or -1."""
     most = 0.0
     strongest = -1
@@ -121,15 +121,15 @@ def _class_beside(counts: Array, leaf: int) -> int:
 def copy_leaves(
     start: int,
     stop: int,
-    counts: Array,
-    leaves: Array,
-    labels: Array,
-    amounts: Array,
-    slots: Array,
-    places: Array,
-    copies: Array,
-    requested: Array,
-    beside: Array,
+    counts: HostArray,
+    leaves: HostArray,
+    labels: HostArray,
+    amounts: HostArray,
+    slots: HostArray,
+    places: HostArray,
+    copies: HostArray,
+    requested: HostArray,
+    beside: HostArray,
 ) -> None:
     """Give each leaf that the rows reach a slot in the copy, and add up their draws there."""
     n_classes = counts.shape[1]
@@ -171,16 +171,16 @@ def _count_draws(count: float, draw_weight: float) -> float:
 def decrement_counts(
     start: int,
     stop: int,
-    copies: Array,
-    requested: Array,
-    beside: Array,
-    slots: Array,
-    labels: Array,
-    draw_weights: Array,
+    copies: HostArray,
+    requested: HostArray,
+    beside: HostArray,
+    slots: HostArray,
+    labels: HostArray,
+    draw_weights: HostArray,
     least_draws: int,
     seed: int,
-    decremented: Array,
-    cleared: Array,
+    decremented: HostArray,
+    cleared: HostArray,
 ) -> None:
     """Take the requested draws out of each leaf. Each tree rounds them to whole ones at random."""
     n_classes = copies.shape[1]
@@ -207,8 +207,8 @@ def decrement_counts(
 
 @inlined
 def _survey_leaves(
-    counts: Array,
-    slots: Array,
+    counts: HostArray,
+    slots: HostArray,
     row: int,
     label: int,
     soft: bool,
@@ -243,7 +243,7 @@ def _survey_leaves(
 
 
 @inlined
-def _count_opposed(requested: Array, slot: int, label: int) -> float:
+def _count_opposed(requested: HostArray, slot: int, label: int) -> float:
     """Return the draws of other classes that the request takes out of a leaf."""
     parts = -requested[unsigned(slot), unsigned(label)]
     for other in range(requested.shape[1]):
@@ -252,7 +252,7 @@ def _count_opposed(requested: Array, slot: int, label: int) -> float:
 
 
 @inlined
-def _next_rank(ranks: Array, n_ranks: int, previous: int) -> int:
+def _next_rank(ranks: HostArray, n_ranks: int, previous: int) -> int:
     """Return the least rank above `previous`, or `_NO_RANK`."""
     rank = _NO_RANK
     for place in range(n_ranks):
@@ -262,7 +262,12 @@ def _next_rank(ranks: Array, n_ranks: int, previous: int) -> int:
 
 @inlined
 def _nearest_rival(
-    rival_labels: Array, beside: Array, slots: Array, row: int, label: int, first_tree: int
+    rival_labels: HostArray,
+    beside: HostArray,
+    slots: HostArray,
+    row: int,
+    label: int,
+    first_tree: int,
 ) -> int:
     """Return another class in or beside one of the row's leaves, from some tree on, or -1."""
     for step in range(len(slots)):
@@ -279,18 +284,18 @@ def _nearest_rival(
 def propose_relabels(
     start: int,
     stop: int,
-    decremented: Array,
-    requested: Array,
-    beside: Array,
-    slots: Array,
-    labels: Array,
-    targets: Array,
+    decremented: HostArray,
+    requested: HostArray,
+    beside: HostArray,
+    slots: HostArray,
+    labels: HostArray,
+    targets: HostArray,
     soft: bool,
-    margins: Array,
-    reaches: Array,
-    penalties: Array,
+    margins: HostArray,
+    reaches: HostArray,
+    penalties: HostArray,
     seed: int,
-    proposals: Array,
+    proposals: HostArray,
 ) -> None:
     """For each row, ask for its cheapest leaves to be relabelled until its vote is near its target.
 
@@ -344,12 +349,12 @@ def propose_relabels(
 def relabel_leaves(
     start: int,
     stop: int,
-    counts: Array,
-    proposals: Array,
-    draw_weights: Array,
-    reaches: Array,
+    counts: HostArray,
+    proposals: HostArray,
+    draw_weights: HostArray,
+    reaches: HostArray,
     soft: bool,
-    tallies: Array,
+    tallies: HostArray,
 ) -> None:
     """Carry out the proposals, in whole draws of each class."""
     for slot in range(start, stop):

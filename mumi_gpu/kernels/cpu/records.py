@@ -8,7 +8,7 @@ class's weight and then the number of rows, as do the node's totals. `record.cuh
 
 from typing import NamedTuple
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import Array, DeviceArray
 from mumi_gpu.kernels.core.jit import inlined
 from mumi_gpu.kernels.cpu.targets import RANGE
 
@@ -37,11 +37,11 @@ class Records(NamedTuple):
 class Pool(NamedTuple):
     """Which node has which record. A link leads to the record of a root, or of a record's child."""
 
-    links: Array  # the trees' roots, and then two for each record
+    links: DeviceArray  # the trees' roots, and then two for each record
     n_trees: int
-    free: Array  # a stack of unused records
+    free: DeviceArray  # a stack of unused records
     n_free: int  # on that stack, when the host last looked
-    balance: Array  # (1,) those released since, less those asked for, even if none was left
+    balance: DeviceArray  # (1,) those released since, less those asked for, even if none was left
     least_rows: int  # a smaller node gets no record
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import DeviceArray, HostArray
 from mumi_gpu.kernels.core.hashing import scramble, uniform
 from mumi_gpu.kernels.core.jit import compiled, inlined, unsigned
 from mumi_gpu.kernels.core.keys import double_key, single_key
@@ -17,16 +17,16 @@ _USUAL_DRAWS = 4
 class RowColumns(NamedTuple):
     """All that a device keeps for each stored row. Any but the labels may be empty."""
 
-    labels: Array
-    values: Array
-    wide_values: Array  # the keys in float64, for a forest that compares those
-    targets: Array
-    draw_weights: Array
-    row_keys: Array
+    labels: DeviceArray
+    values: DeviceArray
+    wide_values: DeviceArray  # the keys in float64, for a forest that compares those
+    targets: DeviceArray
+    draw_weights: DeviceArray
+    row_keys: DeviceArray
 
 
 @inlined
-def _encode(value: float, X_encoded: Array, row: int, column: int) -> bool:
+def _encode(value: float, X_encoded: HostArray, row: int, column: int) -> bool:
     """Store the key of a value, and say whether the value is beyond the range of float32."""
     if X_encoded.itemsize == 4:
         X_encoded[unsigned(row), unsigned(column)] = single_key(value)
@@ -37,7 +37,12 @@ def _encode(value: float, X_encoded: Array, row: int, column: int) -> bool:
 
 @compiled
 def encode_rows(
-    start: int, stop: int, values: Array, by_column: bool, X_encoded: Array, overflow: Array
+    start: int,
+    stop: int,
+    values: HostArray,
+    by_column: bool,
+    X_encoded: HostArray,
+    overflow: HostArray,
 ) -> None:
     n_features = X_encoded.shape[1]
     overflowed = False
@@ -59,7 +64,7 @@ def encode_rows(
 
 
 @compiled
-def hash_rows(start: int, stop: int, X_encoded: Array, hashes: Array) -> None:
+def hash_rows(start: int, stop: int, X_encoded: HostArray, hashes: HostArray) -> None:
     for row in range(start, stop):
         total = np.uint64(0)
         for column in range(X_encoded.shape[1]):
@@ -83,7 +88,13 @@ def _poisson(rate: float, chance: float, remaining: float) -> int:
 
 @compiled
 def draw_rows(
-    start: int, stop: int, seeds: Array, row_keys: Array, rates: Array, misses: Array, draws: Array
+    start: int,
+    stop: int,
+    seeds: HostArray,
+    row_keys: HostArray,
+    rates: HostArray,
+    misses: HostArray,
+    draws: HostArray,
 ) -> None:
     for tree in range(start, stop):
         for row in range(len(rates)):
@@ -103,7 +114,7 @@ def draw_rows(
 
 
 @inlined
-def _move_out(column: Array, row: int, saved: Array, place: int, blank: int) -> None:
+def _move_out(column: HostArray, row: int, saved: HostArray, place: int, blank: int) -> None:
     if len(column):
         saved[place] = column[row]
         column[row] = blank
@@ -113,11 +124,11 @@ def _move_out(column: Array, row: int, saved: Array, place: int, blank: int) -> 
 def take_out_rows(
     start: int,
     stop: int,
-    rows: Array,
+    rows: HostArray,
     only_row: int,
     table: RowColumns,
     saved: RowColumns,
-    is_done: Array,
+    is_done: HostArray,
 ) -> None:
     for place in range(start, stop):
         row = rows[place] if len(rows) else only_row

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.jit import (
     compiled,
     inlined,
@@ -20,36 +20,40 @@ _SPARE_PLACES = 16  # after a node's last sample, so that a vector may be read f
 class TreeSamples(NamedTuple):
     """One tree's rows, ordered so that each node has a range of them."""
 
-    cells: Array  # the keys of all rows, flat
+    cells: HostArray  # the keys of all rows, flat
     stride: int  # between a row's features in `cells`
-    starts: Array  # where each sample's row begins there
-    weights: Array
-    labels: Array
-    row_keys: Array  # the rows' hashes, if the rule has `most_sorted`
+    starts: HostArray  # where each sample's row begins there
+    weights: HostArray
+    labels: HostArray
+    row_keys: HostArray  # the rows' hashes, if the rule has `most_sorted`
     regression: bool
-    targets: Array  # empty unless for regression, as is the next
-    firsts: Array  # in the node in hand, each sample's weight in the first class; see `targets`
+    targets: HostArray  # empty unless for regression, as is the next
+    firsts: HostArray  # in the node in hand, each sample's weight in the first class; see `targets`
     offset: int  # the samples of earlier trees
-    constant: Array  # (n_features, 2): the last range, after `offset`, in which each did not vary
+    constant: (
+        HostArray  # (n_features, 2): the last range, after `offset`, in which each did not vary
+    )
 
 
 class NodeScratch(NamedTuple):
     """Working arrays for the node in hand, whose classes are renumbered to skip those it lacks."""
 
-    renumbered: Array  # each class's new number
-    totals: Array  # each class's weight, by its new number
-    left: Array  # each class's weight on the left of a cut, or in the whole node when just opened
-    range: Array  # of the targets, for regression
-    labels: Array  # each sample's class, by its new number
-    weights: Array  # (n_samples, 2), flat; read through `weight_at` and `first_at`
-    column: Array  # each sample's key for one feature
-    ranked: Array  # the column in sorted order; see `pack_ranked`
-    spare: Array  # as large as `ranked`
+    renumbered: HostArray  # each class's new number
+    totals: HostArray  # each class's weight, by its new number
+    left: (
+        HostArray  # each class's weight on the left of a cut, or in the whole node when just opened
+    )
+    range: HostArray  # of the targets, for regression
+    labels: HostArray  # each sample's class, by its new number
+    weights: HostArray  # (n_samples, 2), flat; read through `weight_at` and `first_at`
+    column: HostArray  # each sample's key for one feature
+    ranked: HostArray  # the column in sorted order; see `pack_ranked`
+    spare: HostArray  # as large as `ranked`
 
 
 @compiled
 def new_samples(
-    cells: Array, room: int, n_features: int, rule: SplitRule, regression: bool
+    cells: HostArray, room: int, n_features: int, rule: SplitRule, regression: bool
 ) -> TreeSamples:
     return TreeSamples(
         cells=cells,
@@ -67,7 +71,7 @@ def new_samples(
 
 
 @inlined
-def laid_out(samples: TreeSamples, cells: Array, stride: int, offset: int) -> TreeSamples:
+def laid_out(samples: TreeSamples, cells: HostArray, stride: int, offset: int) -> TreeSamples:
     """Return the samples with these three fields replaced, as Numba has no ``_replace``."""
     return TreeSamples(
         cells,
@@ -116,12 +120,12 @@ def new_node_scratch(n_samples: int, n_classes: int) -> NodeScratch:
 
 
 @inlined
-def weight_at(weights: Array, sample: int) -> float:
+def weight_at(weights: HostArray, sample: int) -> float:
     return weights[unsigned(2) * unsigned(sample)]
 
 
 @inlined
-def first_at(weights: Array, sample: int) -> float:
+def first_at(weights: HostArray, sample: int) -> float:
     """Return the part of a sample's weight that is in the first class."""
     return weights[unsigned(2) * unsigned(sample) + unsigned(1)]
 

@@ -5,7 +5,7 @@ All the tuned searches must give what these two functions give together.
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.jit import helper, inlined, unsigned
 from mumi_gpu.kernels.cpu.samples import (
     NodeScratch,
@@ -19,7 +19,7 @@ from mumi_gpu.kernels.cpu.scoring import Cut, SplitRule, is_heavy_enough, purity
 
 
 @helper
-def sort_column(column: Array, n: int, ranked: Array, spare: Array) -> None:
+def sort_column(column: HostArray, n: int, ranked: HostArray, spare: HostArray) -> None:
     """Fill `ranked` with the first `n` keys and their samples, in order.
 
     This is a merge sort, because Numba's own sort allocates memory.
@@ -46,7 +46,7 @@ def sort_column(column: Array, n: int, ranked: Array, spare: Array) -> None:
 
 
 @inlined
-def cut_after(ranked: Array, size: int, score: float) -> Cut:
+def cut_after(ranked: HostArray, size: int, score: float) -> Cut:
     lower = key_of(ranked[unsigned(max(size, 1) - 1)])
     return Cut(score, size, lower, key_of(ranked[unsigned(size)]))
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.hashing import uniform
 from mumi_gpu.kernels.core.jit import (
     compiled,
@@ -51,9 +51,9 @@ class Tuning(NamedTuple):
 
     paths: int
     histogram: few_values.Histogram
-    ranks: Array
-    digit_counts: Array
-    running_sums: Array
+    ranks: HostArray
+    digit_counts: HostArray
+    running_sums: HostArray
 
 
 class _Column(NamedTuple):
@@ -77,7 +77,7 @@ def new_tuning(paths: int, n_samples: int, n_classes: int) -> Tuning:
 
 @inlined
 def open_node(
-    samples: TreeSamples, lo: int, hi: int, node: NodeScratch, counts: Array, paths: int
+    samples: TreeSamples, lo: int, hi: int, node: NodeScratch, counts: HostArray, paths: int
 ) -> int:
     """Fill in the `counts` that the node would hold as a leaf, and return its number of classes."""
     for label in range(len(counts)):
@@ -116,7 +116,7 @@ def _read_weights(samples: TreeSamples, lo: int, n: int, node: NodeScratch) -> N
 
 
 @inlined
-def _read_column(samples: TreeSamples, lo: int, n: int, feature: int, column: Array) -> _Column:
+def _read_column(samples: TreeSamples, lo: int, n: int, feature: int, column: HostArray) -> _Column:
     cells = samples.cells[unsigned(feature * samples.stride) :]
     starts = samples.starts[unsigned(lo) :]
     for sample in range(n):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import DeviceArray, HostArray
 from mumi_gpu.kernels.core.hashing import scramble, uniform
 from mumi_gpu.kernels.core.jit import compiled, inlined, integer, unsigned
 from mumi_gpu.kernels.core.keys import MISSING
@@ -32,9 +32,9 @@ NOT_DRAWN, DRAWN = range(2)
 class Stored(NamedTuple):
     """The rows that entries of the leaf index refer to."""
 
-    labels: Array
-    draw_weights: Array
-    X_encoded: Array  # empty if the values are not on the device
+    labels: DeviceArray
+    draw_weights: DeviceArray
+    X_encoded: DeviceArray  # empty if the values are not on the device
 
 
 class Closeness(NamedTuple):
@@ -68,15 +68,15 @@ class Reach(NamedTuple):
 
 @inlined
 def _add_leaves(
-    words: Array,
-    counts: Array,
-    parents: Array,
+    words: HostArray,
+    counts: HostArray,
+    parents: HostArray,
     shift: int,
     regression: bool,
     top: int,
     most: int,
     target: float,
-    sums: Array,
+    sums: HostArray,
 ) -> int:
     """Add up the first `most` leaves under a node, and return how many there were.
 
@@ -103,7 +103,9 @@ def _add_leaves(
 
 
 @inlined
-def _gain(inside: Array, outside: Array, own: int, removed: float, regression: bool) -> float:
+def _gain(
+    inside: HostArray, outside: HostArray, own: int, removed: float, regression: bool
+) -> float:
     """Return a split's gain from its sides' sums, less `removed` of class `own` on the inside."""
     if regression:
         n_inside = inside[0] - removed
@@ -126,9 +128,9 @@ def _gain(inside: Array, outside: Array, own: int, removed: float, regression: b
 
 @inlined
 def _highest_rejected(
-    words: Array,
-    counts: Array,
-    parents: Array,
+    words: HostArray,
+    counts: HostArray,
+    parents: HostArray,
     shift: int,
     regression: bool,
     leaf: Subtree,
@@ -137,7 +139,7 @@ def _highest_rejected(
     target: float,
     reach: Reach,
     seed: int,
-    sums: Array,
+    sums: HostArray,
 ) -> int:
     """Climb from the leaf, and return the least depth at which a split is rejected."""
     inside = sums[0]  # the sums of the leaves on the row's side of a split
@@ -169,7 +171,7 @@ def _highest_rejected(
 
 @inlined
 def _could_be_a_leaf(
-    entries: Array, row_bits: int, stored: Stored, node: Subtree, reach: Reach
+    entries: HostArray, row_bits: int, stored: Stored, node: Subtree, reach: Reach
 ) -> bool:
     """Say whether enough rows, and enough weight, remain in a node."""
     n_remaining = 0
@@ -189,7 +191,7 @@ def _could_be_a_leaf(
 
 @inlined
 def _is_close(
-    entries: Array,
+    entries: HostArray,
     row_bits: int,
     stored: Stored,
     side: Subtree,
@@ -221,7 +223,7 @@ def _is_close(
 
 @inlined
 def _nearest_keys(
-    entries: Array,
+    entries: HostArray,
     row_bits: int,
     stored: Stored,
     node: Subtree,
@@ -244,7 +246,9 @@ def _nearest_keys(
 
 
 @inlined
-def _write_choice(cells: Array, node: Subtree, drawn: int, n_close: int, stays_leaf: bool) -> None:
+def _write_choice(
+    cells: HostArray, node: Subtree, drawn: int, n_close: int, stays_leaf: bool
+) -> None:
     """Store the fields of `kernels.subtrees._Choices`."""
     write_about(cells, node, (integer(drawn), integer(n_close), integer(stays_leaf)))
 
@@ -253,27 +257,27 @@ def _write_choice(cells: Array, node: Subtree, drawn: int, n_close: int, stays_l
 def choose_subtrees(
     start: int,
     stop: int,
-    nodes: Array,
-    counts: Array,
-    parents: Array,
-    left_sizes: Array,
+    nodes: HostArray,
+    counts: HostArray,
+    parents: HostArray,
+    left_sizes: HostArray,
     regression: bool,
     shift: int,
-    roots: Array,
-    offsets: Array,
-    entries: Array,
+    roots: HostArray,
+    offsets: HostArray,
+    entries: HostArray,
     row_bits: int,
     stored: Stored,
-    X_encoded: Array,
-    labels: Array,
-    numbers: Array,
-    weights: Array,
-    targets: Array,
+    X_encoded: HostArray,
+    labels: HostArray,
+    numbers: HostArray,
+    weights: HostArray,
+    targets: HostArray,
     reach: Reach,
     closeness: Closeness,
     seed: int,
-    chosen: Array,
-    close: Array,
+    chosen: HostArray,
+    close: HostArray,
 ) -> None:
     words = nodes.reshape(-1)
     sums = np.empty((2, counts.shape[1]))

@@ -9,7 +9,7 @@ it is in, and leaves nothing behind. `split.cuh` mirrors this file.
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.jit import helper, inlined, summing
 
 # A node's *range* has these. The last two count the rows at either end.
@@ -29,7 +29,7 @@ def first_part(target: float, weight: float, low: float, high: float, step: floa
 
 
 @summing
-def _total(values: Array) -> float:
+def _total(values: HostArray) -> float:
     total = 0.0
     for index in range(len(values)):
         total += values[index]
@@ -38,7 +38,7 @@ def _total(values: Array) -> float:
 
 @helper
 def measure_targets(
-    targets: Array, weights: Array, firsts: Array, range_: Array, totals: Array
+    targets: HostArray, weights: HostArray, firsts: HostArray, range_: HostArray, totals: HostArray
 ) -> None:
     """Fill in each row's part in the first class, the range, and the two classes' totals."""
     low = high = targets[0]

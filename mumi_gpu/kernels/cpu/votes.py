@@ -1,19 +1,25 @@
 """Add the vote of a leaf to a row's sums, and turn those sums into a result."""
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.jit import inlined, integer, unsigned
 from mumi_gpu.kernels.core.nodes import is_mixed, vote_of
 
 
 @inlined
-def add_mean(counts: Array, leaf: int, weight: float, sums: Array, row: int) -> None:
+def add_mean(counts: HostArray, leaf: int, weight: float, sums: HostArray, row: int) -> None:
     """Add a regression leaf's mean, which is the second of its counts."""
     sums[row, 0] += weight * counts[leaf, 1]
 
 
 @inlined
 def add_vote(
-    words: Array, counts: Array, leaf: int, weight: float, soft: bool, sums: Array, row: int
+    words: HostArray,
+    counts: HostArray,
+    leaf: int,
+    weight: float,
+    soft: bool,
+    sums: HostArray,
+    row: int,
 ) -> None:
     """Give a tree's weight to the leaf's winner, or if `soft` share it out among its classes."""
     if not (soft and is_mixed(words, integer(leaf))):
@@ -27,7 +33,7 @@ def add_vote(
 
 
 @inlined
-def close_votes(sums: Array, total: float, winners: Array) -> None:
+def close_votes(sums: HostArray, total: float, winners: HostArray) -> None:
     """Turn each row's sums into shares of `total`, and note the first class with the largest."""
     for row in range(len(sums)):
         winner = 0

@@ -4,7 +4,7 @@ These are the plain kernels. Unless a test or a benchmark says otherwise, they h
 those of the same name in `tuned.vector_walk`.
 """
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.jit import compiled, inlined, integer
 from mumi_gpu.kernels.core.nodes import is_split, next_slot
 from mumi_gpu.kernels.cpu.tuned import vector_walk
@@ -13,7 +13,7 @@ from mumi_gpu.kernels.cpu.votes import add_mean, add_vote, close_votes
 
 
 @inlined
-def _leaf_of(words: Array, shift: int, root: int, keys: Array) -> int:
+def _leaf_of(words: HostArray, shift: int, root: int, keys: HostArray) -> int:
     slot = integer(root)
     while is_split(words, slot):
         slot = next_slot(words, shift, slot, keys)
@@ -24,11 +24,11 @@ def _leaf_of(words: Array, shift: int, root: int, keys: Array) -> int:
 def find_leaves(
     start: int,
     stop: int,
-    nodes: Array,
+    nodes: HostArray,
     shift: int,
-    roots: Array,
-    X_encoded: Array,
-    leaves: Array,
+    roots: HostArray,
+    X_encoded: HostArray,
+    leaves: HostArray,
     paths: int,
 ) -> None:
     if paths & VECTOR_WALK:
@@ -44,18 +44,18 @@ def find_leaves(
 def tally_votes(
     start: int,
     stop: int,
-    nodes: Array,
+    nodes: HostArray,
     shift: int,
-    roots: Array,
-    X_encoded: Array,
-    counts: Array,
+    roots: HostArray,
+    X_encoded: HostArray,
+    counts: HostArray,
     regression: bool,
-    weights: Array,
-    cast_before: Array,
+    weights: HostArray,
+    cast_before: HostArray,
     soft: bool,
     early_exit: bool,
-    shares: Array,
-    winners: Array,
+    shares: HostArray,
+    winners: HostArray,
     paths: int,
 ) -> None:
     """Add each row's votes in the order of the trees. The plain loop never exits early."""

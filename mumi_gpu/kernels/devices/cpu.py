@@ -13,7 +13,7 @@ from mumi_gpu.kernels.core.arrays import Array
 from mumi_gpu.kernels.cpu.tuned import paths
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel, Work
-from mumi_gpu.kernels.devices.threads import Item, count_threads
+from mumi_gpu.kernels.devices.threads import count_threads
 
 # Waking another thread takes about this many nanoseconds.
 _HANDOVER = 100_000
@@ -65,12 +65,12 @@ class Cpu(Device):
             n_batches += -n_batches % n_threads
         return _cut(n_rows, n_batches)
 
-    def run_each(
+    def run_each[Item](
         self, task: Callable[[Item], object], items: Sequence[Item], uploads: bool = False
     ) -> None:
         self.run_on_host(task, items)
 
-    def run(self, kernel: Kernel, work: Work, **args: Any) -> Array:
+    def run(self, kernel: Kernel, work: Work, **args: Any) -> Sequence[Array]:
         n_items, width, nanoseconds = work
         values = kernel.in_order(args)
         if kernel.has_tuned_paths:

@@ -7,9 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import Array, DeviceArray, HostArray
 from mumi_gpu.kernels.devices.kernel import Kernel, Work
-from mumi_gpu.kernels.devices.threads import Item, count_threads, run_each
+from mumi_gpu.kernels.devices.threads import count_threads, run_each
 
 
 class Device(ABC):
@@ -31,22 +31,22 @@ class Device(ABC):
         """The CPU, for work that is too small to be worth a launch and a wait."""
 
     @abstractmethod
-    def to_device(self, array: Array) -> Array: ...
+    def to_device(self, array: Array) -> DeviceArray: ...
 
     @abstractmethod
-    def upload(self, *arrays: Array) -> Sequence[Array]:
+    def upload(self, *arrays: Array) -> Sequence[DeviceArray]:
         """Return several arrays on this device, contiguous, after one copy."""
 
     @staticmethod
-    def to_host(array: Array) -> Array:
+    def to_host(array: Array) -> HostArray:
         return array if isinstance(array, np.ndarray) else array.get()
 
     @abstractmethod
-    def fetch(self, *arrays: Array) -> Sequence[Array]:
+    def fetch(self, *arrays: DeviceArray) -> Sequence[HostArray]:
         """Return several of this device's arrays on the host, after one wait."""
 
     @abstractmethod
-    def counters(self, n_items: int, dtype: Any) -> Array:
+    def counters(self, n_items: int, dtype: Any) -> DeviceArray:
         """Return zeros for a kernel to count in. They cost no launch to make, nor to `fetch`."""
 
     @abstractmethod
@@ -69,7 +69,7 @@ class Device(ABC):
         """Cut rows into batches that fit this device's working memory."""
 
     @abstractmethod
-    def run_each(
+    def run_each[Item](
         self, task: Callable[[Item], object], items: Sequence[Item], uploads: bool = False
     ) -> None:
         """Call `task` on every item, several at a time if that pays.
@@ -77,10 +77,10 @@ class Device(ABC):
         `uploads` says that the tasks copy much from the host.
         """
 
-    def run_on_host(self, task: Callable[[Item], object], items: Sequence[Item]) -> None:
+    def run_on_host[Item](self, task: Callable[[Item], object], items: Sequence[Item]) -> None:
         """Share out tasks that do not touch the device."""
         run_each(task, items, count_threads(self.n_jobs))
 
     @abstractmethod
-    def run(self, kernel: Kernel, work: Work, **args: Any) -> Array:
+    def run(self, kernel: Kernel, work: Work, **args: Any) -> Sequence[HostArray]:
         """Run a primitive, and return its `results` on the host."""

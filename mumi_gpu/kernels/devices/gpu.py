@@ -8,13 +8,13 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import Array, DeviceArray, HostArray
 from mumi_gpu.kernels.devices import transfers
 from mumi_gpu.kernels.devices.cpu import Cpu
 from mumi_gpu.kernels.devices.device import Device
 from mumi_gpu.kernels.devices.kernel import Kernel, Work
 from mumi_gpu.kernels.devices.launching import GpuCall
-from mumi_gpu.kernels.devices.threads import Item, run_each
+from mumi_gpu.kernels.devices.threads import run_each
 
 # The share of the card's memory that may stay in our pool, unused, between calls.
 _IDLE_SHARE = 1 / 16
@@ -73,16 +73,16 @@ class Gpu(Device):
     def host(self) -> Device:
         return Cpu(self.n_jobs)
 
-    def to_device(self, array: Array) -> Array:
+    def to_device(self, array: Array) -> DeviceArray:
         return self.xp.asarray(array)
 
-    def upload(self, *arrays: Array) -> Sequence[Array]:
+    def upload(self, *arrays: Array) -> Sequence[DeviceArray]:
         return transfers.upload(self.xp, arrays)
 
-    def fetch(self, *arrays: Array) -> Sequence[Array]:
+    def fetch(self, *arrays: DeviceArray) -> Sequence[HostArray]:
         return transfers.download(self.xp, arrays)
 
-    def counters(self, n_items: int, dtype: Any) -> Array:
+    def counters(self, n_items: int, dtype: Any) -> DeviceArray:
         return self.card.counters.cut(n_items, dtype)
 
     @contextlib.contextmanager
@@ -128,7 +128,7 @@ class Gpu(Device):
         size = max(1, budget // row_bytes)
         return [slice(start, min(start + size, n_rows)) for start in range(0, n_rows, size)]
 
-    def run_each(
+    def run_each[Item](
         self, task: Callable[[Item], object], items: Sequence[Item], uploads: bool = False
     ) -> None:
         if len(items) < 2 or not uploads:
@@ -155,7 +155,7 @@ class Gpu(Device):
         self._synchronize()
         run_each(run_stream, (0, 1), 2)
 
-    def run(self, kernel: Kernel, work: Work, **args: Any) -> Array:
+    def run(self, kernel: Kernel, work: Work, **args: Any) -> Sequence[HostArray]:
         if n_threads := work[0] * work[1]:  # with none, CuPy would run one block
             return kernel.launch(GpuCall(self, kernel, n_threads, args))
         return [self.to_host(args[name]) for name in kernel.results]

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from inspect import signature
-from typing import Any, TypeAlias
+from typing import Any
 
 from mumi_gpu.kernels.devices.structs import Struct
 
-Work: TypeAlias = tuple[int, ...]
+type Work = tuple[int, ...]
 """Items that the CPU's threads share, GPU threads per item, and rough CPU nanoseconds for each."""
 
 KERNELS: list["Kernel"] = []

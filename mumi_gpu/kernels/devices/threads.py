@@ -9,11 +9,9 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from joblib import cpu_count
 
-Item = TypeVar("Item")
 _thread = threading.local()
 
 
@@ -31,7 +29,7 @@ def _pool(process_id: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(max(2, os.cpu_count() or 1), "mumi-gpu")
 
 
-def run_each(task: Callable[[Item], object], items: Sequence[Item], n_threads: int) -> None:
+def run_each[Item](task: Callable[[Item], object], items: Sequence[Item], n_threads: int) -> None:
     """Call `task` on every item, and return only when no thread is still at work."""
     if n_threads == 1 or len(items) == 1 or getattr(_thread, "busy", False):
         for item in items:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import Array, DeviceArray, HostArray
 
 _ALIGNMENT = 8
 _BOARD_BYTES = 256 << 10
@@ -40,7 +40,7 @@ def upload(cupy: Any, arrays: Sequence[Array]) -> list[Array]:
     return [on_card.get(id(array), array) for array in arrays]
 
 
-def download(cupy: Any, arrays: Sequence[Array]) -> list[Array]:
+def download(cupy: Any, arrays: Sequence[Array]) -> list[HostArray]:
     """Return the arrays on the host, after one wait.
 
     Arrays that were cut from one flat buffer take no launch, and any others take one each.
@@ -76,7 +76,7 @@ class CounterBoard(threading.local):
         self._buffer: Array = None
         self._n_used = _BOARD_BYTES
 
-    def cut(self, n_items: int, dtype: Any) -> Array:
+    def cut(self, n_items: int, dtype: Any) -> DeviceArray:
         n_bytes = n_items * np.dtype(dtype).itemsize
         if not 0 < n_bytes <= _BOARD_BYTES // 8:
             return self._cupy.zeros(n_items, dtype)

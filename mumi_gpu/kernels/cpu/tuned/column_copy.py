@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.jit import compiled, inlined, unsigned
 
 _MOST_BYTES = 64 << 20  # for each thread, or four times that if rows are wide
@@ -10,14 +10,14 @@ _ROWS_AT_ONCE = 64
 
 
 @inlined
-def is_worthwhile(X_encoded: Array, n_samples: int, n_trees: int, is_wide: bool) -> bool:
+def is_worthwhile(X_encoded: HostArray, n_samples: int, n_trees: int, is_wide: bool) -> bool:
     """Trees that take much of the table find its columns in the cache, and others its rows."""
     takes_much = 4 * n_samples > n_trees * len(X_encoded)
     return takes_much and X_encoded.nbytes < _MOST_BYTES * (4 if is_wide else 1)
 
 
 @compiled
-def transposed(X_encoded: Array) -> Array:
+def transposed(X_encoded: HostArray) -> HostArray:
     n_rows = len(X_encoded)
     cells = np.empty(X_encoded.size, X_encoded.dtype)
     for first in range(0, n_rows, _ROWS_AT_ONCE):

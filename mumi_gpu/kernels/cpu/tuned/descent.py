@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer, unsigned
 from mumi_gpu.kernels.cpu.tuned import steps
 from mumi_gpu.kernels.cpu.tuned.paths import REGISTER_ROWS
@@ -27,29 +27,29 @@ _SHARED_CACHE_BYTES = 8 << 20
 class Walker(NamedTuple):
     """A block of rows, and the state of a tile's walks."""
 
-    words: Array
+    words: HostArray
     shift: int
-    cells: Array  # the rows' keys, flat
+    cells: HostArray  # the rows' keys, flat
     n_features: int
     length: int  # one of `LENGTHS` that holds a row, or 0
-    leaves: Array  # where each walk is
-    rows: Array  # where each moving walk's row begins in `cells`
-    walks: Array  # the packed walks' numbers,
-    places: Array  # and where those are
-    moved: Array  # a bit for each walk
-    tested: Array  # the cell that each walk's node tests,
-    read: Array  # and that node
-    staged: Array  # a tile's rows, each on a cache line's edge and padded to `length`
+    leaves: HostArray  # where each walk is
+    rows: HostArray  # where each moving walk's row begins in `cells`
+    walks: HostArray  # the packed walks' numbers,
+    places: HostArray  # and where those are
+    moved: HostArray  # a bit for each walk
+    tested: HostArray  # the cell that each walk's node tests,
+    read: HostArray  # and that node
+    staged: HostArray  # a tile's rows, each on a cache line's edge and padded to `length`
 
 
 @compiled
-def _aligned(size: int, dtype: Any) -> Array:
+def _aligned(size: int, dtype: Any) -> HostArray:
     array = np.empty(size + LINE_BYTES, dtype)
     return array[-integer(array.ctypes.data) % LINE_BYTES // array.itemsize :][:size]
 
 
 @compiled
-def new_walker(nodes: Array, shift: int, X_encoded: Array, paths: int) -> Walker:
+def new_walker(nodes: HostArray, shift: int, X_encoded: HostArray, paths: int) -> Walker:
     cells = X_encoded.reshape(-1)
     length = 0
     if paths & REGISTER_ROWS and fits_registers(cells):
@@ -74,13 +74,13 @@ def new_walker(nodes: Array, shift: int, X_encoded: Array, paths: int) -> Walker
 
 
 @inlined
-def block_rows(X_encoded: Array) -> int:
+def block_rows(X_encoded: HostArray) -> int:
     """Return how many rows pass some trees before the next trees are read."""
     return max(1, min(1 << 16, (1 << 21) // X_encoded.shape[1]))
 
 
 @inlined
-def count_together(walker: Walker, roots: Array, n_left: int, n_rows: int) -> int:
+def count_together(walker: Walker, roots: HostArray, n_left: int, n_rows: int) -> int:
     """Return how many of the `n_left` next trees a tile takes."""
     tree_bytes = (roots[-1] - roots[0]) * 2 * walker.words.itemsize // max(len(roots) - 1, 1)
     if n_rows * n_left <= WALKS and (n_rows == 1 or not walker.length):
@@ -94,7 +94,7 @@ def count_together(walker: Walker, roots: Array, n_left: int, n_rows: int) -> in
 
 
 @inlined
-def _step(walker: Walker, cells: Array, places: Array, n_walks: int, length: int) -> int:
+def _step(walker: Walker, cells: HostArray, places: HostArray, n_walks: int, length: int) -> int:
     """Take one step in every walk, and return how many moved."""
     words = walker.words
     shift = walker.shift
@@ -115,7 +115,7 @@ def _step(walker: Walker, cells: Array, places: Array, n_walks: int, length: int
 
 
 @helper
-def _advance(walker: Walker, cells: Array, places: Array, n_walks: int, length: int) -> int:
+def _advance(walker: Walker, cells: HostArray, places: HostArray, n_walks: int, length: int) -> int:
     """Step until few walks are moving, and return their number."""
     rows = walker.rows
     last = unsigned(n_walks - 1)
@@ -135,7 +135,7 @@ def _advance(walker: Walker, cells: Array, places: Array, n_walks: int, length: 
 
 
 @inlined
-def _pack(walker: Walker, places: Array, n_walks: int, is_first: bool) -> int:
+def _pack(walker: Walker, places: HostArray, n_walks: int, is_first: bool) -> int:
     """List the walks that moved in the last step without gaps, and return their number."""
     n_packed = 0
     for vector in range(-(-n_walks // LANES)):
@@ -164,7 +164,7 @@ def _stage(walker: Walker, start: int, place: int) -> None:
 
 
 @helper
-def descend(walker: Walker, roots: Array, starts: Array) -> None:
+def descend(walker: Walker, roots: HostArray, starts: HostArray) -> None:
     """Leave in `walker.leaves`, row after row, the leaves of the rows that begin at `starts`."""
     leaves = walker.leaves
     n_trees = len(roots)

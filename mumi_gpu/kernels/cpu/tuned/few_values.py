@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.jit import compiled, inlined, integer, unsigned
 from mumi_gpu.kernels.cpu.samples import (
     NodeScratch,
@@ -26,10 +26,10 @@ _BUCKETS = 1 << _BUCKET_BITS
 class Histogram(NamedTuple):
     """A hash table by key, with linear probing."""
 
-    keys: Array  # 0 in a free bucket
-    sizes: Array
-    weights: Array  # (n_buckets, n_classes)
-    used: Array  # each key with its bucket, packed by `pack_ranked` and in order
+    keys: HostArray  # 0 in a free bucket
+    sizes: HostArray
+    weights: HostArray  # (n_buckets, n_classes)
+    used: HostArray  # each key with its bucket, packed by `pack_ranked` and in order
 
 
 @compiled
@@ -43,7 +43,7 @@ def new_histogram(n_classes: int) -> Histogram:
 
 
 @inlined
-def _insert_in_order(used: Array, n_used: int, new: int) -> None:
+def _insert_in_order(used: HostArray, n_used: int, new: int) -> None:
     place = n_used
     while place and used[unsigned(place - 1)] > new:
         used[unsigned(place)] = used[unsigned(place - 1)]

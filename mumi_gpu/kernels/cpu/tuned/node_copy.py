@@ -1,6 +1,6 @@
 """Grow a subtree from a copy of its rows that is small enough to stay in the processor's cache."""
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.intrinsics import prefetch
 from mumi_gpu.kernels.core.jit import inlined, unsigned
 from mumi_gpu.kernels.cpu.samples import (
@@ -19,12 +19,14 @@ def _stride(n_rows: int) -> int:
 
 
 @inlined
-def fits(copy: Array, n_rows: int, n_features: int) -> bool:
+def fits(copy: HostArray, n_rows: int, n_features: int) -> bool:
     return _stride(n_rows) * n_features <= len(copy)
 
 
 @inlined
-def copy_rows(samples: TreeSamples, lo: int, hi: int, n_features: int, copy: Array) -> TreeSamples:
+def copy_rows(
+    samples: TreeSamples, lo: int, hi: int, n_features: int, copy: HostArray
+) -> TreeSamples:
     """Copy a node's rows column by column, and return the samples as they then are."""
     stride = _stride(hi - lo)
     for sample in range(lo, hi):

@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.intrinsics import emit_prefetch
 from mumi_gpu.kernels.core.jit import (
     compiled,
@@ -47,9 +47,9 @@ CHUNK = 1000  # samples whose sums usually fit in a word
 
 
 class PackedScratch(NamedTuple):
-    words: Array  # each sample's, from `pack_weights`
-    word_sums: Array  # up to each edge
-    first_sums: Array  # for regression, the first class's weight up to each edge
+    words: HostArray  # each sample's, from `pack_weights`
+    word_sums: HostArray  # up to each edge
+    first_sums: HostArray  # for regression, the first class's weight up to each edge
 
 
 @compiled

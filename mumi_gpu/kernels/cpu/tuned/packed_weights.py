@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.jit import inlined, integer, unsigned
 from mumi_gpu.kernels.cpu.samples import (
     TreeSamples,
@@ -26,7 +26,7 @@ PADDING = 4  # words of zeros after the last, so that a loop may take this many 
 
 @inlined
 def pack_weights(
-    samples: TreeSamples, lo: int, n: int, first_label: int, words: Array
+    samples: TreeSamples, lo: int, n: int, first_label: int, words: HostArray
 ) -> tuple[bool, int, int]:
     """Fill in a word for each sample. Return whether they fit, and the two classes' weights."""
     weights = samples.weights[unsigned(lo) :]

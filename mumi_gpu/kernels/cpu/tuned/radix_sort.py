@@ -1,6 +1,6 @@
 """Sort many keys by their leading bits, and then move the few that are still out of place."""
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.jit import helper, inlined, unsigned
 from mumi_gpu.kernels.cpu.samples import (
     pack_ranked,
@@ -12,7 +12,13 @@ SCRATCH_SHAPE = (2, 1 << 11)
 
 @inlined
 def _sort_by_two_digits(
-    ranked: Array, n: int, least: int, low_bit: int, bits: int, spare: Array, digit_counts: Array
+    ranked: HostArray,
+    n: int,
+    least: int,
+    low_bit: int,
+    bits: int,
+    spare: HostArray,
+    digit_counts: HostArray,
 ) -> None:
     """Sort stably by two digits of ``key - least``, of `bits` each from `low_bit`."""
     base = pack_ranked(least, 0)
@@ -43,7 +49,13 @@ def _sort_by_two_digits(
 
 @helper
 def sort_column(
-    column: Array, n: int, least: int, most: int, ranked: Array, spare: Array, digit_counts: Array
+    column: HostArray,
+    n: int,
+    least: int,
+    most: int,
+    ranked: HostArray,
+    spare: HostArray,
+    digit_counts: HostArray,
 ) -> None:
     """Do what `sorted_scan.sort_column` does, for keys from `least` to `most`."""
     for sample in range(n):

@@ -4,7 +4,7 @@ from typing import Any
 
 from numba import types
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.jit import inlined, intrinsic
 from mumi_gpu.kernels.core.numba_internals import loop, variable
 from mumi_gpu.kernels.cpu.samples import pack_ranked
@@ -39,7 +39,7 @@ def _count_below(_: Any, keys: Any, n: Any, first: Any, ranks: Any) -> Any:
 
 
 @inlined
-def sort_column(column: Array, n: int, ranked: Array, scratch: Array) -> None:
+def sort_column(column: HostArray, n: int, ranked: HostArray, scratch: HostArray) -> None:
     """Do what `sorted_scan.sort_column` does. `column` must have `LANES` spare places."""
     ranks = scratch[0]
     for first in range(0, n, LANES):

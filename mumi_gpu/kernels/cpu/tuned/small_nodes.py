@@ -19,7 +19,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.intrinsics import INT32
 from mumi_gpu.kernels.core.jit import (
     compiled,
@@ -78,12 +78,12 @@ _DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
 class SmallScratch(NamedTuple):
     """The last three arrays have two rows: one for the best feature yet, and one for the next."""
 
-    words: Array  # each sample's, from `pack_weights`
-    firsts: Array  # for regression, each sample's weight in the first class
-    lone_cut: Array  # stands in for the keys, as cuts, if they have only two values
-    keys: Array
-    sums: Array  # of the words up to each cut
-    scores: Array  # of each cut
+    words: HostArray  # each sample's, from `pack_weights`
+    firsts: HostArray  # for regression, each sample's weight in the first class
+    lone_cut: HostArray  # stands in for the keys, as cuts, if they have only two values
+    keys: HostArray
+    sums: HostArray  # of the words up to each cut
+    scores: HostArray  # of each cut
 
 
 @compiled
@@ -236,7 +236,7 @@ def best_small_split(
     samples: TreeSamples,
     lo: int,
     n: int,
-    totals: Array,
+    totals: HostArray,
     scratch: SmallScratch,
     n_features: int,
     rule: SplitRule,

@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.jit import inlined, integer, intrinsic, unsigned
 from mumi_gpu.kernels.core.nodes import vote_of
 from mumi_gpu.kernels.cpu.tuned.vectors import arguments, gather, load_vector, shuffle, store_vector
@@ -41,14 +41,14 @@ def _add_shares(
 
 @inlined
 def add_first_trees(
-    words: Array,
-    counts: Array,
-    leaves: Array,
-    rows: Array,
-    weights: Array,
+    words: HostArray,
+    counts: HostArray,
+    leaves: HostArray,
+    rows: HostArray,
+    weights: HostArray,
     soft: bool,
     are_whole: bool,
-    sums: Array,
+    sums: HostArray,
 ) -> int:
     """Add the votes of as many trees as suit, and return their number.
 

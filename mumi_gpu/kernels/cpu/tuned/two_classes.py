@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.jit import inlined, integer, summing, unsigned
 from mumi_gpu.kernels.cpu.samples import (
     NodeScratch,
@@ -18,7 +18,7 @@ FEW_SAMPLES = 32  # up to here, the plain loop weighs the classes as quickly
 
 
 @summing
-def weigh_classes(weights: Array, labels: Array, totals: Array) -> None:
+def weigh_classes(weights: HostArray, labels: HostArray, totals: HostArray) -> None:
     total = second = 0.0
     for sample in range(len(weights)):
         total += np.float64(weights[sample])
@@ -29,7 +29,7 @@ def weigh_classes(weights: Array, labels: Array, totals: Array) -> None:
 
 @inlined
 def scan_sorted(
-    node: NodeScratch, running_sums: Array, least_size: int, most_size: int, rule: SplitRule
+    node: NodeScratch, running_sums: HostArray, least_size: int, most_size: int, rule: SplitRule
 ) -> Cut:
     """Scan for Gini in separate passes, so that the costly one is vectorised and none branches."""
     ranked = node.ranked

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.jit import inlined, summing, unsigned
 from mumi_gpu.kernels.cpu.samples import (
     NodeScratch,
@@ -14,7 +14,7 @@ from mumi_gpu.kernels.cpu.scoring import Cut, SplitRule, is_heavy_enough, two_cl
 
 
 @inlined
-def count_least(keys: Array, n: int, least: int, most: int) -> int:
+def count_least(keys: HostArray, n: int, least: int, most: int) -> int:
     """Return how many keys are `least` if all the others are `most`, and otherwise 0."""
     if (keys[0] != least) & (keys[0] != most):
         return 0
@@ -28,7 +28,7 @@ def count_least(keys: Array, n: int, least: int, most: int) -> int:
 
 
 @summing
-def _weigh(column: Array, weights: Array, n: int, key: int) -> tuple[float, float]:
+def _weigh(column: HostArray, weights: HostArray, n: int, key: int) -> tuple[float, float]:
     """Return the weight of the samples with this key, and the first class's part of it."""
     total = first = 0.0
     for sample in range(n):
@@ -57,7 +57,7 @@ def only_cut(
 
 
 @inlined
-def sort_column(column: Array, n: int, least: int, most: int, ranked: Array) -> None:
+def sort_column(column: HostArray, n: int, least: int, most: int, ranked: HostArray) -> None:
     """Deal the keys out to both ends of `ranked`, without a branch."""
     front = 0
     back = n - 1

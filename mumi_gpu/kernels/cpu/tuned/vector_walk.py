@@ -5,7 +5,7 @@ A block of rows finishes a few trees before the next ones, which keeps those in 
 
 import numpy as np
 
-from mumi_gpu.kernels.core.arrays import Array
+from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.jit import compiled, helper, inlined, unsigned
 from mumi_gpu.kernels.cpu.tuned import two_class_votes
 from mumi_gpu.kernels.cpu.tuned.descent import (
@@ -22,7 +22,7 @@ from mumi_gpu.kernels.cpu.votes import add_mean, add_vote, close_votes
 
 
 @compiled
-def _multiples(size: int, step: int) -> Array:
+def _multiples(size: int, step: int) -> HostArray:
     multiples = np.empty(size, np.uint32)
     for index in range(size):
         multiples[index] = index * step
@@ -33,11 +33,11 @@ def _multiples(size: int, step: int) -> Array:
 def find_leaves(
     start: int,
     stop: int,
-    nodes: Array,
+    nodes: HostArray,
     shift: int,
-    roots: Array,
-    X_encoded: Array,
-    leaves: Array,
+    roots: HostArray,
+    X_encoded: HostArray,
+    leaves: HostArray,
     paths: int,
 ) -> None:
     size = block_rows(X_encoded)
@@ -63,15 +63,15 @@ def find_leaves(
 
 @helper
 def _add_votes(
-    words: Array,
-    counts: Array,
+    words: HostArray,
+    counts: HostArray,
     regression: bool,
-    leaves: Array,
-    rows: Array,
-    weights: Array,
+    leaves: HostArray,
+    rows: HostArray,
+    weights: HostArray,
     soft: bool,
     are_whole: bool,
-    sums: Array,
+    sums: HostArray,
     paths: int,
 ) -> None:
     """Add a tile's votes in the order of the trees. `leaves` is flat, row after row."""
@@ -100,7 +100,9 @@ def _add_votes(
 
 
 @inlined
-def _drop_decided(sums: Array, rows: Array, starts: Array, n_open: int, undecided: float) -> int:
+def _drop_decided(
+    sums: HostArray, rows: HostArray, starts: HostArray, n_open: int, undecided: float
+) -> int:
     """Keep in the two lists only the rows whose lead is within `undecided`, and count them."""
     n_kept = 0
     for place in range(n_open):
@@ -118,18 +120,18 @@ def _drop_decided(sums: Array, rows: Array, starts: Array, n_open: int, undecide
 def tally_votes(
     start: int,
     stop: int,
-    nodes: Array,
+    nodes: HostArray,
     shift: int,
-    roots: Array,
-    X_encoded: Array,
-    counts: Array,
+    roots: HostArray,
+    X_encoded: HostArray,
+    counts: HostArray,
     regression: bool,
-    weights: Array,
-    cast_before: Array,
+    weights: HostArray,
+    cast_before: HostArray,
     soft: bool,
     early_exit: bool,
-    shares: Array,
-    winners: Array,
+    shares: HostArray,
+    winners: HostArray,
     paths: int,
 ) -> None:
     total = cast_before[len(roots)]
