@@ -4,8 +4,8 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python>=3.11,<3.14
-  - numba>=0.60,<0.69
+  - python=3.14
+  - numba>=0.64,<0.69
   - numpy
   - pandas
   - scikit-learn

@@ -32,6 +32,8 @@ def pytest_collection_modifyitems(items):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if "cupy" in item.fixturenames or parameters.get("device") == "gpu":
             item.add_marker("gpu")
+        if "imblearn" in item.fixturenames:
+            item.add_marker("imblearn")
     # One worker starts on tests that need no Numba, while the other fills Numba's cache.
     items.sort(key=lambda item: item.path.name != "test_machine_code.py")
 
@@ -77,6 +79,11 @@ def device(request):
     if request.param == "gpu":
         request.getfixturevalue("cupy")
     return request.param
+
+
+@pytest.fixture
+def imblearn():
+    return pytest.importorskip("imblearn")
 
 
 @pytest.fixture(scope="session")

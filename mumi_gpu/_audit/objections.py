@@ -6,13 +6,15 @@ its trees. So neither is evidence until the rows are known to be absent.
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mumi_gpu._audit import records
 from mumi_gpu._audit.copies import Copies
 from mumi_gpu._audit.finding import Finding
 from mumi_gpu._audit.nearness import comparable_features
 from mumi_gpu._audit.rows import Rows
 from mumi_gpu._data.ids import digests_as_held
-from mumi_gpu._data.row_index import RowIndex, is_among
+from mumi_gpu._data.row_index import RowIndex
 from mumi_gpu._engines.matching import OtherRowsError
 from mumi_gpu._estimator.calls import MUMIForest
 from mumi_gpu._estimator.composites import adopt
@@ -86,7 +88,7 @@ def _among_listed(forest: MUMIForest, forgotten: Rows, retained: Rows | None) ->
     if retained is None:
         return None
     others, n_lacking = records.compare_listed(forest, retained)
-    n_kept = int(is_among(others, records.look_up(forest, forgotten).digests).sum())
+    n_kept = int(np.isin(others, records.look_up(forest, forgotten).digests).sum())
     if n_kept and not n_lacking:
         return _still_among(n_kept)
     if len(others) > n_lacking:

@@ -78,7 +78,7 @@ class RowIndex:
         """Return the remaining rows with these ids, and which of the ids have none."""
         assert self._by_id is not None and self.ids is not None
         rows = self._by_id.find_all(ids)
-        return rows, ~is_among(ids, self.ids[rows])
+        return rows, ~np.isin(ids, self.ids[rows])
 
     def holds_ids(self, ids: HostArray) -> HostArray:
         """Say which of these ids some remaining row has."""
@@ -96,7 +96,7 @@ class RowIndex:
         )[:, 0]
         shared = owners[1:][owners[1:] == owners[:-1]]
         staying = np.setdiff1d(duplicates, rows)
-        return is_among(self.digests[rows], np.intersect1d(shared, self.digests[staying]))
+        return np.isin(self.digests[rows], np.intersect1d(shared, self.digests[staying]))
 
     def in_digest_order(self) -> HostArray:
         """Return the remaining rows, sorted so that their order tells nothing."""
@@ -211,7 +211,7 @@ class Overlap(NamedTuple):
         hashes = np.unique(hashes)
         n_duplicated = np.count_nonzero(copies) + np.count_nonzero(copies == 1)
         return cls(
-            int(is_among(hashes, training).sum()), len(hashes), n_duplicated / max(len(training), 1)
+            int(np.isin(hashes, training).sum()), len(hashes), n_duplicated / max(len(training), 1)
         )
 
     def beyond_duplicates(self, allowance: float = 0.0) -> bool:
@@ -227,10 +227,6 @@ def digests_of(hashes: HostArray, labels: HostArray) -> HostArray:
     for row in range(len(hashes)):
         digests[row] = scramble(hashes[row], labels[row]) | np.uint64(1)
     return digests
-
-
-def is_among(digests: HostArray, others: HostArray) -> HostArray:
-    return np.isin(digests, others, kind="sort")  # NumPy 2.0's other way overflows on 64 bits
 
 
 def copy_numbers(digests: HostArray) -> HostArray:

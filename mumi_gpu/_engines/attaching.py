@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mumi_gpu._data.row_index import Overlap, RowIndex, is_among
+from mumi_gpu._data.row_index import Overlap, RowIndex
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.vectors import Outcomes
 from mumi_gpu._engines import matching
@@ -87,7 +87,7 @@ def check_size(
 
 def _refuse_forgotten(digests: HostArray, forgotten: HostArray, name: str, too_many: bool) -> None:
     """Refuse copies of forgotten rows, unless duplicates are common enough to explain them."""
-    strays = np.flatnonzero(is_among(digests, forgotten))
+    strays = np.flatnonzero(np.isin(digests, forgotten))
     if len(strays) and (too_many or Overlap.of(forgotten, digests).beyond_duplicates()):
         raise ValueError(
             f"{name} holds {len(strays):,} rows that are forgotten, now or earlier, first at "

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mumi_gpu._data.ids import digests_as_held, digests_by_spelling
-from mumi_gpu._data.row_index import Overlap, RowIndex, is_among
+from mumi_gpu._data.row_index import Overlap, RowIndex
 from mumi_gpu._data.row_set import hash_pairs
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.weight_check import WeightCheck
@@ -57,7 +57,7 @@ def _why_not_the_set(model: Model, digests: HostArray, forgotten: HostArray, nam
     n_strangers = len(digests) - n_expected
     if len(digests) < n_expected:
         return _too_few(name, len(digests), n_expected)
-    strays = np.flatnonzero(is_among(digests, forgotten))
+    strays = np.flatnonzero(np.isin(digests, forgotten))
     if len(strays) and Overlap.of(forgotten, digests).beyond_duplicates():
         return (
             f"{name} holds {len(strays):,} rows that are forgotten, now or earlier, first at "

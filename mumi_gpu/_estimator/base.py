@@ -141,7 +141,7 @@ class FittedForest(BaseEstimator):
     def _read[Result](self, task: Callable[[Model], Result]) -> Result:
         device = self._fitted().forest.device
 
-        def read[Result]() -> Result:
+        def read() -> Result:
             if device.name == "cpu":  # its context is empty, yet a twentieth of one row's time
                 return task(self._model)
             with device.active():

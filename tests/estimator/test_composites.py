@@ -6,8 +6,6 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from imblearn.over_sampling import SMOTE
-from imblearn.pipeline import make_pipeline as make_resampling_pipeline
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
@@ -126,9 +124,13 @@ def test_folds_that_cannot_be_drawn_again_are_refused():
     assert adopt(grouped, X, y, ids=IDS, groups=IDS).unlearn(ids=["c-0"]).n_forgotten == 4
 
 
-def test_steps_that_train_the_forest_on_other_rows_are_refused():
+def test_a_resampling_step_is_refused(imblearn):
+    pipeline = imblearn.pipeline.make_pipeline(imblearn.over_sampling.SMOTE(), _forest())
     with pytest.raises(ValueError, match=r"resampling step 'smote' \(SMOTE\)"):
-        adopt(make_resampling_pipeline(SMOTE(), _forest()).fit(X, y == 0), X, y == 0)
+        adopt(pipeline.fit(X, y == 0), X, y == 0)
+
+
+def test_steps_that_train_the_forest_on_other_rows_are_refused():
     raw = RAW.assign(kind=(np.arange(300) // 6).astype(str))
     with pytest.raises(ValueError, match="TargetEncoder"):
         adopt(_pipeline(encoder=TargetEncoder()).fit(raw, y), raw, y)

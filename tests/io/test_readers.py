@@ -8,7 +8,6 @@ import treelite
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from imblearn.ensemble import BalancedRandomForestClassifier
 from sklearn.ensemble import (
     BaggingClassifier,
     ExtraTreesClassifier,
@@ -219,8 +218,12 @@ def test_what_cannot_be_regrown_is_refused_by_name(small):
     merged.estimators_ += RandomForestClassifier(2).fit(X, np.arange(300) % 3).estimators_
     with pytest.raises(ValueError, match="tree 2 has 3 classes and the forest 2"):
         adopt(merged)
+
+
+def test_a_balanced_forest_that_draws_without_replacement_is_refused(imblearn):
+    forest = imblearn.ensemble.BalancedRandomForestClassifier(2, replacement=False)
     with pytest.raises(ValueError, match="sampling_strategy='all'"):
-        adopt(BalancedRandomForestClassifier(2, replacement=False).fit(X, y))
+        adopt(forest.fit(*blobs(300, 4, 2)))
 
 
 @pytest.mark.parametrize("same_rows", [True, False])

@@ -6,7 +6,6 @@ import functools
 import numpy as np
 import pandas as pd
 import pytest
-from imblearn.ensemble import BalancedRandomForestClassifier
 from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
 
 from bench.measures import compare, confidence, near_copies, recalls
@@ -138,12 +137,13 @@ def test_a_stream_of_removals_ends_as_retraining_does(kind):
     assert max(recall_gaps) < 0.03
 
 
-def test_a_balanced_forest_stays_balanced():
+def test_a_balanced_forest_stays_balanced(imblearn):
+    kind = imblearn.ensemble.BalancedRandomForestClassifier
     X, y = blobs(6000, 8, 6)
     (X, X_test), (y, y_test) = np.split(X, 2), np.split((y == 0).astype(int), 2)
-    model = adopt(BalancedRandomForestClassifier(random_state=0).fit(X, y), X, y)
+    model = adopt(kind(random_state=0).fit(X, y), X, y)
     model.unlearn(X[:200], y[:200])
-    retrained = BalancedRandomForestClassifier(random_state=1).fit(X[200:], y[200:])
+    retrained = kind(random_state=1).fit(X[200:], y[200:])
     np.testing.assert_allclose(
         recalls(model, (X_test, y_test)), recalls(retrained, (X_test, y_test)), atol=0.03
     )

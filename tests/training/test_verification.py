@@ -8,7 +8,6 @@ import pytest
 import treelite
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from imblearn.ensemble import BalancedRandomForestClassifier
 from sklearn.datasets import make_classification
 from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
 
@@ -218,15 +217,16 @@ def test_a_few_foreign_trees_are_found():
         adopt(forest, X, y)
 
 
-@pytest.mark.parametrize(
-    "forest",
-    [
-        BalancedRandomForestClassifier(5),
-        RandomForestClassifier(5, class_weight="balanced_subsample"),
-    ],
-    ids=["imbalanced-learn", "by subsample"],
-)
-def test_mild_weights_are_asked_for_beside_class_weights(forest):
+def test_mild_weights_are_asked_for_beside_imbalanced_learns_draws(imblearn):
+    _check_that_mild_weights_are_asked_for(imblearn.ensemble.BalancedRandomForestClassifier(5))
+
+
+def test_mild_weights_are_asked_for_beside_class_weights():
+    forest = RandomForestClassifier(5, class_weight="balanced_subsample")
+    _check_that_mild_weights_are_asked_for(forest)
+
+
+def _check_that_mild_weights_are_asked_for(forest):
     weights = np.where((y == 1) & (X[:, 0] > 0), 3.0, 1.0)
     forest.set_params(max_depth=6, random_state=0).fit(X, y, weights)
     if hasattr(forest, "_sample_weight") or forest.class_weight is None:
