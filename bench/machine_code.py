@@ -16,6 +16,7 @@ from mumi_gpu import kernels
 from mumi_gpu.kernels.devices.kernel import KERNELS, Kernel
 from mumi_gpu.kernels.devices.launching import OPTIONS, kernel_source
 
+UNWANTED = ["stack_bytes", "spilled_bytes", "fused", "flushing", "spinning"]
 # In PTX: a fused multiply-add, or a product without a rounding mode, which the assembler may fuse.
 _FUSED = r"\b(?:fma|mad)\.[\w.]*f(?:32|64)\b|\bmul(?:\.ftz)?\.f(?:32|64)\b"
 # In PTX: a change of a float's sign that would also wipe a subnormal. We keep integers in some.
@@ -119,6 +120,8 @@ def main() -> None:
     sources = (kernel_source(file, **macros) for file, macros in all_variants())
     table = pd.DataFrame([usage for source in sources for usage in inspect(source, architecture)])
     print("The most of any variant:", table.groupby("kernel").max().to_string(), sep="\n")
+    if table[UNWANTED].any(axis=None):
+        raise SystemExit(f"Each of these must be 0: {', '.join(UNWANTED)}.")
 
 
 if __name__ == "__main__":

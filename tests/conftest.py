@@ -32,6 +32,8 @@ def pytest_collection_modifyitems(items):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if "cupy" in item.fixturenames or parameters.get("device") == "gpu":
             item.add_marker("gpu")
+        if item.get_closest_marker("gpu") or "emulated" in item.fixturenames:
+            item.add_marker("slow")
         if "imblearn" in item.fixturenames:
             item.add_marker("imblearn")
     # One worker starts on tests that need no Numba, while the other fills Numba's cache.

@@ -2,13 +2,13 @@
 
 import pytest
 
-from bench.machine_code import all_variants, inspect
+from bench.machine_code import UNWANTED, all_variants, inspect
 from mumi_gpu.kernels.devices.launching import OPTIONS, kernel_source
 from tests.harness.emulator import kernel_names
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="NVRTC is not installed")
+pytestmark = pytest.mark.slow
 
-UNWANTED = ("stack_bytes", "spilled_bytes", "fused", "flushing", "spinning")
 PLANTED = """
 extern __shared__ double sums[];
 extern "C" __global__ void planted(double* values, float* sizes) { BODY; }"""
@@ -19,10 +19,16 @@ def _faults(usages):
 
 
 def _builds():
-    """Every variant for an H100, and each file's narrowest and widest for an A100."""
+    """A file's first and last variants have every macro at its least and at its greatest value.
+
+    The grower is nearest to running out of registers, so all its variants are built.
+    `python -m bench.machine_code` checks every variant of every file.
+    """
     variants = all_variants()
-    ends = [*dict(reversed(variants)).items(), *dict(variants).items()]
-    return [(*each, "sm_90") for each in variants] + [(*each, "sm_80") for each in ends]
+    firsts = list(dict(reversed(variants)).items())
+    lasts = list(dict(variants).items())
+    for_h100 = [each for each in variants if each in firsts + lasts or each[0] == "grow"]
+    return [(*each, "sm_90") for each in for_h100] + [(*each, "sm_80") for each in firsts]
 
 
 @pytest.mark.parametrize(("file", "variant", "architecture"), _builds(), ids=str)
