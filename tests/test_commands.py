@@ -19,6 +19,8 @@ from mumi_gpu._masking.local import out_of_bag
 from mumi_gpu._sample_data import make_collisions
 from mumi_gpu.kernels.devices.launching import kernel_source
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PAGES = [
     page

@@ -12,6 +12,9 @@ from mumi_gpu._forest.trees import Trees, impurity, split_gains
 from mumi_gpu.kernels import HostArray
 
 _MOST_COPIES = 20
+# These are scikit-learn's kinds of node.
+_LEAF = -1
+_NUMERIC_SPLIT = 0
 
 
 def _ballots(tree: Trees, soft: bool) -> tuple[HostArray, HostArray]:
@@ -132,7 +135,11 @@ def to_sklearn(
             "does not.",
             stacklevel=3,
         )
-    shared: dict[str, Any] = {"n_features_in_": forest.n_features, "n_outputs_": 1}
+    shared: dict[str, Any] = {
+        "n_features_in_": forest.n_features,
+        "n_outputs_": 1,
+        "is_categorical_": None,
+    }
     if forest.regression:
         exported = RandomForestRegressor(sum(copies))
         template = DecisionTreeRegressor()
@@ -175,7 +182,11 @@ def _sklearn_tree(tree: Trees, n_features: int, soft: bool, entropy: bool, scale
         nodes["impurity"] = impurity(counts, entropy)
     nodes["weighted_n_node_samples"] = counts.sum(axis=1)
     nodes["n_node_samples"] = np.ceil(counts.sum(axis=1))
-    built = Tree(n_features, np.array([counts.shape[1]], np.intp), 1)
+    shape = [n_features, np.array([counts.shape[1]], np.intp), 1]
+    if "split_kind" in NODE_DTYPE.names:  # from 1.10, where a feature can have categories
+        nodes["split_kind"] = np.where(is_split, _NUMERIC_SPLIT, _LEAF)
+        shape.append(np.full(n_features, -1, np.intp))
+    built = Tree(*shape)
     built.__setstate__(
         {
             "max_depth": tree.depth(),

@@ -97,6 +97,11 @@ def _check_supported(forest: Any, regression: bool) -> None:
         raise ValueError(
             "Cannot adopt a forest with monotonic_cst: unlearning would break the constraints."
         )
+    if getattr(forest, "is_categorical_", None) is not None:
+        raise ValueError(
+            "Cannot adopt a forest with categorical_features: our trees split only numbers. "
+            "Train it on the output of a OneHotEncoder or OrdinalEncoder, in a Pipeline."
+        )
     for index, member in enumerate(forest.estimators_):
         for name, size, expected in (
             ("classes", member.tree_.max_n_classes, 1 if regression else len(forest.classes_)),

@@ -66,6 +66,7 @@ def test_a_model_that_no_row_shows_in_cannot_pass():
     assert "small leaves" not in report.measures
 
 
+@pytest.mark.slow
 def test_the_trees_tell_masking_from_removal():
     verdicts = {}
     for method in ("local", "regrow"):

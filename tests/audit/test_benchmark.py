@@ -1,4 +1,8 @@
+import pytest
+
 from bench import audit, datasets
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_benchmarks_harder_kinds_pass_only_once_the_rows_are_gone():

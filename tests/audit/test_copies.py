@@ -19,6 +19,8 @@ from mumi_gpu._audit.rows import Rows
 from tests.audit.test_audit import audit
 from tests.helpers import fit, fit_regressor, without, without_rows
 
+pytestmark = pytest.mark.slow
+
 A, b = make_classification(2000, 8, flip_y=0.3, random_state=0)
 X, y = A[:1200], b[:1200]
 HELD_OUT = A[1200:], b[1200:]

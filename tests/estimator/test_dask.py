@@ -16,6 +16,8 @@ from mumi_gpu._data import dask_rows
 from mumi_gpu._io import state
 from tests.helpers import adopt, blobs, fit, without_rows
 
+pytestmark = pytest.mark.slow
+
 X, y = blobs(3010, 6, 3)
 CHUNKS = ((1200, 0, 3, 1797), (4, 2))
 

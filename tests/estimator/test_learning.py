@@ -30,6 +30,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_stream_of_rows_is_learned_as_by_retraining(kind):
     found, (trainer, params) = [], KINDS[kind]
     for seed in range(2):

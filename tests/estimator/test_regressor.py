@@ -64,6 +64,7 @@ SOURCES += ["cuML", "cuML in Treelite", "cuML in scikit-learn"]
 
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.slow
 def test_an_adopted_forest_predicts_as_its_source_and_checks_its_rows(device, source, weighted):
     weights = np.random.default_rng(0).uniform(0.5, 2, 600) if weighted else None
     forest, predict = _trained(source, weights)
@@ -178,6 +179,7 @@ def test_a_constant_target(device, method, value):
     assert {len(tree.left) for tree in model._model.forest.read_all()} == {1}
 
 
+@pytest.mark.slow
 def test_a_stream_of_removals_ends_as_retraining_does():
     found = []
     for seed in range(2):
@@ -194,6 +196,7 @@ def test_a_stream_of_removals_ends_as_retraining_does():
     assert np.mean(found) < 1.1
 
 
+@pytest.mark.slow
 def test_the_trees_do_not_show_removed_rows():
     def forget(training, rows, seed):
         kept, model = (

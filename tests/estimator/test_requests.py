@@ -141,6 +141,7 @@ def _fail_at_line(n_lines, error):
         ("regrow", "on a grid"),
     ],
 )
+@pytest.mark.slow
 def test_an_interrupt_at_any_line_changes_nothing(method, rows_are):
     X, y = blobs(60, 3, 2)
     y[:6] = 2 if rows_are == "a whole class" else y[:6]

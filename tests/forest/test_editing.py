@@ -1,10 +1,13 @@
 """Trees that outgrow their room or their links."""
 
 import numpy as np
+import pytest
 from scipy import sparse
 from sklearn.ensemble import RandomForestClassifier
 
 from tests.helpers import adopt, assert_tidy, blobs
+
+pytestmark = pytest.mark.slow
 
 
 def test_links_widen_when_a_tree_outgrows_them(device):

@@ -19,6 +19,7 @@ from sklearn.pipeline import make_pipeline
 
 from bench.cuml_like import new_builder
 from mumi_gpu import CannotForgetError, MUMIForestClassifier
+from mumi_gpu._training.trainers import SKLEARN_VERSION
 from tests.helpers import adopt, assert_tidy, blobs, hard_shares
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -109,6 +110,7 @@ def test_one_leaf_trees_and_very_deep_trees(device):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("operator", ["<", "<=", ">", ">="])
+@pytest.mark.slow
 def test_treelite_comparisons(device, dtype, operator):
     cuts = np.array([0.1, 0, -1e-40, 7, np.inf], dtype)
     builder = new_builder(len(cuts), 1, 2, dtype)
@@ -189,9 +191,20 @@ def test_other_models_are_refused(small):
 
 def test_a_treelite_model_with_a_cycle_is_refused(small):
     source = treelite.sklearn.import_model(RandomForestClassifier(1, random_state=0).fit(*small))
-    source.get_tree_accessor(0).get_field("cright")[1] = 1
+    tree = source.get_tree_accessor(0)
+    right = tree.get_field("cright").copy()
+    right[1] = 1
+    tree.set_field("cright", right)
     with pytest.raises(ValueError, match="cycle"):
         adopt(source)
+
+
+@pytest.mark.skipif(SKLEARN_VERSION < (1, 10), reason="its forests have no categorical splits")
+def test_a_forest_with_categorical_splits_is_refused():
+    X, y = blobs(200, 3, 2)
+    forest = RandomForestClassifier(2, categorical_features=[2]).fit(X, y)
+    with pytest.raises(ValueError, match="categorical_features"):
+        adopt(forest, X, y)
 
 
 def test_importances_match_sklearn(small):

@@ -24,6 +24,8 @@ from mumi_gpu._forest.forest import Forest
 from mumi_gpu._io import container
 from tests.helpers import fit, without_rows
 
+pytestmark = pytest.mark.slow
+
 load = MUMIForestClassifier.load
 posix = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, modes and limits")
 

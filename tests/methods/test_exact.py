@@ -126,6 +126,7 @@ class Stream(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("record_bytes", [1 << 30, 1 << 15])
 @pytest.mark.parametrize("kind", [MUMIForestClassifier, MUMIForestRegressor])
+@pytest.mark.slow
 def test_any_stream_ends_in_the_file_of_a_fresh_fit(monkeypatch, device, kind, record_bytes):
     # So that small tables have large nodes, with records and without, and are seldom refitted.
     monkeypatch.setattr(exact_fitting, "MOST_SORTED", 12)

@@ -14,6 +14,8 @@ from mumi_gpu._sample_data import make_collisions
 from tests.harness import cuml
 from tests.helpers import adopt, assert_tidy, blobs, fit, without, without_rows
 
+pytestmark = pytest.mark.slow
+
 HELD_OUT = make_collisions(3000, 1)
 SETTINGS = {
     "default": {},

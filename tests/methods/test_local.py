@@ -69,6 +69,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_local_ends_near_retraining_without_the_other_rows(kind):
     (settings, pick, row_by_row), gaps = KINDS[kind], []
     for seed in range(5 if kind == "a class stream" else 3):  # it is the noisiest
@@ -89,6 +90,7 @@ def test_local_ends_near_retraining_without_the_other_rows(kind):
     assert max(recall_gaps) < (0.1 if kind == "a class stream" else 0.03)
 
 
+@pytest.mark.slow
 def test_heavy_rows_are_masked_among_many_classes():
     X, y = blobs(3000, 12, 10)
     weights, forgotten = np.where(np.arange(3000) < 200, 15, 1), (X[:40], y[:40])

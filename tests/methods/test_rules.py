@@ -64,6 +64,7 @@ def test_a_regrown_tree_is_scikit_learns(limit, task):
     )
 
 
+@pytest.mark.slow
 def test_pruning_keeps_a_weak_split_that_strong_ones_need():
     scores = []
     for seed in range(4):
@@ -82,6 +83,7 @@ def test_pruning_keeps_a_weak_split_that_strong_ones_need():
 @pytest.mark.parametrize(
     "limit", [{"max_leaf_nodes": 30}, {"ccp_alpha": 0.003}, {"min_impurity_decrease": 0.003}]
 )
+@pytest.mark.slow
 def test_a_stream_of_removals_leaves_trees_like_retrained_ones(limit):
     found = []
     for seed in range(0, 30, 10):

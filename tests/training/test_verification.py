@@ -75,6 +75,7 @@ def test_a_treelite_model_does_not_know_its_size_but_its_leaves_tell():
 
 @settings(max_examples=80)
 @given(st.integers(0, 10**6))
+@pytest.mark.slow
 def test_a_forests_own_rows_pass_in_any_order(seed):
     rng = np.random.default_rng(seed)
 
