@@ -16,7 +16,7 @@ from sklearn.ensemble import RandomForestClassifier
 
 from bench.datasets import Split
 from bench.timing import Timing, run_and_watch
-from mumi_gpu._estimator.composites import estimator_for
+from mumi_gpu._estimator.whole.adoption import estimator_for
 
 
 class Predictor(NamedTuple):

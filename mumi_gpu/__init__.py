@@ -3,7 +3,7 @@
 from mumi_gpu._audit.audit import audit
 from mumi_gpu._audit.report import AuditReport
 from mumi_gpu._estimator import MUMIForestClassifier, MUMIForestRegressor
-from mumi_gpu._estimator.composites import adopt
+from mumi_gpu._estimator.whole.adoption import adopt
 from mumi_gpu._io.container import SaveConflictError
 from mumi_gpu._model.receipt import Receipt
 from mumi_gpu._model.request import CannotForgetError

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from mumi_gpu import MUMIForestClassifier, MUMIForestRegressor
-from mumi_gpu._estimator.composites import estimator_for
+from mumi_gpu._estimator.whole.adoption import estimator_for
 from mumi_gpu._io import state
 from mumi_gpu.kernels.core.nodes import FREE
 

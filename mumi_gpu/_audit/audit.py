@@ -18,7 +18,7 @@ from mumi_gpu._audit.views import Basis
 from mumi_gpu._data.row_index import Overlap
 from mumi_gpu._data.vectors import as_weights
 from mumi_gpu._estimator.calls import MUMIForest
-from mumi_gpu._estimator.wrappers import forests_in
+from mumi_gpu._estimator.whole.wrappers import forests_in
 
 # Held-out rows may equal training rows this much more often than those equal each other.
 _HELD_OUT_ALLOWANCE = 0.05

@@ -17,8 +17,8 @@ from mumi_gpu._data.ids import digests_as_held
 from mumi_gpu._data.row_index import RowIndex
 from mumi_gpu._engines.matching import OtherRowsError
 from mumi_gpu._estimator.calls import MUMIForest
-from mumi_gpu._estimator.composites import adopt
-from mumi_gpu._estimator.wrappers import forests_in
+from mumi_gpu._estimator.whole.adoption import adopt
+from mumi_gpu._estimator.whole.wrappers import forests_in
 from mumi_gpu.kernels import HostArray
 
 _USE_IDS = "Give the model and the audit ids=, to tell them apart"

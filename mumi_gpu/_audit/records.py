@@ -11,7 +11,7 @@ from mumi_gpu._data.row_index import Overlap, RowIndex
 from mumi_gpu._engines import matching
 from mumi_gpu._estimator.calls import MUMIForest
 from mumi_gpu._estimator.picking import by_value
-from mumi_gpu._estimator.wrappers import forests_in, forests_with_input
+from mumi_gpu._estimator.whole.wrappers import forests_in, forests_with_input
 from mumi_gpu._model.request import Request
 from mumi_gpu.kernels import HostArray
 

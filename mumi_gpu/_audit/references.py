@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from mumi_gpu._audit.records import is_exact, look_up, ours_in
 from mumi_gpu._audit.rows import Rows, stacked
 from mumi_gpu._audit.views import Basis, View, view_of
-from mumi_gpu._estimator.wrappers import forests_in
+from mumi_gpu._estimator.whole.wrappers import forests_in
 from mumi_gpu.kernels import HostArray
 
 N_CONTROLS = 2

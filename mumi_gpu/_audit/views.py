@@ -8,8 +8,8 @@ from sklearn.base import is_regressor
 from mumi_gpu._audit.rows import Rows
 from mumi_gpu._data.vectors import as_targets, could_be_classes, encode_labels, on_host
 from mumi_gpu._estimator.calls import MUMIForest
-from mumi_gpu._estimator.composites import estimator_for
-from mumi_gpu._estimator.wrappers import forests_with_input
+from mumi_gpu._estimator.whole.adoption import estimator_for
+from mumi_gpu._estimator.whole.wrappers import forests_with_input
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._readers.read_sklearn import is_converted, is_sklearn_forest
 from mumi_gpu.kernels import HostArray

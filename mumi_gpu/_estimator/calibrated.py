@@ -12,7 +12,7 @@ from mumi_gpu._estimator.forgetting import Forgetting
 from mumi_gpu._estimator.plans import Removal
 from mumi_gpu._estimator.settings import check
 from mumi_gpu._estimator.transaction import Transaction
-from mumi_gpu._estimator.wrappers import forests_in
+from mumi_gpu._estimator.whole.wrappers import forests_in
 from mumi_gpu._model.fingerprint import hashed
 from mumi_gpu._model.receipt import Receipt
 from mumi_gpu.kernels import HostArray

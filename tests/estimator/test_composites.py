@@ -16,7 +16,7 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler, TargetEncoder
 
 from mumi_gpu import MUMIForestClassifier, adopt
-from mumi_gpu._estimator.wrappers import forests_in
+from mumi_gpu._estimator.whole.wrappers import forests_in
 from tests.helpers import assert_same_state, blobs, snapshot
 
 X, y = blobs(300, 12, 3)

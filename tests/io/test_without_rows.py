@@ -15,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 import mumi_gpu
 from mumi_gpu import CannotForgetError, MUMIForestClassifier
 from mumi_gpu._estimator.lazy import _Parcel
-from mumi_gpu._estimator.wrappers import forests_in
+from mumi_gpu._estimator.whole.wrappers import forests_in
 from tests.helpers import adopt, blobs, file_of, fit, snapshot, without, without_rows
 
 X, y = blobs(300, 4, 2)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from sklearn.model_selection import check_cv
 
-from mumi_gpu._estimator.wrappers import unwrap
+from mumi_gpu._estimator.whole.wrappers import unwrap
 from mumi_gpu.kernels import HostArray
 
 

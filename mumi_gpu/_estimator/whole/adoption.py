@@ -15,13 +15,13 @@ from mumi_gpu._data.ids import as_ids
 from mumi_gpu._data.tables import is_dask
 from mumi_gpu._data.vectors import as_labels, as_weights
 from mumi_gpu._engines.matching import OtherRowsError
-from mumi_gpu._estimator import folds
 from mumi_gpu._estimator.calibrated import MUMICalibratedClassifierCV
 from mumi_gpu._estimator.calls import MUMIForest
 from mumi_gpu._estimator.classifier import MUMIForestClassifier
 from mumi_gpu._estimator.picking import by_value, find_ids
 from mumi_gpu._estimator.regressor import MUMIForestRegressor
-from mumi_gpu._estimator.wrappers import Wrapper, forests_in, unwrap
+from mumi_gpu._estimator.whole import folds
+from mumi_gpu._estimator.whole.wrappers import Wrapper, forests_in, unwrap
 from mumi_gpu._readers.readers import is_regression_forest
 
 

@@ -1,0 +1,1 @@
+"""Whole estimators: pipelines, searches and other wrappers that have forests in them."""
