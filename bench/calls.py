@@ -82,11 +82,35 @@ class Calls:
         attach = measure(lambda new: new.attach(X, y, ids=self.ids), lambda: (pickle.loads(bare),))
         yield self.against_retraining("attach", attach)
         yield from self.files(model)
+        yield from self.whole_pipeline(adopt(), pipeline)
         yield from self.requests("", copy.deepcopy(model))
         model.unlearn(X[:300], y[:300])
         rows = (X[:300], y[:300]), (self.X_test[:3000], self.y_test[:3000])
         audit = functools.partial(mumi_gpu.audit, model, *rows, progress=False)
         yield self.against_retraining("audit 300 rows", _once(audit))
+
+    def whole_pipeline(self, whole: Any, trained: Any) -> Iterator[Row]:
+        X = self.X
+        y = self.y
+        ids = self.ids
+
+        def sync(rows: slice, estimator: Any = whole) -> object:
+            return mumi_gpu.sync(estimator, X[rows], y[rows], ids=ids[rows])
+
+        def correct(row: int) -> object:
+            return mumi_gpu.learn(whole, X[row], y[row], ids=[row], replace=True)
+
+        times = {"sync, nothing changed": measure(lambda: sync(slice(None)))}
+        times["pipeline: unlearn, later"] = _stream(lambda i: mumi_gpu.unlearn(whole, ids=[i]))[1]
+        times["pipeline: correct a row, later"] = _stream(correct, first=1000)[1]
+        # The rows that the first stream removed come back.
+        times["sync, 201 rows new and 10 gone"] = _once(lambda: sync(slice(-10)))
+        loaded = pickle.loads(pickle.dumps(whole))
+        times["sync after a load, a row gone"] = _once(lambda: sync(slice(1, -10), loaded))
+        adopt = functools.partial(mumi_gpu.adopt, trained, sync=True, n_jobs=self.n_jobs)
+        times["adopt with sync, nothing changed"] = _once(lambda: adopt(X, y))
+        for task, time in times.items():
+            yield self.against_retraining(task, time)
 
     def files(self, model: Any) -> Iterator[Row]:
         """The peer is a pickle of the forest and its rows, which checks and flushes nothing."""

@@ -3,7 +3,8 @@
 from mumi_gpu._audit.audit import audit
 from mumi_gpu._audit.report import AuditReport
 from mumi_gpu._estimator import MUMIForestClassifier, MUMIForestRegressor
-from mumi_gpu._estimator.whole.adoption import adopt
+from mumi_gpu._estimator.whole.requests import learn, unlearn
+from mumi_gpu._estimator.whole.syncing import adopt, sync
 from mumi_gpu._io.container import SaveConflictError
 from mumi_gpu._model.receipt import Receipt
 from mumi_gpu._model.request import CannotForgetError
@@ -18,4 +19,7 @@ __all__ = [
     "SaveConflictError",
     "adopt",
     "audit",
+    "learn",
+    "sync",
+    "unlearn",
 ]

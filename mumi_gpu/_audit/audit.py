@@ -18,7 +18,7 @@ from mumi_gpu._audit.views import Basis
 from mumi_gpu._data.row_index import Overlap
 from mumi_gpu._data.vectors import as_weights
 from mumi_gpu._estimator.calls import MUMIForest
-from mumi_gpu._estimator.whole.wrappers import forests_in
+from mumi_gpu._estimator.whole.wrappers import forests_in, has_wrapper
 
 # Held-out rows may equal training rows this much more often than those equal each other.
 _HELD_OUT_ALLOWANCE = 0.05
@@ -221,7 +221,7 @@ class Auditor:
             # The steps before a forest stay as they are, so it is audited alone, on their output.
             ours = records.ours_in(model, forgotten)
             if (
-                hasattr(model, "calibrated_classifiers_")
+                has_wrapper(model, "calibrated", "target")
                 or len(ours) != 1
                 or not ours[0][0].holds_rows_
             ):

@@ -15,9 +15,9 @@ from mumi_gpu._audit.nearness import comparable_features
 from mumi_gpu._audit.rows import Rows
 from mumi_gpu._data.ids import digests_as_held
 from mumi_gpu._data.row_index import RowIndex
-from mumi_gpu._engines.matching import OtherRowsError
+from mumi_gpu._engines.supplied import UserRows
 from mumi_gpu._estimator.calls import MUMIForest
-from mumi_gpu._estimator.whole.adoption import adopt
+from mumi_gpu._estimator.whole.adoption import adopted_if_certain
 from mumi_gpu._estimator.whole.wrappers import forests_in
 from mumi_gpu.kernels import HostArray
 
@@ -108,11 +108,8 @@ def _in_sets(
     if not loaded:
         return None
     if len(forests_in(model)) > 1:
-        try:
-            adopt(model, retained.X, retained.y, sample_weight=weights)
-        except OtherRowsError:
-            return _OTHER_SET
-        return None
+        rows = UserRows(retained.X, retained.y, weights)
+        return _OTHER_SET if adopted_if_certain(model, rows, None, {}) is None else None
     forest, remaining = loaded[0]
     index = records.index_of_set(forest, remaining, records.ours_in(model, forgotten)[0][1])
     if index is None:

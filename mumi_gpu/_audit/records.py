@@ -11,14 +11,18 @@ from mumi_gpu._data.row_index import Overlap, RowIndex
 from mumi_gpu._engines import matching
 from mumi_gpu._estimator.calls import MUMIForest
 from mumi_gpu._estimator.picking import by_value
-from mumi_gpu._estimator.whole.wrappers import forests_in, forests_with_input
+from mumi_gpu._estimator.whole.wrappers import arrivals, forests_in
 from mumi_gpu._model.request import Request
 from mumi_gpu.kernels import HostArray
 
 
 def ours_in(model: Any, rows: Rows) -> list[tuple[MUMIForest, Rows]]:
-    found = forests_with_input(model, rows.X)
-    return [(forest, rows._replace(X=X)) for forest, X in found if isinstance(forest, MUMIForest)]
+    found = arrivals(model, rows.X, rows.y)
+    return [
+        (forest, rows._replace(X=X, y=y))
+        for forest, X, y in found
+        if isinstance(forest, MUMIForest)
+    ]
 
 
 def is_exact(model: Any) -> bool:
@@ -30,7 +34,7 @@ def is_exact(model: Any) -> bool:
 
 def has_steps(model: Any, rows: Rows) -> bool:
     """Say whether the model changes rows on their way to a forest."""
-    return any(X is not rows.X for _, X in forests_with_input(model, rows.X))
+    return any(X is not rows.X or y is not rows.y for _, X, y in arrivals(model, rows.X, rows.y))
 
 
 def look_up(forest: MUMIForest, rows: Rows) -> Request:

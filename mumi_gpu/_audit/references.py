@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from mumi_gpu._audit.records import is_exact, look_up, ours_in
 from mumi_gpu._audit.rows import Rows, stacked
 from mumi_gpu._audit.views import Basis, View, view_of
-from mumi_gpu._estimator.whole.wrappers import forests_in
+from mumi_gpu._estimator.whole.wrappers import forests_in, weight_argument
 from mumi_gpu.kernels import HostArray
 
 N_CONTROLS = 2
@@ -60,7 +60,7 @@ def train_references(
             **{name: seed for name in reference.get_params() if name.endswith("random_state")}
         )
         _drop_absent_classes(reference, rows.y)
-        weighted = {} if weights is None else {_weight_argument(reference): weights[: len(rows.y)]}
+        weighted = {} if weights is None else {weight_argument(reference): weights[: len(rows.y)]}
         seen.append(Seen.by(reference.fit(rows.X, rows.y, **weighted), forgotten, held_out, basis))
     return References(seen[:-N_CONTROLS], seen[-N_CONTROLS:])
 
@@ -78,12 +78,6 @@ def _typical(weights: HostArray, retained: Rows, forgotten: Rows) -> HostArray:
     """Return the mean weight of each row's class, or of all rows if it has none left."""
     means = pd.Series(weights).groupby(retained.y).mean()
     return means.reindex(forgotten.y).fillna(weights.mean()).to_numpy()
-
-
-def _weight_argument(model: Any) -> str:
-    if hasattr(model, "steps"):
-        return f"{model.steps[-1][0]}__{_weight_argument(model.steps[-1][1])}"
-    return _weight_argument(model.estimator) if hasattr(model, "refit") else "sample_weight"
 
 
 def _weights_of(model: Any, template: Any, retained: Rows) -> HostArray | None:

@@ -9,7 +9,7 @@ from mumi_gpu._audit.rows import Rows
 from mumi_gpu._data.vectors import as_targets, could_be_classes, encode_labels, on_host
 from mumi_gpu._estimator.calls import MUMIForest
 from mumi_gpu._estimator.whole.adoption import estimator_for
-from mumi_gpu._estimator.whole.wrappers import forests_with_input
+from mumi_gpu._estimator.whole.wrappers import arrivals, has_wrapper
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._readers.read_sklearn import is_converted, is_sklearn_forest
 from mumi_gpu.kernels import HostArray
@@ -42,8 +42,10 @@ class View(NamedTuple):
 
 
 def view_of(model: Any, rows: Rows, name: str, basis: Basis) -> View:
-    forests = forests_with_input(model, rows.X) if basis.n_rows else []
-    found = [_small_leaves(forest, rows._replace(X=X), basis) for forest, X in forests]
+    # The leaves' means are not in the units of the errors if the targets are transformed.
+    has_leaves = basis.n_rows and not has_wrapper(model, "target")
+    forests = arrivals(model, rows.X, y=None) if has_leaves else []
+    found = [_small_leaves(forest, rows._replace(X=X), basis) for forest, X, _ in forests]
     small_leaves = np.mean(np.array(found), axis=0) if found and found[0] is not None else None
     if basis.classes is None:
         errors = _errors(model, rows)

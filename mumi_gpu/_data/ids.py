@@ -31,6 +31,7 @@ _UUID_BYTES = 16
 _FIXED_WIDTH = 8
 _WIDEST_PADDING = 40
 _LARGEST_EXPONENT = 100
+_MANY = 32  # fewer ids are spelled more quickly one by one
 
 
 def as_ids(ids: Any, n_rows: int | None = None) -> HostArray:
@@ -72,7 +73,40 @@ def _is_buffer(value: Any) -> bool:
 
 def digest_ids(ids: HostArray) -> HostArray:
     """Return a 64-bit digest of each id, never 0. 7, 7.0 and "7" are one id, as in a CSV file."""
+    if len(ids) >= _MANY and (ids.dtype.kind == "U" or _holds_only_text(ids)):
+        return _digest_text(ids.astype(object, copy=False))
     return _digest(_spell(ids, _plain))
+
+
+def _holds_only_text(ids: HostArray) -> bool:
+    return ids.dtype == object and set(map(type, ids)) == {str}
+
+
+def _digest_text(texts: HostArray) -> HostArray:
+    """Give the usual digests, without a Python step for each word or plainly written integer."""
+    first = texts.astype("U1").view(np.uint32)
+    is_word = (first < ord("-")) | (first > ord("9"))
+    digests = np.empty(len(texts), np.uint64)
+    digests[is_word] = _hash_texts(texts[is_word])
+    others = texts[~is_word]
+    integers = _plain_integers(others)
+    digests[~is_word] = _digest(_spell(others, _plain) if integers is None else integers)
+    return np.maximum(digests, 1)
+
+
+def _plain_integers(texts: HostArray) -> HostArray | None:
+    """Return None unless all are positive integers with no sign, space or leading zero."""
+    try:
+        integers = texts.astype(np.int64)
+    except (ValueError, OverflowError):
+        return None
+    joined = "".join(texts)
+    n_digits = 1 + (10 ** np.arange(1, 19)).searchsorted(integers, "right")
+    return integers if joined.isascii() and len(joined) == n_digits.sum() else None
+
+
+def _hash_texts(texts: HostArray) -> HostArray:
+    return np.asarray(pd.util.hash_array(texts, categorize=False))
 
 
 def digests_by_spelling(ids: HostArray) -> Iterator[HostArray]:
@@ -170,7 +204,7 @@ def _digest(spelled: HostArray, wraps: bool = False) -> HostArray:
     digests = np.empty(len(spelled), np.uint64)
     if spelled.dtype == object:
         is_text[:] = [isinstance(value, str) for value in spelled]
-        digests[is_text] = pd.util.hash_array(spelled[is_text], categorize=False)
+        digests[is_text] = _hash_texts(spelled[is_text])
     integers = spelled[~is_text]
     bits = (integers % 2**64 if integers.dtype == object else integers).astype(np.uint64)
     hashes = pd.util.hash_array(bits)

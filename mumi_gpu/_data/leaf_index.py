@@ -208,6 +208,11 @@ class LeafIndex:
         remains = np.arange(len(rows)) < (offsets[:-1] + n_remaining)[owners]
         return rows[remains], owners[remains]
 
+    def drawn_rows(self, store: RowStore, tree: int) -> HostArray:
+        """Return the remaining rows that a tree drew."""
+        ends = self.offsets[tree : tree + 2]
+        return self.remaining_rows(store, ends[:1], np.diff(ends))[0]
+
     def count_remaining(self, store: RowStore, subtrees: Subtrees) -> HostArray:
         """Return how many entries of remaining rows each subtree has, on the host."""
         offsets = offsets_of(subtrees.stops - subtrees.starts, np)

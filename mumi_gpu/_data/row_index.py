@@ -80,6 +80,14 @@ class RowIndex:
         rows = self._by_id.find_all(ids)
         return rows, ~np.isin(ids, self.ids[rows])
 
+    def give_ids(self, rows: HostArray, ids: HostArray, journal: Journal) -> None:
+        """Give ids to some rows of an index that has none."""
+        column = np.zeros(len(self.digests), np.uint64)
+        column[self.digests != 0] = 1
+        column[rows] = ids
+        journal.assign(self, "ids", column)
+        journal.assign(self, "_by_id", _Lookup(column))
+
     def holds_ids(self, ids: HostArray) -> HostArray:
         """Say which of these ids some remaining row has."""
         return ~self.find_ids(ids)[1]

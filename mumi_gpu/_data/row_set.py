@@ -29,6 +29,8 @@ class RowSet(NamedTuple):
     # If the rows have weights, an exact model has the first of these, and any other the second.
     weights_hash: str | None = None
     weight_check: WeightCheck | None = None
+    # Of each id with its label. It holds also if a step rounds the rows' values in another way.
+    people_hash: str | None = None
 
     @classmethod
     def of(cls, index: RowIndex, rows: HostArray) -> Self:

@@ -1,7 +1,9 @@
 """Check users' tables, and read them a batch at a time."""
 
 import mmap
+import numbers
 import sys
+from decimal import Decimal
 from typing import Any, NamedTuple, NoReturn, Self
 
 import narwhals.stable.v2 as nw
@@ -15,6 +17,8 @@ from sklearn.utils.validation import validate_data
 from mumi_gpu.kernels import Array, Device, DeviceArray, HostArray, is_cupy
 from mumi_gpu.kernels.core.keys import FLOATS
 from mumi_gpu.kernels.rows import encode_rows
+
+_NUMBER_TYPES = (numbers.Real, Decimal, np.bool_)
 
 
 class Encoded(NamedTuple):
@@ -59,6 +63,8 @@ def as_table(X: Any, name: str = "X") -> Any:
         return X
     if isinstance(X, np.ma.MaskedArray):
         X = np.ma.filled(X.astype(np.float64), np.nan)
+    if hasattr(type(X), "collect"):
+        raise TypeError(f"{name} is a lazy frame. Call its collect() method, and pass the result.")
     if not hasattr(X, "columns"):
         return check_array(
             X if sparse.issparse(X) or hasattr(X, "dtype") else _as_array(X),
@@ -67,8 +73,8 @@ def as_table(X: Any, name: str = "X") -> Any:
             ensure_min_samples=0,
             input_name=name,
         )
-    if isinstance(X, pd.DataFrame) and (X.dtypes == np.dtype(object)).any():
-        X = X.infer_objects()
+    if isinstance(X, pd.DataFrame) and any(dtype.kind == "O" for dtype in set(X.dtypes)):
+        X = _with_objects_as_numbers(X)
     if columns := _other_than_numbers(X):
         raise ValueError(
             f"{name} has columns that do not hold numbers: {columns[:10]}. "
@@ -80,6 +86,18 @@ def as_table(X: Any, name: str = "X") -> Any:
 def _as_array(rows: Any) -> HostArray:
     array = np.asarray(rows)
     return array.astype(np.float64) if array.dtype == object else array
+
+
+def _with_objects_as_numbers(frame: pd.DataFrame) -> pd.DataFrame:
+    """A database driver gives decimals as objects, and a row from JSON has None for a gap."""
+    converted = frame.copy(deep=False)
+    for place, dtype in enumerate(frame.dtypes):
+        if dtype.kind != "O" or isinstance(dtype, pd.CategoricalDtype | pd.StringDtype):
+            continue
+        values = frame.iloc[:, place].to_numpy(object, na_value=np.nan)
+        if all(issubclass(kind, _NUMBER_TYPES) for kind in set(map(type, values))):
+            converted.isetitem(place, values.astype(np.float64))
+    return converted
 
 
 def _is_pandas_like(frame: Any) -> bool:

@@ -70,7 +70,8 @@ def encode_labels(
 
     If `lenient`, another label of their kind gets -1.
     """
-    if labels.dtype.kind in _NUMBERS and classes.dtype.kind in _NUMBERS:
+    kinds = {labels.dtype.kind, classes.dtype.kind}
+    if kinds <= set(_NUMBERS) or kinds == {"U"}:
         indices = classes[:-1].searchsorted(labels)
         unknown = classes[indices] != labels
     else:

@@ -3,12 +3,13 @@
 from mumi_gpu._engines.exact import fitting as exact_fitting
 from mumi_gpu._engines.exact.engine import ExactEngine
 from mumi_gpu._engines.regrow import fitting as regrow_fitting
+from mumi_gpu._engines.regrow import rebuilding
 from mumi_gpu._engines.regrow.engine import RegrowEngine
 from mumi_gpu._engines.training import FitJob, Fitted
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._model import Model
 from mumi_gpu._model.engine import Engine
-from mumi_gpu._model.request import CannotForgetError
+from mumi_gpu._model.request import CannotForgetError, RequestSettings
 
 ENGINES: dict[str, type[Engine]] = {each.name: each for each in (ExactEngine, RegrowEngine)}
 
@@ -16,6 +17,13 @@ ENGINES: dict[str, type[Engine]] = {each.name: each for each in (ExactEngine, Re
 def fit(method: str, job: FitJob) -> Fitted:
     """Train the kind of forest that the ``method`` setting asks for."""
     return exact_fitting.fit(job) if method == ExactEngine.name else regrow_fitting.fit(job)
+
+
+def fit_again(model: Model, job: FitJob, settings: RequestSettings) -> Model:
+    """Return a model of the same kind and seed, with every tree grown on other rows."""
+    if isinstance(model.engine, ExactEngine):
+        return exact_fitting.fit(job._replace(random_state=model.seed)).model
+    return rebuilding.rebuilt(model, job, settings)
 
 
 def under_method(model: Model, method: str, journal: Journal) -> Model:

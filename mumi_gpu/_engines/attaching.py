@@ -20,6 +20,15 @@ def attached(model: Model, supplied: Supplied, outcomes: Outcomes) -> Model:
     return model.engine.attached(model, supplied.weights)
 
 
+def attached_despite_rounding(model: Model, supplied: Supplied, outcomes: Outcomes) -> Model:
+    """Check a loaded model's rows by their ids, their labels and the trees, and not by its hash."""
+    assert model.row_set is not None
+    store = supplied.stored(outcomes, len(model.classes), model.engine)
+    matching.check_people(model, store, supplied.ids, supplied.name)
+    sampling = model.tree_params.sampling._replace(lacks_weights=model.row_set.has_weights)
+    return attached(model.with_sampling(sampling)._replace(row_set=None), supplied, outcomes)
+
+
 def matched(model: Model, supplied: Supplied, outcomes: Outcomes) -> Model:
     """Check the rows, and return a model that holds them but is not yet ready for requests."""
     refuse_empty(supplied)
@@ -66,7 +75,7 @@ def _match_trees(model: Model, store: RowStore, supplied: Supplied) -> Model:
     sampling = params.sampling.given_rows(store.class_rows + model.masked)
     cause = find_mismatch(forest, store, sampling, model.masked, inexact=may_misroute(store))
     if cause := cause or find_target_mismatch(forest, store, sampling):
-        raise ValueError(
+        raise matching.OtherRowsError(
             f"{supplied.name} cannot be the forest's remaining training rows: {cause}."
         )
     return model._replace(tree_params=params._replace(sampling=sampling, n_rows=0))
@@ -80,7 +89,7 @@ def check_size(
     too_many = params.n_rows > 0 and len(digests) > n_expected
     _refuse_forgotten(digests, forgotten, name, too_many)
     if params.n_rows and len(digests) != n_expected:
-        raise ValueError(
+        raise matching.OtherRowsError(
             f"{name} has {len(digests):,} rows, but {n_expected:,} training rows remain."
         )
 
@@ -89,7 +98,7 @@ def _refuse_forgotten(digests: HostArray, forgotten: HostArray, name: str, too_m
     """Refuse copies of forgotten rows, unless duplicates are common enough to explain them."""
     strays = np.flatnonzero(np.isin(digests, forgotten))
     if len(strays) and (too_many or Overlap.of(forgotten, digests).beyond_duplicates()):
-        raise ValueError(
+        raise matching.OtherRowsError(
             f"{name} holds {len(strays):,} rows that are forgotten, now or earlier, first at "
             f"positions {strays[:5].tolist()}. Regrowing would teach them to the model. If they "
             "are true duplicates, adopt the forest with all of its rows: from_forest(forest, X, y)."

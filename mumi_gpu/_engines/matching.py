@@ -22,13 +22,19 @@ _UNCHECKED_IDS = (
     "ids, and then with."
 )
 _ROUNDED = (
-    "If a step such as PCA rounds them differently than it did, save the model with its rows "
-    "instead."
+    "If a step such as PCA rounds them differently than it did, pass the whole pipeline to "
+    "mumi_gpu.adopt."
 )
 
 
 class OtherRowsError(ValueError):
-    """Supplied rows are not those that remain in the model."""
+    """Supplied rows are not those that remain in the model. Its one argument is the cause."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} If the table has changed, make the model match it with sync(X, y), or "
+            "with mumi_gpu.adopt(..., sync=True)."
+        )
 
 
 def with_listed_rows(model: Model, digests: HostArray, asked: Request | None, name: str) -> Model:
@@ -133,6 +139,20 @@ def check_ids(model: Model, digests: HostArray, ids: HostArray) -> None:
             "another person. Give each row the id that it had; row numbers shift when a row is "
             f"deleted. {_CHANGE_IDS}"
         )
+
+
+def check_people(model: Model, store: RowStore, ids: HostArray | None, name: str) -> None:
+    """Check what a loaded model can of rows whose values may be rounded in another way."""
+    row_set = model.row_set
+    assert row_set is not None
+    class_rows = model.tree_params.sampling.class_rows - model.masked
+    is_same = np.allclose(store.class_rows, class_rows, rtol=0, atol=0.5)
+    if ids is not None and (row_set.ids_hash or model.has_lost_ids):
+        codes = store.host_outcomes().codes.astype(np.int64)
+        hashes = (hash_pairs(spelled, codes) for spelled in digests_by_spelling(ids))
+        is_same = is_same and any(each == row_set.people_hash for each in hashes)
+    if not is_same:
+        raise OtherRowsError(f"{name} does not have the labels and ids of the remaining rows.")
 
 
 def weights_by_set(model: Model, store: RowStore, given: HostArray | None) -> HostArray | None:

@@ -1,9 +1,11 @@
 """What a fitted estimator keeps beside its model, and how it is read, replaced and copied."""
 
 import copy
+import copyreg
 from collections.abc import Callable
+from functools import partial
 from inspect import signature
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, SupportsIndex
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -12,13 +14,16 @@ from sklearn.utils.validation import validate_data
 
 from mumi_gpu import _masking
 from mumi_gpu._data.tables import as_table, header_of
+from mumi_gpu._engines.supplied import UserRows
+from mumi_gpu._engines.training import FitJob
 from mumi_gpu._estimator.settings import check, check_settings
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.lock import ReadWriteLock
 from mumi_gpu._io import state
 from mumi_gpu._model import Model
 from mumi_gpu._model.request import RequestSettings
-from mumi_gpu.kernels import HostArray, gpu_problem, select_device
+from mumi_gpu._training.trainers import FOREST_SETTINGS
+from mumi_gpu.kernels import Device, HostArray, gpu_problem, select_device
 
 
 class FittedForest(BaseEstimator):
@@ -28,6 +33,8 @@ class FittedForest(BaseEstimator):
     device: str
     method: str
     n_jobs: int | None
+    random_state: int | np.random.RandomState | None
+    verbose: int
     voting: str
 
     classes_: Any
@@ -41,20 +48,43 @@ class FittedForest(BaseEstimator):
     _gone_labels: frozenset[Any] = frozenset()
 
     def __getstate__(self) -> dict[str, Any]:
+        """Return plain data without rows, for a tool such as skops that stores attributes."""
+        return {
+            name: value.to_save() if isinstance(value, _Private) else value
+            for name, value in self._fields().items()
+        }
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """Copies and pickles both come this way, and each takes its own form of a private field."""
+        return copyreg.__newobj__, (type(self),), self._fields()  # type: ignore[attr-defined]
+
+    def _fields(self) -> dict[str, Any]:
         fields = dict(super().__getstate__())
         if "_model" in fields:
             del fields["_lock"]
-            fields["_model"] = _ModelOf(self)
+            fields["_model"] = _Private(self._copy_model, self._flatten_model)
         if self._gone_labels:
-            fields["_gone_labels"] = _Private(self._gone_labels, frozenset())
+            fields["_gone_labels"] = _Private(lambda _: self._gone_labels, tuple)
             if isinstance(self.class_weight, dict):
-                public = self._params_to_save()["class_weight"]
-                fields["class_weight"] = _Private(self.class_weight, public)
+                fields["class_weight"] = _Private(
+                    partial(copy.deepcopy, self.class_weight),
+                    lambda: self._params_to_save()["class_weight"],
+                )
         return fields
 
+    def _copy_model(self, memo: dict[int, Any]) -> Model:
+        with self._lock.planning, self._model.forest.device.active():
+            return copy.deepcopy(self._model, memo)
+
+    def _flatten_model(self) -> tuple[Any, ...]:
+        with self._lock.planning:
+            model = _masking.ready_to_lose_rows(self._model, self.method)
+            return *state.flatten(model), model.classes
+
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        fields = {  # copy.copy hands these over as they are
-            name: value.in_memory if isinstance(value, _Private) else value
+        # copy.copy hands these over as they are, but two locks must not guard one model.
+        fields = {
+            name: value.to_copy({}) if isinstance(value, _Private) else value
             for name, value in fields.items()
         }
         # A pickle may be older than a setting, which then has its default.
@@ -62,9 +92,7 @@ class FittedForest(BaseEstimator):
         fields = {name: each.default for name, each in parameters.items()} | fields
         super().__setstate__(fields)
         model: Any = fields.get("_model")
-        if isinstance(model, _ModelOf):  # from copy.copy; two locks must not guard one model
-            model = model.__deepcopy__({})
-        elif model is not None and not isinstance(model, Model):
+        if model is not None and not isinstance(model, Model):
             header, arrays = model[:2]
             classes = model[2] if len(model) > 2 else self.classes_  # as in format 1
             on_cpu = self.device == "cpu" or gpu_problem() is not None
@@ -75,7 +103,7 @@ class FittedForest(BaseEstimator):
         if model is not None:
             self._set_fitted(model, self.trainer_, fields.get("feature_names_in_"))
             self._checksums = fields.get("_checksums", {})
-            self._gone_labels = fields.get("_gone_labels", frozenset())
+            self._gone_labels = frozenset(fields.get("_gone_labels", ()))
 
     def _params_to_save(self) -> dict[str, Any]:
         params = self.get_params()
@@ -84,6 +112,19 @@ class FittedForest(BaseEstimator):
             engine = self._model.engine
             params["class_weight"] = engine.saved_class_weight(weights, self._gone_labels)
         return params
+
+    def _forest_settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name, None) for name in FOREST_SETTINGS}
+
+    def _fit_job(self, rows: UserRows, device: Device) -> FitJob:
+        return FitJob(
+            rows=rows,
+            settings=self._forest_settings(),
+            regression=self._regression,
+            device=device,
+            random_state=self.random_state,
+            verbose=self.verbose,
+        )
 
     def _set_fitted(self, model: Model, trainer: str, feature_names: HostArray | None) -> Self:
         self.__dict__.pop("feature_names_in_", None)
@@ -103,12 +144,17 @@ class FittedForest(BaseEstimator):
         return self
 
     def _replace_model(self, model: Model, journal: Journal) -> None:
-        if model.classes is not self._model.classes:
+        if model.classes is not self._model.classes and not self._regression:
             known = self._gone_labels.union(self.classes_.tolist())
             journal.assign(self, "_gone_labels", known.difference(model.classes.tolist()))
             journal.assign(self, "classes_", model.classes)
             journal.assign(self, "n_classes_", len(model.classes))
         journal.assign(self, "_model", model)
+
+    def _take_attributes(self, other: Self, journal: Journal) -> None:
+        """Take the settings and names of another estimator, whose model this one has taken."""
+        own = {name: getattr(self, name) for name in ("_model", "_lock", "_checksums")}
+        journal.assign(self, "__dict__", vars(other) | own | {"_gone_labels": self._gone_labels})
 
     def _fitted(self) -> Model:
         if "_model" not in vars(self):
@@ -142,7 +188,8 @@ class FittedForest(BaseEstimator):
         device = self._fitted().forest.device
 
         def read() -> Result:
-            if device.name == "cpu":  # its context is empty, yet a twentieth of one row's time
+            # The CPU's context does nothing, but entering it would slow a one-row call by 5%.
+            if device.name == "cpu":
                 return task(self._model)
             with device.active():
                 return task(self._model)
@@ -159,34 +206,21 @@ class FittedForest(BaseEstimator):
         return table
 
 
-class _ModelOf:
-    """An estimator's model on its way into a pickle, without its rows, or into a copy, with them.
+class _Private:
+    """A field that has one value in a copy of the estimator, and another in a pickle.
 
     A ``__deepcopy__`` on the estimator would do, but wrappers that forward attributes take it over.
     """
 
-    def __init__(self, estimator: FittedForest) -> None:
-        self.estimator = estimator
+    def __init__(
+        self, to_copy: Callable[[dict[int, Any]], Any], to_save: Callable[[], Any]
+    ) -> None:
+        self.to_copy = to_copy
+        self.to_save = to_save
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with self.estimator._lock.planning:
-            model = _masking.ready_to_lose_rows(self.estimator._model, self.estimator.method)
-            return tuple, ([*state.flatten(model), model.classes],)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Model:
-        with self.estimator._lock.planning, self.estimator._model.forest.device.active():
-            return copy.deepcopy(self.estimator._model, memo)
-
-
-class _Private:
-    """An attribute that has one value in copies of the estimator, and another in pickles."""
-
-    def __init__(self, in_memory: Any, pickled: dict[Any, Any] | frozenset[Any]) -> None:
-        self.in_memory = in_memory
-        self.pickled = pickled
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self.pickled), (self.pickled,)
+        saved = self.to_save()
+        return type(saved), (saved,)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return copy.deepcopy(self.in_memory, memo)
+        return self.to_copy(memo)

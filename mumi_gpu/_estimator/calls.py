@@ -6,33 +6,31 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import numpy as np
-
 from mumi_gpu import _engines, _masking
+from mumi_gpu._data.ids import as_ids
 from mumi_gpu._data.tables import is_dask
 from mumi_gpu._data.vectors import encode_outcomes
 from mumi_gpu._engines import attaching
 from mumi_gpu._engines.regrow.fitting import adopt_model, draw_seed
 from mumi_gpu._engines.supplied import UserRows, example_of, read_supplied
-from mumi_gpu._engines.training import FitJob
-from mumi_gpu._estimator import prediction
+from mumi_gpu._estimator import picking, prediction, syncing
 from mumi_gpu._estimator.base import FittedForest
 from mumi_gpu._estimator.forgetting import Forgetting
 from mumi_gpu._estimator.learning import Learning
+from mumi_gpu._estimator.out_of_bag import out_of_bag_score
 from mumi_gpu._estimator.settings import check, check_settings
 from mumi_gpu._estimator.transaction import Transaction
 from mumi_gpu._io import export, replacing, storage
+from mumi_gpu._model import Model
 from mumi_gpu._model.receipt import Receipt
 from mumi_gpu._readers.readers import read_forest
-from mumi_gpu._training.trainers import FOREST_SETTINGS
-from mumi_gpu.kernels import Device, select_device
+from mumi_gpu.kernels import Device, HostArray, select_device
 
 
 class MUMIForest(FittedForest):
     bootstrap: bool
     max_samples: float | None
-    random_state: int | np.random.RandomState | None
-    verbose: int
+    oob_score: bool | Callable[..., float]
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, ids: Any = None) -> Self:
         """Train with cuML on a GPU and scikit-learn otherwise, or with our own trainer if exact.
@@ -53,14 +51,10 @@ class MUMIForest(FittedForest):
         check_settings(self, self.get_params())
         if self.max_samples is not None and not self.bootstrap:
             raise ValueError("max_samples cannot be set when bootstrap=False.")
-        job = FitJob(
-            rows=UserRows(X, y, sample_weight, ids),
-            settings=self._forest_settings(),
-            regression=self._regression,
-            device=select_device(self.device, self.n_jobs),
-            random_state=self.random_state,
-            verbose=self.verbose,
-        )
+        if self.oob_score and not self.bootstrap:
+            raise ValueError("oob_score needs bootstrap=True.")
+        rows = UserRows(X, y, sample_weight, ids)
+        job = self._fit_job(rows, select_device(self.device, self.n_jobs))
         return self._set_fitted(*_engines.fit(self.method, job))
 
     def attach(self, X: Any, y: Any, *, ids: Any = None, sample_weight: Any = None) -> Self:
@@ -74,16 +68,18 @@ class MUMIForest(FittedForest):
         sample_weight : array-like of shape (n_rows,), optional
             Needed if the rows had weights, which a file or pickle without rows does not keep.
         """
+        return self._attach(UserRows(X, y, sample_weight, ids), attaching.attached)
+
+    def _attach(self, rows: UserRows, attached: Callable[..., Model]) -> Self:
         self._apply_settings()
-        table = self._table(example_of(X))
-        rows = UserRows(X, y, sample_weight, ids)
+        table = self._table(example_of(rows.X))
         with self._lock.planning:
             model = self._model
             device = model.forest.device
             with device.active():
                 supplied = read_supplied(device, rows, table, model.forest.double)
                 outcomes = encode_outcomes(supplied.y, model.classes, self._regression)
-                model = attaching.attached(model, supplied, outcomes)
+                model = attached(model, supplied, outcomes)
             self._model = model
         return self
 
@@ -133,12 +129,19 @@ class MUMIForest(FittedForest):
         return Transaction([self], request_id).run(Transaction.carry_out, call)
 
     def learn(
-        self, X: Any, y: Any, *, ids: Any = None, sample_weight: Any = None, request_id: Any = None
+        self,
+        X: Any,
+        y: Any,
+        *,
+        ids: Any = None,
+        sample_weight: Any = None,
+        replace: bool = False,
+        request_id: Any = None,
     ) -> Receipt:
         """Add training rows, in place. If this raises, the model is as it was.
 
         The model must hold its rows. An exact one stays exact, and any other regrows the subtrees
-        around the new rows. To correct a row, :meth:`unlearn` it and learn the right one.
+        around the new rows.
 
         Parameters
         ----------
@@ -148,10 +151,41 @@ class MUMIForest(FittedForest):
             Needed if the model's rows have ids. An id may already be in use.
         sample_weight : array-like of shape (n_rows,), optional
             On the scale of those in training. The default is 1.
+        replace : bool, default=False
+            First remove all rows that have these ids, in the same request. That corrects a person,
+            and a retry adds nothing twice.
         request_id : str, int or UUID, optional
         """
-        call = Learning(X=X, y=y, ids=ids, sample_weight=sample_weight)
-        return Transaction([self], request_id).run(Transaction.carry_out, call)
+        calls = Learning(X=X, y=y, ids=ids, sample_weight=sample_weight).as_calls(replace)
+        return Transaction([self], request_id).run(Transaction.carry_out, *calls)
+
+    def sync(
+        self, X: Any, y: Any, *, ids: Any = None, sample_weight: Any = None, request_id: Any = None
+    ) -> Receipt:
+        """Make the model's rows exactly these, in place. If this raises, the model is as it was.
+
+        A model that holds its rows removes those that the table lacks, and learns those that are
+        new or have changed. Any other takes the table if that is certain to be its rows. If not,
+        it grows every tree again on the table, and the receipt has ``rebuilt=True``.
+
+        Parameters
+        ----------
+        X, y, ids, sample_weight
+            The whole table as it is now, in any order, as for :meth:`fit`.
+        request_id : str, int or UUID, optional
+        """
+        rows = UserRows(X, y, sample_weight, ids)
+
+        def work(transaction: Transaction) -> Receipt:
+            return transaction.carry_out(*syncing.calls_for([(self, rows)])[self])
+
+        return Transaction([self], request_id).run(work)
+
+    def contains(self, ids: Any) -> HostArray:
+        """Return a boolean for each id, which says whether the model holds a row with it."""
+        self._fitted()
+        with self._lock.planning:
+            return ~picking.find_ids(self._model, as_ids(ids))[1]
 
     def verify(self) -> bool:
         """Fit again on the rows that an exact model holds, and say whether the trees match.
@@ -192,6 +226,18 @@ class MUMIForest(FittedForest):
     def n_forgotten_(self) -> int:
         """The rows forgotten since training. An exact model's file does not keep the count."""
         return self._fitted().n_forgotten
+
+    @property
+    def oob_score_(self) -> float:
+        """The score of the current rows, each by the trees that did not draw it.
+
+        It is worked out on each use, which costs about as much as predicting the rows.
+        """
+        soft = self._apply_settings()
+        if not self.oob_score:
+            raise AttributeError("oob_score_ needs the setting oob_score=True.")
+        with self._lock.planning, self._model.forest.device.active():
+            return out_of_bag_score(self._model, soft, self.oob_score)
 
     @property
     def feature_importances_(self) -> Any:
@@ -276,6 +322,8 @@ class MUMIForest(FittedForest):
         settings = self._take_settings(source.settings)._forest_settings()
         rows = UserRows(X, y, sample_weight, ids)
         adopted = adopt_model(source, settings, chosen, draw_seed(self.random_state), rows)
+        if X is None:
+            self._take_settings(source.likely_settings)
         if not source.tells_sampling:
             self._take_settings(adopted.tree_params.sampling.as_settings(adopted.classes))
         return self._set_fitted(adopted, source.library, source.feature_names)
@@ -284,9 +332,6 @@ class MUMIForest(FittedForest):
         return self.set_params(
             **{name: value for name, value in settings.items() if hasattr(self, name)}
         )
-
-    def _forest_settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name, None) for name in FOREST_SETTINGS}
 
     def _infer(self, name: str, X: Any, task: Callable[..., Any]) -> Any:
         soft = self._apply_settings()

@@ -1,5 +1,6 @@
 """The public classifier: its settings, and the calls that are about classes."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -20,7 +21,7 @@ class MUMIForestClassifier(ClassifierMixin, MUMIForest):
     ----------
     n_estimators, criterion, max_depth, min_samples_split, min_samples_leaf, \\
 min_weight_fraction_leaf, max_features, max_leaf_nodes, min_impurity_decrease, ccp_alpha, \\
-bootstrap, max_samples, class_weight, random_state
+bootstrap, oob_score, max_samples, class_weight, random_state
         As in :class:`sklearn.ensemble.RandomForestClassifier`, whichever library trains.
     splitter : {"best", "random"}, default="best"
         ``"random"`` grows extra trees.
@@ -75,6 +76,7 @@ bootstrap, max_samples, class_weight, random_state
         min_impurity_decrease: float = 0.0,
         ccp_alpha: float = 0.0,
         bootstrap: bool = True,
+        oob_score: bool | Callable[..., float] = False,
         max_samples: float | None = None,
         class_weight: dict[Any, float] | str | None = None,
         n_jobs: int | None = -1,
@@ -99,6 +101,7 @@ bootstrap, max_samples, class_weight, random_state
         self.min_impurity_decrease = min_impurity_decrease
         self.ccp_alpha = ccp_alpha
         self.bootstrap = bootstrap
+        self.oob_score = oob_score
         self.max_samples = max_samples
         self.class_weight = class_weight
         self.n_jobs = n_jobs
@@ -165,6 +168,11 @@ bootstrap, max_samples, class_weight, random_state
     def predict_proba(self, X: Any) -> Any:
         """Return each class's share of the vote, of shape (n_rows, n_classes)."""
         return self._infer("predict_proba", X, prediction.predict_shares)
+
+    def predict_log_proba(self, X: Any) -> Any:
+        """Return the logarithm of :meth:`predict_proba`, which is -inf for a class with no vote."""
+        with np.errstate(divide="ignore"):
+            return np.log(self.predict_proba(X))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy on these rows."""

@@ -8,15 +8,16 @@ import numpy as np
 from mumi_gpu import _engines, _masking
 from mumi_gpu._data.vectors import narrowed
 from mumi_gpu._engines.classes import with_classes
-from mumi_gpu._estimator import picking
+from mumi_gpu._estimator import picking, rounding
 from mumi_gpu._estimator.base import FittedForest
 from mumi_gpu._estimator.picking import Skipped
-from mumi_gpu._estimator.plans import Masking, Plan, Removal
+from mumi_gpu._estimator.plans import Masking, Plan, Removal, for_removal
 from mumi_gpu._estimator.retained import Retained
 from mumi_gpu._estimator.settings import check
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._model import Model
 from mumi_gpu._model.request import CannotForgetError, Request, RequestSettings
+from mumi_gpu.kernels import HostArray
 
 
 @dataclass(kw_only=True)
@@ -29,6 +30,7 @@ class Forgetting:
     retained: Any = None
     sample_weight: Any = None
     errors: str = "raise"
+    may_be_rounded: bool = False  # whether a step may have rounded the rows differently before
 
     def __post_init__(self) -> None:
         check("errors", self.errors)
@@ -51,8 +53,8 @@ class Forgetting:
         if model.store is None and self.retained is None and self.ids is None:
             raise CannotForgetError(
                 "Removing rows needs the other training rows, and this model does not hold them. "
-                "Give it them with attach(X, y), or pass retained=(X, y). If they are gone, "
-                "method='local' can mask the rows, which the trees will still show."
+                "Give it them with attach(X, y) or sync(X, y), or pass retained=(X, y). If they "
+                "are gone, method='local' can mask the rows, which the trees will still show."
             )
         retained = None if self.retained is None else Retained(estimator, model, self.retained)
         model, request, skipped = self._pick(estimator, model, retained)
@@ -61,31 +63,7 @@ class Forgetting:
         if retained is not None:
             model, request = retained.attach(model, request)
 
-        request = model.engine.choose_copies(model, request, journal)
-        model.engine.prepare(model, request)
-        _take_out(model, request, journal)
-        holder = model
-        sampling = model.tree_params.sampling
-        class_rows = np.maximum(sampling.class_rows - request.class_rows, 0)
-        sampling = sampling._replace(class_rows=class_rows)
-        model = model.with_sampling(sampling)
-        model = model._replace(n_removed=model.n_removed + len(request.digests))
-        kept = (model.rows.class_rows > 0) | (request.class_rows + model.masked == 0)
-        if kept.all():
-            edit = model.engine.plan_removal(model, request, settings, journal)
-        else:  # no leaf may keep a count of the class
-            model = with_classes(model, narrowed(model.classes[kept]), sampling.with_classes(kept))
-            edit = model.engine.plan_all(model, settings, journal)
-        return Removal(
-            method=model.engine.name,
-            guarantee=model.engine.guarantee,
-            edit=edit,
-            n_forgotten=len(request.digests),
-            skipped=skipped,
-            request=request,
-            holder=holder,
-            loses_a_class=not kept.all(),
-        )
+        return _plan_removal(model, request, skipped, settings, journal)
 
     def _plan_masking(
         self, estimator: FittedForest, model: Model, settings: RequestSettings, journal: Journal
@@ -113,6 +91,8 @@ class Forgetting:
             return model, *picking.by_id(model, self.ids, self.errors)
         table, labels = picking.as_table_and_labels(estimator, self.X, self.y)
         asked = picking.by_value(model, table, labels, self.errors)
+        if self.may_be_rounded and model.store is not None and (asked.numbers < 0).any():
+            asked = picking.by_value(model, rounding.as_held(model, asked), labels, self.errors)
         if retained is not None and model.is_unlisted:
             model, asked = retained.list_rows(model, asked)
         request = picking.admit(model, asked, self.errors)
@@ -151,6 +131,65 @@ class Compacting:
             n_forgotten=len(new.digests),
             request=new,
         )
+
+
+@dataclass
+class Removing:
+    """Removes rows by their numbers, whatever the ``method``, as a part of a larger request."""
+
+    numbers: HostArray
+
+    def plan(
+        self, estimator: FittedForest, model: Model, settings: RequestSettings, journal: Journal
+    ) -> Plan:
+        model = for_removal(model, settings, journal)
+        if not len(self.numbers):
+            return Plan(method=model.engine.name)
+        request = picking.by_number(model, self.numbers)
+        return _plan_removal(model, request, Skipped(), settings, journal)
+
+
+@dataclass
+class RemovingIds:
+    """Likewise removes any rows that have these ids."""
+
+    ids: HostArray
+
+    def plan(
+        self, estimator: FittedForest, model: Model, settings: RequestSettings, journal: Journal
+    ) -> Plan:
+        numbers, _ = picking.find_ids(model, self.ids)
+        return Removing(numbers).plan(estimator, model, settings, journal)
+
+
+def _plan_removal(
+    model: Model, request: Request, skipped: Skipped, settings: RequestSettings, journal: Journal
+) -> Plan:
+    request = model.engine.choose_copies(model, request, journal)
+    model.engine.prepare(model, request)
+    _take_out(model, request, journal)
+    holder = model
+    sampling = model.tree_params.sampling
+    class_rows = np.maximum(sampling.class_rows - request.class_rows, 0)
+    sampling = sampling._replace(class_rows=class_rows)
+    model = model.with_sampling(sampling)
+    model = model._replace(n_removed=model.n_removed + len(request.digests))
+    kept = (model.rows.class_rows > 0) | (request.class_rows + model.masked == 0)
+    if kept.all():
+        edit = model.engine.plan_removal(model, request, settings, journal)
+    else:  # no leaf may keep a count of the class
+        model = with_classes(model, narrowed(model.classes[kept]), sampling.with_classes(kept))
+        edit = model.engine.plan_all(model, settings, journal)
+    return Removal(
+        method=model.engine.name,
+        guarantee=model.engine.guarantee,
+        edit=edit,
+        n_forgotten=len(request.digests),
+        skipped=skipped,
+        request=request,
+        holder=holder,
+        loses_a_class=not kept.all(),
+    )
 
 
 def _take_out(model: Model, request: Request, journal: Journal) -> None:

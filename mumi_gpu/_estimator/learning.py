@@ -1,17 +1,19 @@
 """Plan a request that adds rows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from mumi_gpu import _engines
 from mumi_gpu._data.ids import as_ids, digests_as_held
 from mumi_gpu._data.vectors import as_labels, as_weights, on_host
 from mumi_gpu._engines import classes
 from mumi_gpu._estimator import picking
 from mumi_gpu._estimator.base import FittedForest
-from mumi_gpu._estimator.plans import Plan
+from mumi_gpu._estimator.forgetting import RemovingIds
+from mumi_gpu._estimator.plans import Call, Plan, for_removal
+from mumi_gpu._estimator.settings import check
 from mumi_gpu._forest.forest import check_limits
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._model import Model
@@ -29,33 +31,60 @@ class Learning:
     ids: Any = None
     sample_weight: Any = None
 
+    def __post_init__(self) -> None:
+        if isinstance(self.ids, Iterator):  # it may be read more than once
+            self.ids = list(self.ids)
+
     def plan(
         self, estimator: FittedForest, model: Model, settings: RequestSettings, journal: Journal
     ) -> Plan:
         if model.store is None:
             raise CannotForgetError(
                 "Adding rows needs the other training rows, and this model does not hold them. "
-                "Give it them with attach(X, y)."
+                "Give it them with attach(X, y) or sync(X, y)."
             )
-        if settings.method in _engines.ENGINES:  # a method that only masks leaves it to the model
-            model = _engines.under_method(model, settings.method, journal)
         table, y = picking.as_table_and_labels(estimator, self.X, self.y)
         n_rows = table.shape[0]
         y = as_labels(y, n_rows)
         if not n_rows:
-            return Plan(method=model.engine.name)
+            return Plan(method=for_removal(model, settings, journal).engine.name)
         given = None if self.sample_weight is None else np.atleast_1d(on_host(self.sample_weight))
         sample_weight = as_weights(given, n_rows, all_zero=True)
-        ids = _id_digests(model, self.ids, n_rows)
+        return Adding(table, y, self.ids, sample_weight).plan(estimator, model, settings, journal)
 
+    def as_calls(self, replace: bool) -> list[Call]:
+        """With `replace`, the rows that have these ids go first."""
+        check("replace", replace)
+        if not replace:
+            return [self]
+        if self.ids is None:
+            raise ValueError("replace=True needs ids=, to say whose rows are replaced.")
+        return [RemovingIds(as_ids(self.ids)), self]
+
+
+@dataclass
+class Adding:
+    """Adds some rows, whose table, labels and weights have been checked."""
+
+    table: Any
+    y: HostArray
+    ids: Any
+    sample_weight: HostArray | None
+
+    def plan(
+        self, estimator: FittedForest, model: Model, settings: RequestSettings, journal: Journal
+    ) -> Plan:
+        model = for_removal(model, settings, journal)
+        n_rows = len(self.y)
+        ids = _id_digests(model, self.ids, n_rows)
         old = model
-        known = old.classes if old.forest.regression else classes.joined(old.classes, y)
+        known = old.classes if old.forest.regression else classes.joined(old.classes, self.y)
         check_limits(old.forest.n_features, len(known))
-        request = picking.by_value(old._replace(classes=known), table, y)
-        model = old.engine.widened(old, known, request.host_labels, sample_weight, settings)
+        request = picking.by_value(old._replace(classes=known), self.table, self.y)
+        model = old.engine.widened(old, known, request.host_labels, self.sample_weight, settings)
         # The engine's index is about to change, and is not journalled.
         journal.record(old.engine.drop_caches)
-        model, request = _add(model, request, sample_weight, ids, journal)
+        model, request = _add(model, request, self.sample_weight, ids, journal)
         if model.classes is old.classes:
             edit = model.engine.plan_learning(model, request, settings, journal)
         else:

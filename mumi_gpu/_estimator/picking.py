@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -108,8 +108,12 @@ def by_id(model: Model, ids: Any, errors: str) -> tuple[Request, Skipped]:
     ids = as_ids(ids)
     numbers, unknown = find_ids(model, ids)
     skipped = skip_unknown_ids([model], ids, unknown, errors)
+    return by_number(model, numbers), skipped
+
+
+def by_number(model: Model, numbers: HostArray) -> Request:
     store = model.rows
-    return _request(model, *store.take(numbers), store.index.digests[numbers], numbers), skipped
+    return _request(model, *store.take(numbers), store.index.digests[numbers], numbers)
 
 
 def find_ids(model: Model, ids: HostArray) -> tuple[HostArray, HostArray]:
@@ -117,12 +121,12 @@ def find_ids(model: Model, ids: HostArray) -> tuple[HostArray, HostArray]:
     if model.store is None:
         raise CannotForgetError(
             "The model does not hold its rows, so it has no ids. Give it the remaining rows with "
-            "attach(X, y, ids=...), or for a whole pipeline with adopt."
+            "attach or sync, or for a whole pipeline with mumi_gpu.adopt or mumi_gpu.sync."
         )
     index = model.store.index
     if index.ids is None:
         raise CannotForgetError(
-            "The model has no ids. Pass ids= to fit, from_forest, adopt or attach."
+            "The model has no ids. Pass ids= to fit, from_forest, adopt, attach or sync."
         )
     return index.find_ids(digests_as_held(ids, index.holds_ids))
 
@@ -188,10 +192,7 @@ def admit(
     if not allowed.all():
         if errors == "raise":
             refused = np.flatnonzero(~allowed) if positions is None else positions[~allowed]
-            raise ValueError(
-                f"The row at {describe(refused)} {_why_not(model)}. Nothing was changed; "
-                "errors='ignore' skips such rows."
-            )
+            refuse_rows(model, refused)
         request = select(model, request, np.flatnonzero(allowed))
     if not isinstance(index, RowIndex):
         return request
@@ -202,6 +203,13 @@ def admit(
                 f"{name}. Say whose it is with unlearn(ids=[...])."
             )
     return request
+
+
+def refuse_rows(model: Model, positions: HostArray) -> NoReturn:
+    raise ValueError(
+        f"The row at {describe(positions)} {_why_not(model)}. Nothing was changed; "
+        "errors='ignore' skips such rows."
+    )
 
 
 def with_weights(model: Model, request: Request, asked: Request, sample_weight: Any) -> Request:

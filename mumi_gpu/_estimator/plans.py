@@ -1,9 +1,11 @@
 """A request that has been worked out for one forest, and is yet to be applied."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, Self
 
-from mumi_gpu import _masking
+import numpy as np
+
+from mumi_gpu import _engines, _masking
 from mumi_gpu._estimator.base import FittedForest
 from mumi_gpu._estimator.picking import Skipped
 from mumi_gpu._forest.journal import Journal
@@ -21,6 +23,8 @@ class Plan:
     n_forgotten: int = 0
     n_learned: int = 0
     skipped: Skipped = field(default_factory=Skipped)
+    rebuilt: bool = False
+    is_request: bool = True  # or else it changes no tree, and so keeps the fingerprint
 
     def apply(self, old: Model, journal: Journal) -> tuple[Model, Changes]:
         """Edit the trees, while no prediction runs."""
@@ -55,6 +59,45 @@ class Masking(Plan):
         old.row_index.forget(self.request.numbers, self.request.digests, journal)
         model, changes = super().apply(old, journal)  # last, since it may end in a wait
         return model._replace(masked=model.masked + self.request.class_rows), changes
+
+
+@dataclass(kw_only=True)
+class Replacing(Plan):
+    """Puts a model that was grown on a whole table in the place of the old one."""
+
+    @classmethod
+    def of(
+        cls, old: Model, new: Model, n_forgotten: int | None = None, n_learned: int | None = None
+    ) -> Self:
+        """Without the counts, only the change in the number of rows is known."""
+        knows_removals = old.knows_earlier_removals and n_forgotten is not None
+        if n_forgotten is None or n_learned is None:
+            n_forgotten = max(old.n_rows - new.n_rows, 0)
+            n_learned = max(new.n_rows - old.n_rows, 0)
+        new = new._replace(
+            n_removed=old.n_forgotten + n_forgotten, knows_earlier_removals=knows_removals
+        )
+        if np.array_equal(new.classes, old.classes):
+            new = new._replace(classes=old.classes)
+        changes = {
+            "subtrees_regrown": new.forest.n_original,
+            "image_trees_removed": len(old.forest.weights) - old.forest.n_original,
+        }
+        return cls(
+            method=new.engine.name,
+            guarantee=new.engine.guarantee,
+            edit=lambda _: (new, changes),
+            n_forgotten=n_forgotten,
+            n_learned=n_learned,
+            rebuilt=True,
+        )
+
+
+def for_removal(model: Model, settings: RequestSettings, journal: Journal) -> Model:
+    """Return the model under its ``method``. One that only masks leaves the choice to the model."""
+    if settings.method in _engines.ENGINES:
+        return _engines.under_method(model, settings.method, journal)
+    return model
 
 
 class Call(Protocol):

@@ -1,5 +1,6 @@
 """The public regressor: its settings, and the calls that are about numbers."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,7 +17,8 @@ class MUMIForestRegressor(RegressorMixin, MUMIForest):
     Parameters
     ----------
     n_estimators, max_depth, min_samples_split, min_samples_leaf, min_weight_fraction_leaf, \\
-max_features, max_leaf_nodes, min_impurity_decrease, ccp_alpha, bootstrap, max_samples, random_state
+max_features, max_leaf_nodes, min_impurity_decrease, ccp_alpha, bootstrap, oob_score, \\
+max_samples, random_state
         As in :class:`sklearn.ensemble.RandomForestRegressor`, whichever library trains.
     criterion : {"squared_error"}, default="squared_error"
     method : {"auto", "exact", "regrow"}, default="auto"
@@ -47,6 +49,7 @@ max_features, max_leaf_nodes, min_impurity_decrease, ccp_alpha, bootstrap, max_s
         min_impurity_decrease: float = 0.0,
         ccp_alpha: float = 0.0,
         bootstrap: bool = True,
+        oob_score: bool | Callable[..., float] = False,
         max_samples: float | None = None,
         n_jobs: int | None = -1,
         random_state: int | np.random.RandomState | None = None,
@@ -67,6 +70,7 @@ max_features, max_leaf_nodes, min_impurity_decrease, ccp_alpha, bootstrap, max_s
         self.min_impurity_decrease = min_impurity_decrease
         self.ccp_alpha = ccp_alpha
         self.bootstrap = bootstrap
+        self.oob_score = oob_score
         self.max_samples = max_samples
         self.n_jobs = n_jobs
         self.random_state = random_state

@@ -76,7 +76,11 @@ RULES: dict[str, Rule] = {
     "cell_size": _int_from(1),
     "voting": _one_of("hard", "soft"),
     "device": _one_of("auto", "gpu", "cpu"),
+    "oob_score": _either(_BOOL, ("a function", callable)),
     "with_rows": _BOOL,
+    "replace": _BOOL,
+    "refit": _BOOL,
+    "sync": _BOOL,
     "errors": _one_of("raise", "ignore"),
 }
 

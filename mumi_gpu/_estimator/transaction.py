@@ -3,7 +3,7 @@
 import contextlib
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Concatenate
 
 import numpy as np
@@ -28,6 +28,7 @@ class Transaction:
         # Once each, and in the order in which a fork locks them.
         parts = map(_Part, dict.fromkeys(estimators))
         self._parts = sorted(parts, key=lambda part: id(part.lock))
+        self.applied: list[tuple[FittedForest, Plan]] = []
 
     @property
     def seconds(self) -> float:
@@ -49,23 +50,48 @@ class Transaction:
             self._abort()
             raise
 
-    def plan(self, call: Call) -> list[Plan]:
-        return [part.plan(call) for part in self._parts]
+    @property
+    def journal(self) -> Journal:
+        """For changes to what stands around the forests, which are undone with theirs."""
+        return self._parts[0].journal
 
-    def commit(self, plans: list[Plan]) -> list[Receipt]:
-        """Apply the plans. Predictions wait from here to the end of the transaction."""
-        for part, plan in zip(self._parts, plans, strict=True):
-            if plan.edit is not None:
-                part.lock.shut_out_readers()
-        return [
-            self._receipt(part, plan, part.apply(plan))
-            for part, plan in zip(self._parts, plans, strict=True)
-        ]
-
-    def carry_out(self, call: Call) -> Receipt:
+    def carry_out(self, *calls: Call) -> Receipt:
         """The `work` of a transaction on one forest."""
-        (receipt,) = self.commit(self.plan(call))
+        (receipt,) = self.carry_out_in_each({self._parts[0].estimator: calls})
         return receipt
+
+    def carry_out_in_each(self, calls: Mapping[FittedForest, Sequence[Call]]) -> list[Receipt]:
+        """Take each forest's calls in turn, and return one receipt for each forest.
+
+        Every forest's first call is planned while predictions go on. They wait from the first edit
+        to the end of the transaction, and so never see a part of it.
+        """
+        receipts: dict[_Part, list[Receipt]] = {part: [] for part in self._parts}
+        for turn in range(max(map(len, calls.values()))):
+            plans = {
+                part: part.plan(calls[part.estimator][turn])
+                for part in self._parts
+                if turn < len(calls.get(part.estimator, ()))
+            }
+            for part, plan in plans.items():
+                if plan.edit is not None:
+                    part.lock.shut_out_readers()
+            for part, plan in plans.items():
+                receipts[part].append(self._receipt(part, plan, part.apply(plan)))
+                self.applied.append((part.estimator, plan))
+        return [self._chained(own) for own in receipts.values() if own]
+
+    def _chained(self, receipts: list[Receipt]) -> Receipt:
+        if len(receipts) == 1:
+            return receipts[0]
+        return Receipt.total(
+            receipts,
+            n_skipped=0,
+            seconds=self.seconds,
+            request_id=self.request_id,
+            fingerprint_before=receipts[0].fingerprint_before,
+            fingerprint_after=receipts[-1].fingerprint_after,
+        )
 
     def _receipt(self, part: "_Part", plan: Plan, changes: Changes) -> Receipt:
         return Receipt(
@@ -75,6 +101,7 @@ class Transaction:
             n_learned=plan.n_learned,
             n_skipped=plan.skipped.n_skipped,
             skipped=plan.skipped.positions,
+            rebuilt=plan.rebuilt,
             seconds=self.seconds,
             request_id=self.request_id,
             fingerprint_before=part.before.fingerprint,
@@ -123,8 +150,10 @@ class _Part:
             if plan.edit is None:
                 return {}
             model, changes = plan.apply(self.before, self.journal)
-        done = plan.method, sorted(changes.items()), self.settings.as_text()
-        self.after = model._replace(fingerprint=model.engine.fingerprint(model, done))
+        if plan.is_request:
+            done = plan.method, sorted(changes.items()), self.settings.as_text()
+            model = model._replace(fingerprint=model.engine.fingerprint(model, done))
+        self.after = model
         self.estimator._replace_model(self.after, self.journal)
         return changes
 

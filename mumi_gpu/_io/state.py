@@ -9,7 +9,7 @@ import numpy as np
 
 from mumi_gpu import _masking
 from mumi_gpu._data.row_index import MaskedRows, RowIndex
-from mumi_gpu._data.row_set import RowSet
+from mumi_gpu._data.row_set import RowSet, hash_pairs
 from mumi_gpu._data.weight_check import WeightCheck
 from mumi_gpu._engines import ENGINES
 from mumi_gpu._forest.forest import Forest, check_limits
@@ -68,6 +68,9 @@ def _describe_row_set(model: Model) -> Header | None:
     if isinstance(index, RowIndex):
         rows = index.in_digest_order()
         row_set = RowSet.of(index, rows)
+        if index.ids is not None and model.store is not None:
+            codes = model.store.host_outcomes(rows).codes.astype(np.int64)
+            row_set = row_set._replace(people_hash=hash_pairs(index.ids[rows], codes))
         if index.weights is not None and (index.weights[rows] != 1).any():
             row_set = model.engine.with_weight_check(row_set, model, rows)
     if row_set is None:
@@ -175,7 +178,7 @@ def _checked_row_set(fields: Header | None, n_classes: int) -> RowSet | None:
     if fields is None:
         return None
     row_set = RowSet(**fields)
-    hashes = row_set.rows_hash, row_set.ids_hash, row_set.weights_hash
+    hashes = row_set.rows_hash, row_set.ids_hash, row_set.weights_hash, row_set.people_hash
     require(as_count(row_set.n_rows) > 0, "its set of rows is empty")
     require(all(isinstance(each, str | None) for each in hashes), "a hash of its rows is not text")
     if fields["weight_check"] is None:

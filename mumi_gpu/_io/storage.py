@@ -36,6 +36,8 @@ def save_model(path: Path, saved: Saved, with_rows: bool, expected: str | None) 
         params = params | {"class_weight": list(params["class_weight"].items())}
     if isinstance(params["random_state"], np.random.RandomState):
         params = params | {"random_state": None}
+    if callable(params["oob_score"]):  # a file holds no code
+        params = params | {"oob_score": False}
     header, arrays = state.flatten(model, with_row_set=not with_rows)
     header |= {
         "params": params,

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any, ClassVar, Self
 
+from mumi_gpu._data.leaf_index import LeafIndex
 from mumi_gpu._data.row_set import RowSet
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._forest.journal import Journal
@@ -25,6 +26,8 @@ class Engine(ABC):
     guarantee: ClassVar[str]  # as the receipt names it
     # A request by value is refused if equal rows differ in one of these columns of the row index.
     telling_columns: ClassVar[tuple[str, ...]]
+    # How far a sample weight may be, as a share, from the one that the model holds for its row.
+    weight_tolerance: ClassVar[float]
 
     # Caches
 
@@ -111,6 +114,10 @@ class Engine(ABC):
     @abstractmethod
     def fingerprint(self, model: Model, request: object) -> str:
         """Return that of a model which a `request` has just edited, and which has its old one."""
+
+    @abstractmethod
+    def index_of_draws(self, model: Model) -> LeafIndex | None:
+        """Return an index of the rows that each tree was grown on, if the model knows them."""
 
     def refit_seed(self, model: Model) -> int | None:
         """Return the ``random_state`` with which a fresh fit gives the model, if any does."""

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from mumi_gpu._data.row_index import MaskedRows, RowIndex
 from mumi_gpu._data.row_set import RowSet
 from mumi_gpu._data.store import RowStore
@@ -54,6 +56,30 @@ class Model(NamedTuple):
     def is_unlisted(self) -> bool:
         """Whether the model can check all its rows at once, but knows none of them singly."""
         return self.row_set is not None and isinstance(self.row_index, MaskedRows)
+
+    @property
+    def can_tell_its_rows(self) -> bool:
+        """Whether it can say for certain that a table is its remaining rows."""
+        return self.row_set is not None or isinstance(self.row_index, RowIndex)
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether its rows are known to have had sample weights that were not all the same."""
+        sampling = self.tree_params.sampling
+        own = self.row_index.weights
+        return (
+            sampling.lacks_weights
+            or not np.allclose(sampling.weight_scales, sampling.weight_scales[0])
+            or (self.row_set is not None and self.row_set.has_weights)
+            or (own is not None and bool((own[self.row_index.digests != 0] != 1).any()))
+        )
+
+    @property
+    def n_rows(self) -> int:
+        """The rows that remain. It is an estimate if the model never saw them."""
+        if isinstance(self.row_index, RowIndex):
+            return self.row_index.n_remaining
+        return round(self.tree_params.sampling.class_rows.sum() - self.masked.sum())
 
     @property
     def rows(self) -> RowStore:

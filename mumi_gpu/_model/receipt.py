@@ -19,9 +19,9 @@ _CHANGES = (
 _BY_WEAKNESS = (None, "exact", "removed", "masked")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Receipt:
-    """What a call to ``unlearn``, ``learn`` or ``compact`` did. It holds nothing of any row.
+    """What a call to ``unlearn``, ``learn``, ``sync`` or ``compact`` did. It has no row's data.
 
     Attributes
     ----------
@@ -48,6 +48,12 @@ class Receipt:
         The model's ``fingerprint_``. Each receipt starts where the one before it ended.
     skipped : tuple of int
         The positions in the request of the rows or ids left out. No guarantee covers them.
+    rebuilt : bool
+        Whether ``sync`` grew every tree again on the table. If the model did not hold its rows, it
+        cannot know which went and came, and the two counts tell only the change in their number.
+    unchanged_steps : tuple of str
+        The fitted steps and wrappers around the forests that still hold a share of the rows that
+        they were fitted on, such as a scaler's mean. No guarantee covers them.
     """
 
     method: str
@@ -67,32 +73,56 @@ class Receipt:
     fingerprint_before: str = ""
     fingerprint_after: str = ""
     skipped: tuple[int, ...] = ()
+    rebuilt: bool = False
+    unchanged_steps: tuple[str, ...] = ()
 
     @classmethod
     def total(cls, receipts: Sequence[Self], **fields: Any) -> Self:
-        """Add up the receipts of several forests, and claim what the weakest does."""
+        """Add up the receipts of several edits, and claim what the weakest does."""
         weakest = max(receipts, key=lambda each: _BY_WEAKNESS.index(each.guarantee))
         sums: dict[str, Any] = {
             name: sum(getattr(each, name) for each in receipts)
-            for name in ("n_forgotten", *_CHANGES)
+            for name in ("n_forgotten", "n_learned", *_CHANGES)
         }
-        return cls(weakest.method, guarantee=weakest.guarantee, **sums, **fields)
+        return cls(
+            weakest.method,
+            guarantee=weakest.guarantee,
+            rebuilt=any(each.rebuilt for each in receipts),
+            **sums,
+            **fields,
+        )
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"skipped": list(self.skipped)}
+        return asdict(self) | {
+            "skipped": list(self.skipped),
+            "unchanged_steps": list(self.unchanged_steps),
+        }
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict())
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         changes = ((name, getattr(self, name)) for name in _CHANGES)
         done = ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in changes if n)
-        verb, n_rows = (
-            ("Learned", self.n_learned) if self.n_learned else ("Forgot", self.n_forgotten)
-        )
-        rows = f"{n_rows:,} row{'' if n_rows == 1 else 's'}"
+        if self.rebuilt:
+            done = "every tree was grown again on the table"
         skipped = f" and skipped {self.n_skipped:,}" if self.n_skipped else ""
-        return (
-            f"{verb} {rows}{skipped} by {self.method!r} in {1000 * self.seconds:,.1f} ms: "
-            f"{done or 'no tree changed'}."
+        text = (
+            f"{self._describe_rows()}{skipped} by {self.method!r} in "
+            f"{1000 * self.seconds:,.1f} ms: {done or 'no tree changed'}."
         )
+        if self.unchanged_steps and (self.n_forgotten or self.rebuilt):
+            text += f" These still hold a share of the rows: {', '.join(self.unchanged_steps)}."
+        return text
+
+    def _describe_rows(self) -> str:
+        def rows(n_rows: int) -> str:
+            return f"{n_rows:,} row{'' if n_rows == 1 else 's'}"
+
+        if self.rebuilt:
+            return "Forgot every row that is not in the table"
+        if self.n_learned and self.n_forgotten:
+            return f"Forgot {rows(self.n_forgotten)} and learned {self.n_learned:,}"
+        if self.n_learned:
+            return f"Learned {rows(self.n_learned)}"
+        return f"Forgot {rows(self.n_forgotten)}"

@@ -21,6 +21,7 @@ def read_cuml(forest: Any) -> Source:
     check_criterion(criterion, source.regression)
     source.settings = {name: params.get(name) for name in SHARED_SETTINGS} | {
         "criterion": criterion,
+        "oob_score": params.get("oob_score", False),
         "max_depth": None if params["max_depth"] == -1 else params["max_depth"],
         "max_leaf_nodes": params["max_leaves"] if params["max_leaves"] > 0 else None,
     }

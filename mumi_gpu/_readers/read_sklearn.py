@@ -47,6 +47,7 @@ def read_sklearn(forest: Any, device: Device) -> Source:
     names = *SHARED_SETTINGS, "criterion", "max_leaf_nodes", "min_weight_fraction_leaf", "ccp_alpha"
     settings = {name: getattr(forest, name) for name in names}
     settings |= {"n_estimators": len(trees), "splitter": forest.estimators_[0].splitter}
+    settings["oob_score"] = forest.oob_score
     # No public attribute gives these, and a forest converted from another library may lack them.
     n_rows, n_draws = (
         getattr(forest, name, None) for name in ("_n_samples", "_n_samples_bootstrap")
@@ -72,6 +73,8 @@ def read_sklearn(forest: Any, device: Device) -> Source:
         # Each tree draws as many rows of every class, which is a bootstrap by class weight.
         source.settings["bootstrap"] = source.weighted = True
         source.tells_sampling = False
+        n_draws = int(members[0].n_node_samples[0])
+        source.likely_settings = {"class_weight": "balanced", "max_samples": n_draws}
         source.n_rows = None
         source.draw_rate = None
         unweighted = all(
@@ -149,6 +152,12 @@ def _read_weights(source: Source, forest: Any, n_draws: int) -> None:
         source.replay = Replay(seeds, source.n_rows, n_draws, chances)
 
 
+def _holds_counts(tree: Any) -> bool:
+    """Up to 1.3 a node's values were the weights of its classes, and since then their shares."""
+    totals = tree.value[:, 0].sum(axis=1)
+    return not np.allclose(totals, 1) and np.allclose(totals, tree.weighted_n_node_samples)
+
+
 def _read_tree(tree: Any, regression: bool) -> tuple[Trees, HostArray]:
     # scikit-learn compares float32 values with float64 thresholds. The nearest float32 may be above
     # the threshold, and would then send itself the other way.
@@ -163,6 +172,8 @@ def _read_tree(tree: Any, regression: bool) -> tuple[Trees, HostArray]:
         counts = np.c_[sizes, tree.value[:, 0, 0]]
     elif is_converted(tree):
         counts = counts_from(tree.value[:, 0], np.maximum(tree.n_node_samples, 1))
+    elif _holds_counts(tree):
+        counts = tree.value[:, 0]
     else:
         counts = tree.value[:, 0] * tree.weighted_n_node_samples[:, None]
     with np.errstate(over="ignore"):  # the caller refuses what is not finite

@@ -29,6 +29,8 @@ class Source:
     classes: HostArray | None
     settings: dict[str, Any] = field(default_factory=dict)  # in our estimator's names
     tells_sampling: bool = True  # otherwise `max_samples` and `class_weight` are measured
+    # Those that stand in for the measured ones, while there are no rows to measure them by.
+    likely_settings: dict[str, Any] = field(default_factory=dict)
     feature_names: HostArray | None = None
     has_counts: bool = True  # otherwise leaves hold only class fractions
     binned: bool = False  # whether it has cuML's conventions

@@ -50,6 +50,7 @@ class Regrowth:
         self._rule = params.rule
         self._n_classes = forest.counts.shape[1]
         self._sizes = subtrees.stops - subtrees.starts
+        self._are_whole_trees = not subtrees.depths.any()
         self.largest = int(self._sizes.max(initial=0))
         offsets = offsets_of(self._sizes, np)
         tree_of_top = forest.offsets.searchsorted(subtrees.slots, "right") - 1
@@ -120,7 +121,7 @@ class Regrowth:
 
         results = store.map_rows(tasks())
         parts = []
-        for grown in tqdm(results, "subtrees", len(batches), leave=False) if progress else results:
+        for grown in self._with_progress(results) if progress else results:
             self._index.write(device, waiting.pop(0), device.to_device(grown.order), journal)
             if limits is not None:
                 grown = _pruned(grown, limits)
@@ -134,6 +135,14 @@ class Regrowth:
         return NewSubtrees(
             places, trees.without_thresholds(), trees.threshold, left_sizes, grid, self.largest
         )
+
+    def _with_progress(self, results: Iterator[growth.Grown]) -> Iterator[growth.Grown]:
+        unit = "trees" if self._are_whole_trees else "subtrees"
+        with tqdm(desc=unit, total=len(self._sizes), leave=False) as bar:
+            for grown in results:
+                bar.update(len(grown.sizes))
+                yield grown
+                del grown  # so that two batches are never held at once
 
     def _batches(self, grid: DeviceArray | None) -> list[slice]:
         """Join neighbouring subtrees into batches that fit the device's working memory."""

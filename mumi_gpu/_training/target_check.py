@@ -10,14 +10,17 @@ from mumi_gpu._training.verification import WORST_DEVIATION, may_misroute, route
 _LEAST_DRAWS = 30  # in a leaf whose mean is about normal
 
 
-def find_target_mismatch(forest: Forest, store: RowStore, sampling: Sampling) -> str | None:
+def find_target_mismatch(
+    forest: Forest, store: RowStore, sampling: Sampling, every_tree: bool = False
+) -> str | None:
     """Describe a leaf whose mean the rows in it cannot have given."""
     if not forest.regression or may_misroute(store):
         return None
     labels, targets = store.host_outcomes()
     assert targets is not None
     rates, draw_weights = sampling.for_rows(labels, store.index.weights)
-    for routed in route(forest, store, spread_trees(forest, len(labels), 8)):
+    trees = np.arange(forest.n_original) if every_tree else spread_trees(forest, len(labels), 8)
+    for routed in route(forest, store, trees):
         start, stop = forest.offsets[routed.tree : routed.tree + 2]
         means = forest.device.to_host(forest.counts[start:stop])[:, 1]
         leaves = routed.cells

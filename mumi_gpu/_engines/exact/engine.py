@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from mumi_gpu._data.leaf_index import LeafIndex
 from mumi_gpu._data.row_set import RowSet, hash_pairs
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.vectors import narrowed
@@ -38,6 +39,7 @@ class ExactEngine(Engine):
     name = "exact"
     guarantee = "exact"
     telling_columns = ("ids", "weights")
+    weight_tolerance = 0.0
 
     def __init__(self, trainer: training.Trainer | None = None, version: int | None = None) -> None:
         """`version` is that of the trainer that grew the forest, by default today's."""
@@ -134,6 +136,15 @@ class ExactEngine(Engine):
             sampling.rates,
             _one_zero(sampling.draw_weights),
         )
+
+    def index_of_draws(self, model: Model) -> LeafIndex | None:
+        if self.trainer is not None:
+            return self.trainer.index
+        if self.why_no_refit():
+            return None
+        n_trees = model.forest.n_original
+        stumps = training.stumps_for(model.rows, n_trees)
+        return training.Trainer(stumps, model.rows, model.tree_params, model.seed).index
 
     def refit_seed(self, model: Model) -> int:
         return model.seed

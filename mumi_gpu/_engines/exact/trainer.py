@@ -90,17 +90,23 @@ class Trainer:
         return self.index.row_columns() | {"row_keys": self.row_keys}
 
 
+def stumps_for(store: RowStore, n_trees: int) -> Forest:
+    task = Task.of(regression=store.targets is not None)
+    return _build(Trees.stumps(n_trees, len(store.class_rows), task), store)
+
+
+def _build(trees: Trees, store: RowStore) -> Forest:
+    n_trees = len(trees.offsets) - 1
+    return Forest.build(trees, np.ones(n_trees), n_trees, store.source.shape[1], store.device)
+
+
 def train(
     store: RowStore, params: TreeParams, n_trees: int, seed: int, progress: bool = False
 ) -> tuple[Forest, Trainer | None]:
     """Return the forest, and its trainer if that can update it."""
     if store.n_used > MAX_ROWS:
         raise ValueError(f"method='exact' takes at most {MAX_ROWS:,} rows, got {store.n_used:,}.")
-
-    def build(trees: Trees) -> Forest:
-        return Forest.build(trees, np.ones(n_trees), n_trees, store.source.shape[1], store.device)
-
-    stumps = build(Trees.stumps(n_trees, len(store.class_rows), Task.of(store.targets is not None)))
+    stumps = stumps_for(store, n_trees)
     trainer = Trainer(stumps, store, params, seed)
     roots = trainer.index.roots(stumps)
     links = np.arange(n_trees, dtype=np.int32)
@@ -112,4 +118,4 @@ def train(
         return forest, trainer
     limits = pruning.Limits(params.max_leaves, leaf_price=0.0, entropy=params.rule.entropy)
     trees = [pruning.pruned(tree, limits)[0] for tree in forest.read_all()]
-    return build(Trees.join(trees)), None
+    return _build(Trees.join(trees), store), None

@@ -31,6 +31,7 @@ class RegrowEngine(Engine):
     name = "regrow"
     guarantee = "removed"
     telling_columns = ("ids",)
+    weight_tolerance = 1e-3
 
     def __init__(self) -> None:
         self.index: LeafIndex | None = None
@@ -136,6 +137,12 @@ class RegrowEngine(Engine):
         """It starts as a hash of the trees, and each request hashes it with what it did."""
         is_replayed = model.store is not None and model.store.replay is not None
         return hashed(model.fingerprint, model.seed, model.row_index.total, is_replayed, request)
+
+    def index_of_draws(self, model: Model) -> LeafIndex | None:
+        if self.index is None and model.rows.replay is None:
+            return None
+        index = self._index_of(model)
+        return index if index.draws_are_known else None
 
     @classmethod
     def restore(cls, header: Header, arrays: Arrays, params: TreeParams) -> Self:

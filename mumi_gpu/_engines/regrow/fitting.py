@@ -14,6 +14,7 @@ from mumi_gpu._data.vectors import (
     encode_outcomes,
     relative_weights,
 )
+from mumi_gpu._engines.matching import OtherRowsError
 from mumi_gpu._engines.regrow.engine import RegrowEngine
 from mumi_gpu._engines.supplied import Supplied, UserRows, example_of, read_supplied
 from mumi_gpu._engines.training import FitJob, Fitted, Training, read_training
@@ -113,7 +114,9 @@ def adopt_model(
         supplied = read_supplied(device, rows, table, double)
         if not (n_rows := len(supplied.y)) or source.n_rows not in (None, n_rows):
             trained_on = f"{source.n_rows:,}" if source.n_rows else "some"
-            raise ValueError(f"X has {n_rows:,} rows, but the forest was trained on {trained_on}.")
+            raise OtherRowsError(
+                f"X has {n_rows:,} rows, but the forest was trained on {trained_on}."
+            )
         _name_classes(source, supplied.y)
         assert source.classes is not None
         forest = _build_forest(source, device)
@@ -121,7 +124,7 @@ def adopt_model(
         store = supplied.stored(outcomes, forest.n_classes, RegrowEngine())
         params = _verified_params(source, settings, forest, store, supplied)
         if cause := find_target_mismatch(forest, store, params.sampling):
-            raise ValueError(f"X and y cannot be the forest's training rows: {cause}.")
+            raise OtherRowsError(f"X and y cannot be the forest's training rows: {cause}.")
     return _assemble(source, forest, params, store, seed)
 
 
@@ -215,7 +218,7 @@ def _verified_params(
     if cause is not None:
         if source.warm_start:
             cause += ". With warm_start, every tree must have been trained on all of them"
-        raise ValueError(f"X and y cannot be the forest's training rows: {cause}.")
+        raise OtherRowsError(f"X and y cannot be the forest's training rows: {cause}.")
     return params
 
 

@@ -33,7 +33,7 @@ def likely_splits(
     starts = stops - (totals - sizes)
     runs = zip(starts[:, labels], stops[:, labels], strict=True)
     split = [np.flatnonzero((ranks < start) | (ranks >= stop)) for start, stop in runs]
-    if np.array_equal(stops[-1], totals):
+    if (stops[-1] <= totals).all():  # any rows after the last run were learned by all
         yield split
     try:
         drawn = [
