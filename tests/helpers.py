@@ -58,7 +58,7 @@ def snapshot(model):
     """Return the saved state without the hash of the ids, so a model with none can equal it."""
     header, arrays = state.flatten(model._model)
     if header["row_set"] is not None:
-        del header["row_set"]["ids_hash"]
+        del header["row_set"]["ids_hash"], header["row_set"]["people_hash"]
     return header, arrays
 
 

@@ -29,7 +29,7 @@ class RowSet(NamedTuple):
     # If the rows have weights, an exact model has the first of these, and any other the second.
     weights_hash: str | None = None
     weight_check: WeightCheck | None = None
-    # Of each id with its label. It holds also if a step rounds the rows' values in another way.
+    # Of each id with its label and a leaf, which stay as they are if a step rounds in another way.
     people_hash: str | None = None
 
     @classmethod

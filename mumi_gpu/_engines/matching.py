@@ -3,10 +3,11 @@
 import numpy as np
 
 from mumi_gpu._data.ids import digests_as_held, digests_by_spelling
-from mumi_gpu._data.row_index import Overlap, RowIndex
+from mumi_gpu._data.row_index import Overlap, RowIndex, digests_of
 from mumi_gpu._data.row_set import hash_pairs
 from mumi_gpu._data.store import RowStore
 from mumi_gpu._data.weight_check import WeightCheck
+from mumi_gpu._forest.forest import Forest
 from mumi_gpu._model import Model
 from mumi_gpu._model.request import CannotForgetError, Request
 from mumi_gpu.kernels import HostArray
@@ -141,6 +142,22 @@ def check_ids(model: Model, digests: HostArray, ids: HostArray) -> None:
         )
 
 
+def rough_marks(forest: Forest, store: RowStore) -> HostArray | None:
+    """Return a hash of each row's label and its leaf in the first tree, unless that is one leaf.
+
+    Ids and labels alone would be so few unknowns that their hash could be searched for who has a
+    rare label. With the leaves, that takes the values of all the other rows.
+    """
+    with forest.device.active():
+        _, slots = forest.read(0)
+        leaves = forest.device.to_host(store.find_leaves(forest.some_trees(slice(0, 1))))[0]
+    if len(slots) == 1:
+        return None
+    numbers = np.zeros(slots.max() + 1, np.uint64)  # in level order, as after a load
+    numbers[slots] = np.arange(len(slots))
+    return digests_of(numbers[leaves], store.host_outcomes().codes)
+
+
 def check_people(model: Model, store: RowStore, ids: HostArray | None, name: str) -> None:
     """Check what a loaded model can of rows whose values may be rounded in another way."""
     row_set = model.row_set
@@ -148,11 +165,15 @@ def check_people(model: Model, store: RowStore, ids: HostArray | None, name: str
     class_rows = model.tree_params.sampling.class_rows - model.masked
     is_same = np.allclose(store.class_rows, class_rows, rtol=0, atol=0.5)
     if ids is not None and (row_set.ids_hash or model.has_lost_ids):
-        codes = store.host_outcomes().codes.astype(np.int64)
-        hashes = (hash_pairs(spelled, codes) for spelled in digests_by_spelling(ids))
-        is_same = is_same and any(each == row_set.people_hash for each in hashes)
+        marks = rough_marks(model.forest, store)
+        is_same = is_same and any(
+            marks is not None and hash_pairs(spelled, marks) == row_set.people_hash
+            for spelled in digests_by_spelling(ids)
+        )
     if not is_same:
-        raise OtherRowsError(f"{name} does not have the labels and ids of the remaining rows.")
+        raise OtherRowsError(
+            f"{name} does not have the remaining rows, each with its label and id."
+        )
 
 
 def weights_by_set(model: Model, store: RowStore, given: HostArray | None) -> HostArray | None:

@@ -11,7 +11,7 @@ from mumi_gpu import _masking
 from mumi_gpu._data.row_index import MaskedRows, RowIndex
 from mumi_gpu._data.row_set import RowSet, hash_pairs
 from mumi_gpu._data.weight_check import WeightCheck
-from mumi_gpu._engines import ENGINES
+from mumi_gpu._engines import ENGINES, matching
 from mumi_gpu._forest.forest import Forest, check_limits
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._io.container import FORMAT_VERSION
@@ -68,9 +68,10 @@ def _describe_row_set(model: Model) -> Header | None:
     if isinstance(index, RowIndex):
         rows = index.in_digest_order()
         row_set = RowSet.of(index, rows)
-        if index.ids is not None and model.store is not None:
-            codes = model.store.host_outcomes(rows).codes.astype(np.int64)
-            row_set = row_set._replace(people_hash=hash_pairs(index.ids[rows], codes))
+        if index.ids is not None and model.store is not None and model.engine.allows_rounding:
+            marks = matching.rough_marks(model.forest, model.store)
+            if marks is not None:
+                row_set = row_set._replace(people_hash=hash_pairs(index.ids[rows], marks[rows]))
         if index.weights is not None and (index.weights[rows] != 1).any():
             row_set = model.engine.with_weight_check(row_set, model, rows)
     if row_set is None:

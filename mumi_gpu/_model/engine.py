@@ -28,6 +28,8 @@ class Engine(ABC):
     telling_columns: ClassVar[tuple[str, ...]]
     # How far a sample weight may be, as a share, from the one that the model holds for its row.
     weight_tolerance: ClassVar[float]
+    # Whether its trees still hold for rows that a step has rounded in another way.
+    allows_rounding: ClassVar[bool]
 
     # Caches
 

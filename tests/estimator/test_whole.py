@@ -352,10 +352,10 @@ def test_a_pipeline_with_pca_gets_its_rows_back(last):
     restarted = mumi_gpu.adopt(without_rows(whole), *rows, ids=IDS[6:])
     np.testing.assert_array_equal(restarted.predict_proba(table), whole.predict_proba(table))
     assert mumi_gpu.unlearn(restarted, ids=["c-9"]).n_forgotten == 2
-    with pytest.raises(ValueError, match="labels and ids"):
+    with pytest.raises(ValueError, match="each with its label and id"):
         mumi_gpu.adopt(without_rows(whole), *rows, ids=IDS[:-6])
     with pytest.raises(ValueError, match="cannot be the forest's"):
-        mumi_gpu.adopt(without_rows(whole), rows[0][::-1], rows[1], ids=IDS[6:])
+        mumi_gpu.adopt(without_rows(whole), rows[0][::-1], rows[1])
 
 
 def test_metadata_requests_survive_adoption():

@@ -40,6 +40,7 @@ class ExactEngine(Engine):
     guarantee = "exact"
     telling_columns = ("ids", "weights")
     weight_tolerance = 0.0
+    allows_rounding = False  # its draws depend on the last digit of every value
 
     def __init__(self, trainer: training.Trainer | None = None, version: int | None = None) -> None:
         """`version` is that of the trainer that grew the forest, by default today's."""

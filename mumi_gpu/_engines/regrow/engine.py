@@ -32,6 +32,7 @@ class RegrowEngine(Engine):
     guarantee = "removed"
     telling_columns = ("ids",)
     weight_tolerance = 1e-3
+    allows_rounding = True
 
     def __init__(self) -> None:
         self.index: LeafIndex | None = None

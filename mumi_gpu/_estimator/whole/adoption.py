@@ -189,8 +189,9 @@ class _Adoption:
         try:
             return model._attach(rows, attaching.attached)
         except OtherRowsError:
-            # An exact forest's draws depend on the last digit of every value.
-            can_be_rounded = state.is_unlisted and model.seed_ is None and not self.is_strict
+            can_be_rounded = (
+                state.is_unlisted and state.engine.allows_rounding and not self.is_strict
+            )
             if not (can_be_rounded and steps.may_round_rows(self.estimator)):
                 raise
         return model._attach(rows, attaching.attached_despite_rounding)
