@@ -39,7 +39,6 @@ CALLS = {
     "packed_bins": BINNING,
     "vector_walk": PREDICTING,
     "register_rows": PREDICTING,
-    "tree_prefetch": PREDICTING,
     "two_class_votes": PREDICTING,
 }
 

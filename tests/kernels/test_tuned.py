@@ -21,9 +21,9 @@ CPU = Cpu(1)
 SEEDS = st.integers(0, 2**32 - 1)
 REGRESSION = 0  # in place of a number of classes
 SEARCHES = ["two_values", "few_values", "rank_sort", "radix_sort", "two_classes"]
-GROWTH = ["small_nodes", *SEARCHES, "column_copy", "node_copy"]
+GROWTH = ["small_nodes", *SEARCHES, "column_copy"]
 BINS = ["edge_vectors", "packed_bins"]
-WALK = ["vector_walk", "register_rows", "tree_prefetch", "two_class_votes"]
+WALK = ["vector_walk", "register_rows", "two_class_votes"]
 
 
 def _choices(names, also=0):

@@ -49,8 +49,8 @@ from mumi_gpu.kernels.cpu.scoring import (
     may_split,
 )
 from mumi_gpu.kernels.cpu.split import Tuning, best_split, gains_enough, new_tuning, open_node
-from mumi_gpu.kernels.cpu.tuned import column_copy, node_copy
-from mumi_gpu.kernels.cpu.tuned.paths import COLUMN_COPY, NODE_COPY, SMALL_NODES
+from mumi_gpu.kernels.cpu.tuned import column_copy
+from mumi_gpu.kernels.cpu.tuned.paths import COLUMN_COPY, SMALL_NODES
 from mumi_gpu.kernels.cpu.tuned.small_nodes import (
     NOT_SMALL,
     SmallScratch,
@@ -100,7 +100,6 @@ class _Scratch(NamedTuple):
     node: NodeScratch
     tuning: Tuning
     small: SmallScratch
-    node_copy: HostArray
 
 
 @inlined
@@ -209,8 +208,8 @@ def _grow_tree(
     """
     node = scratch.node
     paths = scratch.tuning.paths
-    samples = table = laid_out(own, own.cells, stride, offset)
-    copied_from = n_samples = root.hi  # the samples from here on are in `scratch.node_copy`
+    samples = laid_out(own, own.cells, stride, offset)
+    n_samples = root.hi
     write_fields(scratch.stack[0], root)
     n_waiting = n_nodes = 1
     while n_waiting:
@@ -223,7 +222,7 @@ def _grow_tree(
         tree.left[number] = tree.feature[number] = tree.left_sizes[number] = 0
         tree.missing_right[number] = False
         tree.threshold[number] = 0
-        n_classes = open_node(table, lo, hi, node, tree.counts[number], paths)
+        n_classes = open_node(samples, lo, hi, node, tree.counts[number], paths)
         is_binned = n > rule.most_sorted > 0
         record_number = left_link = NO_RECORD
         if recording is not None:
@@ -234,11 +233,6 @@ def _grow_tree(
         if not may_split(n_classes > 1, n, max_depth - depth, rule):
             continue
 
-        if lo < copied_from:  # nodes are taken from right to left
-            samples = table
-            if node_copy.fits(scratch.node_copy, n, n_features):
-                samples = node_copy.copy_rows(table, lo, hi, n_features, scratch.node_copy)
-                copied_from = lo
         split = not_small()
         if recording is not None and is_binned:
             record = record_at(recording.records, record_number, binned)
@@ -313,13 +307,11 @@ def grow_trees(
     cells = column_copy.transposed(X_encoded) if by_column else X_encoded.reshape(-1)
     row_stride = 1 if by_column else n_features
     feature_stride = len(X_encoded) if by_column else 1
-    copies_nodes = paths & NODE_COPY != 0 and not (by_column or is_wide)
     scratch = _Scratch(
         stack=np.empty((room, _N_FIELDS), np.int64),
         node=new_node_scratch(room, counts.shape[1]),
         tuning=new_tuning(paths, room, counts.shape[1]),
         small=new_small_scratch(),
-        node_copy=np.empty(min(node_copy.MOST_CELLS, room * n_features) * copies_nodes, np.uint32),
     )
     binned: Any = None if recording is None else new_binned_scratch(recording.records, paths)
     own = new_samples(cells, room, n_features, rule, regression)

@@ -19,8 +19,8 @@ from mumi_gpu.kernels.cpu.tuned.vectors import LANES, copy_lanes, count_bits
 WALKS = 1024
 _ROOM = WALKS + LANES
 _SHORTEST = LENGTHS[0]
-LINE_BYTES = 64
-OWN_CACHE_BYTES = 1 << 20
+_LINE_BYTES = 64
+_OWN_CACHE_BYTES = 1 << 20
 _SHARED_CACHE_BYTES = 8 << 20
 
 
@@ -44,8 +44,8 @@ class Walker(NamedTuple):
 
 @compiled
 def _aligned(size: int, dtype: Any) -> HostArray:
-    array = np.empty(size + LINE_BYTES, dtype)
-    return array[-integer(array.ctypes.data) % LINE_BYTES // array.itemsize :][:size]
+    array = np.empty(size + _LINE_BYTES, dtype)
+    return array[-integer(array.ctypes.data) % _LINE_BYTES // array.itemsize :][:size]
 
 
 @compiled
@@ -88,7 +88,7 @@ def count_together(walker: Walker, roots: HostArray, n_left: int, n_rows: int) -
     if tree_bytes * LANES > _SHARED_CACHE_BYTES and n_rows > 512:
         return min(n_left, max(1, _SHARED_CACHE_BYTES // 4 // tree_bytes))
     # More trees share the cost of reading a row. The odd ones go first, when no row is decided.
-    most = min(OWN_CACHE_BYTES // (tree_bytes + 1), walker.n_features, 128)
+    most = min(_OWN_CACHE_BYTES // (tree_bytes + 1), walker.n_features, 128)
     most = max(LANES, most, WALKS // n_rows)
     return n_left % LANES or min(n_left, most // LANES * LANES)
 

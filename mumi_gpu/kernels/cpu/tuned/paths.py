@@ -23,16 +23,14 @@ FEW_VALUES = _path("few_values")
 RANK_SORT = _path("rank_sort")
 RADIX_SORT = _path("radix_sort")
 TWO_CLASSES = _path("two_classes")
-# These stand in for reading each key from the table, where it lies.
+# This stands in for reading each key from the table, where it lies.
 COLUMN_COPY = _path("column_copy")
-NODE_COPY = _path("node_copy")
 # These stand in for parts of `binned_split`.
 EDGE_VECTORS = _path("edge_vectors")
 PACKED_BINS = _path("packed_bins")
 # The first of these stands in for the loops in `walk`, and the others are parts of the first.
 VECTOR_WALK = _path("vector_walk")
 REGISTER_ROWS = _path("register_rows")
-TREE_PREFETCH = _path("tree_prefetch")
 TWO_CLASS_VOTES = _path("two_class_votes")
 
 ALL = sum(BY_NAME.values())

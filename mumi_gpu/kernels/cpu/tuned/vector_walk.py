@@ -15,8 +15,7 @@ from mumi_gpu.kernels.cpu.tuned.descent import (
     descend,
     new_walker,
 )
-from mumi_gpu.kernels.cpu.tuned.paths import TREE_PREFETCH, TWO_CLASS_VOTES
-from mumi_gpu.kernels.cpu.tuned.tree_prefetch import fetch_trees
+from mumi_gpu.kernels.cpu.tuned.paths import TWO_CLASS_VOTES
 from mumi_gpu.kernels.cpu.tuned.vectors import LANES
 from mumi_gpu.kernels.cpu.votes import add_mean, add_vote, close_votes
 
@@ -48,9 +47,6 @@ def find_leaves(
         tree = start
         while tree < stop:
             n_trees = count_together(walker, roots, stop - tree, len(starts))
-            if paths & TREE_PREFETCH:
-                # Requests come now and then, and find the trees out of the cache.
-                fetch_trees(nodes, roots, tree, tree + n_trees, 8 * len(starts))
             for begin in range(0, len(starts), WALKS // n_trees):
                 some = starts[begin : begin + WALKS // n_trees]
                 descend(walker, roots[tree : tree + n_trees], some)
@@ -152,10 +148,6 @@ def tally_votes(
                 n_trees = min(n_trees, max(1, (len(roots) // 2 - tree) // LANES + 1) * LANES)
             some_roots = roots[tree : tree + n_trees]
             some_weights = weights[tree : tree + n_trees]
-            if paths & TREE_PREFETCH:
-                fetch_trees(nodes, roots, tree, tree + n_trees, n_open)
-                if soft and counts.shape[1] == 2:
-                    fetch_trees(counts, roots, tree, tree + n_trees, n_open)
             for weight in some_weights:
                 are_whole &= weight == 1
             for begin in range(0, n_open, WALKS // n_trees):
