@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from mumi_gpu._audit.records import is_exact, look_up, ours_in
 from mumi_gpu._audit.rows import Rows, stacked
 from mumi_gpu._audit.views import Basis, View, view_of
-from mumi_gpu._estimator.whole.wrappers import forests_in, weight_argument
+from mumi_gpu._estimator.whole.wrappers import forests_in, unwrap, weight_argument
 from mumi_gpu.kernels import HostArray
 
 N_CONTROLS = 2
@@ -44,7 +44,9 @@ def train_references(
     progress: bool,
 ) -> References:
     """The last `N_CONTROLS` seeds are for those that keep the rows. Only what they show is kept."""
-    template = clone(getattr(model, "best_estimator_", model))
+    wrapper = unwrap(model)
+    # A search is not run again, so the references have the settings that it chose.
+    template = clone(wrapper.members[0] if wrapper and wrapper.kind == "search" else model)
     both = stacked(retained, forgotten)
     if weights is None:
         weights = _weights_of(model, template, retained)

@@ -1,5 +1,8 @@
 """The kinds of forest. `_model.engine.Engine` says what one is, and each has a package here."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 from mumi_gpu._engines.exact import fitting as exact_fitting
 from mumi_gpu._engines.exact.engine import ExactEngine
 from mumi_gpu._engines.regrow import fitting as regrow_fitting
@@ -11,19 +14,29 @@ from mumi_gpu._model import Model
 from mumi_gpu._model.engine import Engine
 from mumi_gpu._model.request import CannotForgetError, RequestSettings
 
-ENGINES: dict[str, type[Engine]] = {each.name: each for each in (ExactEngine, RegrowEngine)}
+
+class Kind(NamedTuple):
+    """An engine, and the two ways in which a model gets a new one."""
+
+    engine: type[Engine]
+    fit: Callable[[FitJob], Fitted]
+    fit_again: Callable[[Model, FitJob, RequestSettings], Model]
+
+
+KINDS = {
+    ExactEngine.name: Kind(ExactEngine, exact_fitting.fit, exact_fitting.fit_again),
+    RegrowEngine.name: Kind(RegrowEngine, regrow_fitting.fit, rebuilding.rebuilt),
+}
 
 
 def fit(method: str, job: FitJob) -> Fitted:
-    """Train the kind of forest that the ``method`` setting asks for."""
-    return exact_fitting.fit(job) if method == ExactEngine.name else regrow_fitting.fit(job)
+    """Train the kind that the ``method`` setting names, or else the default kind."""
+    return KINDS.get(method, KINDS[RegrowEngine.name]).fit(job)
 
 
 def fit_again(model: Model, job: FitJob, settings: RequestSettings) -> Model:
     """Return a model of the same kind and seed, with every tree grown on other rows."""
-    if isinstance(model.engine, ExactEngine):
-        return exact_fitting.fit(job._replace(random_state=model.seed)).model
-    return rebuilding.rebuilt(model, job, settings)
+    return KINDS[model.engine.name].fit_again(model, job, settings)
 
 
 def under_method(model: Model, method: str, journal: Journal) -> Model:

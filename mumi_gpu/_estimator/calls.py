@@ -292,6 +292,10 @@ class MUMIForest(FittedForest):
         check("device", device)
 
         def choose_device(params: dict[str, Any]) -> Device:
+            if unknown := sorted(params.keys() - cls._get_param_names()):
+                raise ValueError(
+                    f"it has the setting {unknown[0]!r}, which this mumi-gpu lacks; upgrade it"
+                )
             check_settings(cls(**params), params)
             return select_device(device, params["n_jobs"])
 

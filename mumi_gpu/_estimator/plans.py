@@ -66,14 +66,12 @@ class Replacing(Plan):
     """Puts a model that was grown on a whole table in the place of the old one."""
 
     @classmethod
-    def of(
-        cls, old: Model, new: Model, n_forgotten: int | None = None, n_learned: int | None = None
-    ) -> Self:
-        """Without the counts, only the change in the number of rows is known."""
+    def of(cls, old: Model, new: Model, n_forgotten: int | None) -> Self:
+        """Without the count, only the change in the number of rows is known."""
         knows_removals = old.knows_earlier_removals and n_forgotten is not None
-        if n_forgotten is None or n_learned is None:
+        if n_forgotten is None:
             n_forgotten = max(old.n_rows - new.n_rows, 0)
-            n_learned = max(new.n_rows - old.n_rows, 0)
+        n_learned = max(new.n_rows - old.n_rows + n_forgotten, 0)
         new = new._replace(
             n_removed=old.n_forgotten + n_forgotten, knows_earlier_removals=knows_removals
         )
@@ -95,7 +93,7 @@ class Replacing(Plan):
 
 def for_removal(model: Model, settings: RequestSettings, journal: Journal) -> Model:
     """Return the model under its ``method``. One that only masks leaves the choice to the model."""
-    if settings.method in _engines.ENGINES:
+    if settings.method in _engines.KINDS:
         return _engines.under_method(model, settings.method, journal)
     return model
 

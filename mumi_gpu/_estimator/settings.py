@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mumi_gpu import _masking
-from mumi_gpu._engines import ENGINES
+from mumi_gpu._engines import KINDS
 
 MAX_TREES = 100_000
 Rule = tuple[str, Callable[[Any], bool]]
@@ -70,7 +70,7 @@ RULES: dict[str, Rule] = {
         _int_from(0), ("a RandomState", lambda v: isinstance(v, np.random.RandomState)), _NONE
     ),
     "verbose": _either(_BOOL, _int_from(0)),
-    "method": _one_of("auto", *ENGINES, *_masking.METHODS),
+    "method": _one_of("auto", *KINDS, *_masking.METHODS),
     "n_image_trees": _either(_int_from(1), _one_of("auto")),
     "image_weight": _POSITIVE,
     "cell_size": _int_from(1),
@@ -89,7 +89,7 @@ _FOR_REGRESSION: dict[str, Rule] = {
     "criterion": _one_of("squared_error"),
     "method": (
         "'auto', 'exact' or 'regrow' ('local' and 'global' are defined on class votes)",
-        _one_of("auto", *ENGINES)[1],
+        _one_of("auto", *KINDS)[1],
     ),
 }
 

@@ -46,6 +46,15 @@ def calls_for(tables: Sequence[tuple[FittedForest, UserRows]]) -> dict[FittedFor
     return calls
 
 
+def count_gone(forest: FittedForest, rows: UserRows) -> int | None:
+    """Count the forest's rows that the table lacks, if it holds them."""
+    model = forest._model
+    if model.store is None:
+        return None
+    with model.forest.device.active():
+        return len(difference.compare(model, _read(forest, rows)).gone)
+
+
 def _read(forest: FittedForest, rows: UserRows) -> Supplied:
     model = forest._model
     example = forest._table(example_of(rows.X))
@@ -77,7 +86,7 @@ def _changes(
         refuse_lacking_weights(model, rows)
     is_large = _REBUILD_SHARE * min(len(gone), len(new)) > index.n_remaining
     if is_large or len(gone) == index.n_remaining:
-        return [Rebuilding(rows, n_forgotten=len(gone), n_learned=len(new))]
+        return [Rebuilding(rows, n_forgotten=len(gone))]
 
     calls: list[Call] = []
     if table.ids is not None and index.ids is None:
@@ -128,11 +137,10 @@ class Naming:
 
 @dataclass
 class Rebuilding:
-    """Grows every tree again on a table. The counts are None if the old rows are not known."""
+    """Grows every tree again on a table. The count is None if the old rows are not known."""
 
     rows: UserRows
     n_forgotten: int | None = None
-    n_learned: int | None = None
 
     def plan(
         self, estimator: FittedForest, model: Model, settings: RequestSettings, journal: Journal
@@ -141,4 +149,4 @@ class Rebuilding:
         model = for_removal(model, settings, journal)
         job = estimator._fit_job(self.rows, model.forest.device)
         new = _engines.fit_again(model, job, settings)
-        return Replacing.of(model, new, self.n_forgotten, self.n_learned)
+        return Replacing.of(model, new, self.n_forgotten)

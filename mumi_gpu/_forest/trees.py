@@ -7,6 +7,7 @@ import numpy as np
 
 from mumi_gpu.kernels import Array, HostArray, Task
 from mumi_gpu.kernels.core.jit import compiled
+from mumi_gpu.kernels.core.task import MEAN
 from mumi_gpu.kernels.edit import NewTrees
 
 _PER_NODE = ("left", "feature", "missing_right", "threshold", "counts")
@@ -144,7 +145,7 @@ class Trees(NamedTuple):
         if not self.regression:
             return self.sum_upwards(self.counts)
         weights, means = self.counts.T
-        centre = np.median(self.counts[self.left == 0, 1])
+        centre = np.median(self.counts[self.left == 0, MEAN])
         totals, errors = self.sum_upwards(np.c_[weights, weights * (means - centre)]).T
         return np.c_[totals, np.where(self.left, centre + errors / totals, means)]
 

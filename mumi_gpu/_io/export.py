@@ -10,6 +10,7 @@ import numpy as np
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.trees import Trees, impurity, split_gains
 from mumi_gpu.kernels import HostArray
+from mumi_gpu.kernels.core.task import MEAN
 
 _MOST_COPIES = 20
 # These are scikit-learn's kinds of node.
@@ -112,7 +113,7 @@ def to_treelite(forest: Forest, soft: bool, on_values: bool) -> Any:
                 name: (np.zeros(n_nodes), np.uint64)
                 for name in ("leaf_vector_begin", "leaf_vector_end")
             }
-            fields |= {"leaf_value": (tree.counts[:, 1], real)}
+            fields |= {"leaf_value": (tree.counts[:, MEAN], real)}
             del fields["leaf_vector"]
         for _ in range(n_copies):
             accessor = model.get_tree_accessor(next(places))

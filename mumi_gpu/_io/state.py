@@ -11,7 +11,7 @@ from mumi_gpu import _masking
 from mumi_gpu._data.row_index import MaskedRows, RowIndex
 from mumi_gpu._data.row_set import RowSet, hash_pairs
 from mumi_gpu._data.weight_check import WeightCheck
-from mumi_gpu._engines import ENGINES, matching
+from mumi_gpu._engines import KINDS, matching
 from mumi_gpu._forest.forest import Forest, check_limits
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._io.container import FORMAT_VERSION
@@ -21,6 +21,7 @@ from mumi_gpu._model.model import ImageState, LocalState
 from mumi_gpu._model.saved import Arrays, Header, as_count, check_array, require
 from mumi_gpu._training.params import NO_DEPTH_LIMIT, Sampling, Shares, TreeParams
 from mumi_gpu.kernels import Device, HostArray
+from mumi_gpu.kernels.core.task import WEIGHT
 from mumi_gpu.kernels.grow import SplitRule
 
 _PER_CLASS = ("rates", "draw_weights", "weight_scales", "class_rows")
@@ -98,8 +99,8 @@ def restore(header: Header, arrays: Arrays, classes: HostArray, device: Device) 
     require(
         not (trees.regression and params.rule.entropy), "it is a regressor that splits by entropy"
     )
-    require(header["engine"] in ENGINES, "it is a kind of forest that this mumi-gpu does not have")
-    engine = ENGINES[header["engine"]].restore(header, arrays, params)
+    require(header["engine"] in KINDS, "it is a kind of forest that this mumi-gpu does not have")
+    engine = KINDS[header["engine"]].engine.restore(header, arrays, params)
     with device.active():
         forest = Forest.build(
             trees, arrays["tree_weights"], header["n_original"], header["n_features"], device
@@ -238,8 +239,8 @@ def _checked_trees(header: Header, arrays: Arrays) -> Trees:
     is_leaf = trees.left == 0
     if trees.regression:
         check_array(arrays, "counts", np.float64, (int(is_leaf.sum()), 2))
-        require(np.abs(trees.counts[:, 0]).max() < 1e38, "a leaf is too heavy")
-        require((trees.counts[:, 0] > 0).all(), "a leaf is empty")
+        require(np.abs(trees.counts[:, WEIGHT]).max() < 1e38, "a leaf is too heavy")
+        require((trees.counts[:, WEIGHT] > 0).all(), "a leaf is empty")
     else:
         check_array(arrays, "counts", np.float32, (int(is_leaf.sum()), n_classes), least=0)
         require(trees.counts.any(axis=1).all(), "a leaf is empty")

@@ -10,6 +10,7 @@ from mumi_gpu._forest.trees import Trees
 from mumi_gpu._readers.source import Source
 from mumi_gpu._training.params import rows_for_draws
 from mumi_gpu.kernels import HostArray, Task
+from mumi_gpu.kernels.core.task import MEAN
 
 # Treelite's codes for <, <=, > and >=.
 _LESS = 2
@@ -135,7 +136,7 @@ def _guess_settings(source: Source) -> dict[str, Any]:
     totals = np.array([tree.subtree_counts()[0] for tree in source.trees])
     if source.regression:  # measured against the spread of the leaves, a common offset is no matter
         totals[:, 1] += (
-            np.ptp(source.trees[0].counts[source.trees[0].left == 0, 1]) or 1
+            np.ptp(source.trees[0].counts[source.trees[0].left == 0, MEAN]) or 1
         ) - totals[0, 1]
     settings: dict[str, Any] = {"n_estimators": len(depths)}
     if depths.max() > 0 and np.mean(depths == depths.max()) > 0.5:

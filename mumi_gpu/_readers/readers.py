@@ -11,6 +11,7 @@ from mumi_gpu._readers.read_sklearn import is_sklearn_forest, read_sklearn
 from mumi_gpu._readers.read_treelite import is_treelite_regressor, read_treelite
 from mumi_gpu._readers.source import Source
 from mumi_gpu.kernels import Device
+from mumi_gpu.kernels.core.task import MEAN
 
 
 def is_regression_forest(trained: Any) -> bool:
@@ -36,7 +37,7 @@ def read_forest(trained: Any, device: Device, regression: bool) -> Source:
                 "float32. Extreme sample weights can cause that; scale them."
             )
         if regression:
-            as_targets(tree.counts[:, 1], f"Tree {index}")
+            as_targets(tree.counts[:, MEAN], f"Tree {index}")
     return source
 
 

@@ -6,6 +6,7 @@ from mumi_gpu._data.store import RowStore
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._training.params import Sampling
 from mumi_gpu._training.verification import WORST_DEVIATION, may_misroute, route, spread_trees
+from mumi_gpu.kernels.core.task import MEAN
 
 _LEAST_DRAWS = 30  # in a leaf whose mean is about normal
 
@@ -22,7 +23,7 @@ def find_target_mismatch(
     trees = np.arange(forest.n_original) if every_tree else spread_trees(forest, len(labels), 8)
     for routed in route(forest, store, trees):
         start, stop = forest.offsets[routed.tree : routed.tree + 2]
-        means = forest.device.to_host(forest.counts[start:stop])[:, 1]
+        means = forest.device.to_host(forest.counts[start:stop])[:, MEAN]
         leaves = routed.cells
         errors = targets - means[leaves]
         weights = rates * draw_weights

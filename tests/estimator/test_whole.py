@@ -159,6 +159,19 @@ def test_a_refit_leaves_no_share_in_any_step(case):
     assert mumi_gpu.unlearn(whole, ids=["c-205"]).n_forgotten >= 2
 
 
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_refit_counts_the_rows_that_changed(scaled):
+    X = VALUES[:200]
+    y = Y[:200]
+    forest = RandomForestClassifier(3, random_state=0)
+    trained = make_pipeline(StandardScaler(), forest) if scaled else forest
+    whole = mumi_gpu.adopt(trained.fit(X, y), X, y, ids=range(200), cell_size=77)
+    changed = np.concatenate([X[:30] + 1, X[30:190]])
+    receipt = mumi_gpu.sync(whole, changed, y[:190], ids=range(190), refit=True)
+    assert (receipt.n_forgotten, receipt.n_learned) == (40, 30)
+    assert forests_in(whole)[0].cell_size == 77
+
+
 def test_a_refitted_exact_pipeline_is_a_fresh_one():
     whole = _adopted(WRAPPERS["exact"]())
     table = _table(slice(8, 420))

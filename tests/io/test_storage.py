@@ -196,6 +196,9 @@ def test_other_files_are_refused(saved):
     container.write(saved, header | {"version": 99}, arrays)
     with pytest.raises(ValueError, match="version 99, newer"):
         load(saved)
+    container.write(saved, header | {"params": header["params"] | {"novelty": 1}}, arrays)
+    with pytest.raises(ValueError, match="setting 'novelty', which this mumi-gpu lacks"):
+        load(saved)
     for version in (0, 2, 3):
         container.write(saved, header | {"version": version}, arrays)
         with pytest.raises(ValueError, match=f"version {version}, which no release wrote"):

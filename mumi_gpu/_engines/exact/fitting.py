@@ -11,6 +11,7 @@ from mumi_gpu._engines.exact.engine import ExactEngine
 from mumi_gpu._engines.exact.trainer import train
 from mumi_gpu._engines.training import FitJob, Fitted, read_training
 from mumi_gpu._model import Model
+from mumi_gpu._model.request import RequestSettings
 from mumi_gpu._training.params import (
     NO_DEPTH_LIMIT,
     Sampling,
@@ -88,6 +89,10 @@ def fit(job: FitJob) -> Fitted:
     )
     fingerprint = model.engine.fingerprint(model, request=None)
     return Fitted(model._replace(fingerprint=fingerprint), "mumi", training.feature_names)
+
+
+def fit_again(model: Model, job: FitJob, settings: RequestSettings) -> Model:
+    return fit(job._replace(random_state=model.seed)).model
 
 
 def _seed_of(random_state: int | np.random.RandomState | None) -> int:

@@ -1,7 +1,9 @@
 """Adopt a whole estimator, and make it match a table that has changed."""
 
+import contextlib
 import copy
 import dataclasses
+from inspect import signature
 from typing import Any
 
 from sklearn.base import clone
@@ -19,17 +21,6 @@ from mumi_gpu._forest.journal import Journal
 from mumi_gpu._model import Model
 from mumi_gpu._model.receipt import Receipt
 from mumi_gpu._model.request import RequestSettings
-
-# A forest that is fitted again by another library gets these settings from the one it replaces.
-_OWN_SETTINGS = (
-    "method",
-    "n_image_trees",
-    "image_weight",
-    "cell_size",
-    "voting",
-    "device",
-    "n_jobs",
-)
 
 
 def adopt(
@@ -150,12 +141,14 @@ def _refit(request: WholeRequest, rows: UserRows) -> Receipt:
     estimator = request.estimator
     forests = request.forests
     if isinstance(estimator, FittedForest):
-        return request.finish(request.carry_out({estimator: [syncing.Rebuilding(rows)]}))
+        call = syncing.Rebuilding(rows, syncing.count_gone(estimator, rows))
+        return request.finish(request.carry_out({estimator: [call]}))
     _refuse_cross_fitting(estimator)
     syncing.refuse_lacking_weights(forests[0]._model, rows)
     fresh = _fitted_clone(estimator, forests[0], rows)
     pairs = list(zip(forests, requests.our_forests(fresh), strict=False))
-    calls = {forest: [_TakingOver(other._model)] for forest, other in pairs}
+    n_gone = _count_gone(request, rows)
+    calls = {forest: [_TakingOver(other._model, n_gone.get(forest))] for forest, other in pairs}
     receipts = request.transaction.carry_out_in_each(calls)
 
     journal = request.transaction.journal
@@ -166,6 +159,23 @@ def _refit(request: WholeRequest, rows: UserRows) -> Receipt:
     journal.assign(estimator, "__dict__", state)
     frozen = tuple(str(step) for step in steps.steps_in(estimator) if step.is_frozen)
     return request.receipt(receipts, frozen, Skipped())
+
+
+def _count_gone(request: WholeRequest, rows: UserRows) -> dict[FittedForest, int | None]:
+    with contextlib.suppress(
+        ValueError
+    ):  # the old steps may refuse the table, as for a new category
+        return {
+            forest: syncing.count_gone(forest, rows._replace(X=X, y=y))
+            for forest, X, y in request.arrivals(rows.X, rows.y)
+        }
+    return {}
+
+
+def _adoption_settings(forest: Any) -> dict[str, Any]:
+    """Return the settings that a forest hands on to one that is adopted in its place."""
+    names = signature(forest.from_forest).parameters.keys() - {"random_state"}
+    return {name: value for name, value in forest.get_params().items() if name in names}
 
 
 def _fitted_clone(estimator: Any, forest: Any, rows: UserRows) -> Any:
@@ -183,8 +193,7 @@ def _fitted_clone(estimator: Any, forest: Any, rows: UserRows) -> Any:
     weights = {} if rows.sample_weight is None else {weight_argument(fresh): rows.sample_weight}
     fresh.fit(rows.X, rows.y, **weights)
     if not isinstance(forests_in(fresh)[0], FittedForest):
-        settings = {name: getattr(forest, name) for name in _OWN_SETTINGS if hasattr(forest, name)}
-        return adoption.adopted(fresh, rows, None, settings)
+        return adoption.adopted(fresh, rows, None, _adoption_settings(forest))
     fresh = adoption.adopted(fresh, UserRows(None, None), None, {})
     requests.run(fresh, None, lambda request: _match(request, rows))  # which gives it the ids
     return fresh
@@ -193,8 +202,9 @@ def _fitted_clone(estimator: Any, forest: Any, rows: UserRows) -> Any:
 @dataclasses.dataclass
 class _TakingOver:
     new: Model
+    n_forgotten: int | None
 
     def plan(
         self, estimator: FittedForest, model: Model, settings: RequestSettings, journal: Journal
     ) -> Plan:
-        return Replacing.of(model, self.new)
+        return Replacing.of(model, self.new, self.n_forgotten)

@@ -86,9 +86,14 @@ def estimate(
     forest = model.forest
     sampling = model.tree_params.sampling
     n_draws = np.maximum(sampling.class_rows * sampling.rates, 1e-9) * forest.n_original
-    taken, given, harm, help_ = state.relabelled.T[:, :, None] / n_draws[:, None]
+    # Each is a column with a share for each class: the votes that earlier relabelling took from it
+    # and gave to it, and those again times the number of its other draws in the same leaves.
+    shares = state.relabelled / n_draws[:, None]
+    taken, given, harm, help_ = np.hsplit(shares, 4)
     weights = DEFAULTS[int(soft)] + state.adjustments[:, int(soft)]
+    # Make up for the signs that those leaves no longer show, and for those that they show falsely.
     weights *= (1 + _LOST_SIGNS * (taken + 2 * given)) / (1 + _FALSE_SIGNS * taken)
+    # A class's rows have already had this much of their fall, or of its opposite.
     offsets = _HELP * help_ - (_HARM if state.n_votes else _UNCALIBRATED_HARM) * harm
     coefficients = np.concatenate([weights, offsets], axis=1)
     rows = labels, draws.sizes, draws.misses, forest.device.to_device(coefficients)

@@ -4,6 +4,10 @@ import enum
 
 import numpy as np
 
+# The places in a regression leaf's counts.
+WEIGHT = 0
+MEAN = 1
+
 
 class Task(enum.Enum):
     CLASSIFICATION = "classification"

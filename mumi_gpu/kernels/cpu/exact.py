@@ -6,6 +6,7 @@ from mumi_gpu.kernels.core.arrays import DeviceArray, HostArray
 from mumi_gpu.kernels.core.intrinsics import prefetch
 from mumi_gpu.kernels.core.jit import compiled, helper, inlined, integer, unsigned
 from mumi_gpu.kernels.core.nodes import has_split, is_split, next_slot, write_leaf
+from mumi_gpu.kernels.core.task import MEAN, WEIGHT
 from mumi_gpu.kernels.cpu.binned_split import (
     BinnedScratch,
     any_varies,
@@ -178,11 +179,24 @@ def _can_split(record: Records, depth_left: int, rule: SplitRule) -> bool:
     return may_split(n_present > 1, integer(record.head[N_ROWS]), depth_left, rule)
 
 
+@inlined
+def _needs_filling(record: Records, n_features: int) -> bool:
+    """Say whether it has no counts yet, or only of constant features while others are left."""
+    n_visited = record.head[N_VISITED]
+    return not n_visited or (
+        n_visited < n_features and not any_varies(record, len(record.features))
+    )
+
+
 @helper
 def _is_stale(
     job: _Job, node: Subtree, seed: int, number: int, samples: TreeSamples, scratch: BinnedScratch
 ) -> bool:
-    """Say whether a fresh fit would not make this node, whose record has this `number`."""
+    """Say whether a fresh fit would not make this node, whose record has this `number`.
+
+    If the record lacks the counts that tell, it is first filled from the node's rows. A node small
+    enough to be sorted has no counts, and so is always stale.
+    """
     slot, depth, lo, hi = node
     rule = job.rule
     record = record_at(job.records, number, scratch)
@@ -193,14 +207,12 @@ def _is_stale(
     if number == NO_RECORD:
         if hi - lo <= rule.most_sorted or not was_split:
             return True
-        head[N_VISITED] = 0
+        head[N_VISITED] = 0  # the scratch stands in for a record, and has no counts yet
     elif head[N_ROWS] <= rule.most_sorted:
         return True
     elif not _can_split(record, depth_left, rule):
-        return was_split
-    if not head[N_VISITED] or (
-        head[N_VISITED] < n_features and not any_varies(record, len(record.features))
-    ):
+        return was_split  # a fresh fit would make it a leaf
+    if _needs_filling(record, n_features):
         n = _read_node(job.rows, job.entries[lo:hi], job.row_bits, samples, head)
         # A node that has outgrown having no record gets one by being regrown.
         outgrown = number == NO_RECORD and n > 2 * job.pool.least_rows
@@ -363,7 +375,7 @@ def recount_leaves(
             old_counts[item, label] = counts[slot, label]
             counts[slot, label] = totals[label]
         if regression:
-            counts[slot, 0] = totals[0] + totals[1]
-            counts[slot, 1] = mean_of(range_[LOW], range_[HIGH], totals[0], totals[1])
+            counts[slot, WEIGHT] = totals[0] + totals[1]
+            counts[slot, MEAN] = mean_of(range_[LOW], range_[HIGH], totals[0], totals[1])
         write_leaf(nodes.reshape(-1), counts, slot, counts, slot)
     is_done[0] = 1

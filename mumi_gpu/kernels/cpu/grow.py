@@ -59,6 +59,11 @@ from mumi_gpu.kernels.cpu.tuned.small_nodes import (
     not_small,
 )
 
+# With this many features for each that a node tries, a subtree reads little of each row.
+_WIDE_RATIO = 12
+# A tree is large if it has this many times the mean number of samples.
+_LARGE_RATIO = 1.5
+
 
 class Recording(NamedTuple):
     """What it takes to grow nodes above `most_sorted`, and to keep their records."""
@@ -233,7 +238,7 @@ def _grow_tree(
         if not may_split(n_classes > 1, n, max_depth - depth, rule):
             continue
 
-        split = not_small()
+        split = not_small()  # which leaves the node to the plain search
         if recording is not None and is_binned:
             record = record_at(recording.records, record_number, binned)
             fill_record(samples, lo, n, n_features, seed, record, binned)
@@ -259,7 +264,7 @@ def _grow_tree(
                 hi=hi if side else middle,
                 depth=depth + 1,
                 seed=integer(child_seed(seed, side)),
-                link=left_link + side * (record_number != NO_RECORD),
+                link=left_link if record_number == NO_RECORD else left_link + side,
             )
             write_fields(scratch.stack[n_waiting], child)
             n_waiting += 1
@@ -300,7 +305,7 @@ def grow_trees(
     n_trees = len(sizes)
     n_features = X_encoded.shape[1]
     room = largest + 1
-    is_wide = n_features > 12 * rule.max_features  # a subtree then reads little of each row
+    is_wide = n_features > _WIDE_RATIO * rule.max_features
     by_column = paths & COLUMN_COPY != 0 and column_copy.is_worthwhile(
         X_encoded, len(rows), n_trees, is_wide
     )
@@ -318,7 +323,8 @@ def grow_trees(
 
     for step in range(2 * n_trees):
         tree = step % n_trees
-        is_left_for_later = step < n_trees and sizes[tree] * n_trees < 1.5 * len(rows)
+        is_first_pass = step < n_trees  # of two over the trees, which takes only the large ones
+        is_left_for_later = is_first_pass and sizes[tree] * n_trees < _LARGE_RATIO * len(rows)
         # A thread claims a tree by giving it its first node.
         if is_left_for_later or atomic_max(n_nodes, tree, np.int32(1)):
             continue

@@ -16,6 +16,7 @@ from mumi_gpu.kernels.core.nodes import (
     parent_of,
     threshold_of,
 )
+from mumi_gpu.kernels.core.task import MEAN, WEIGHT
 from mumi_gpu.kernels.cpu.leaf_index import (
     Subtree,
     draws_of,
@@ -88,8 +89,8 @@ def _add_leaves(
         while is_split(words, slot):
             slot = left_child(words, shift, slot)
         if regression:
-            sums[0] += counts[unsigned(slot), 0]
-            sums[1] += counts[unsigned(slot), 0] * (counts[unsigned(slot), 1] - target)
+            sums[0] += counts[unsigned(slot), WEIGHT]
+            sums[1] += counts[unsigned(slot), WEIGHT] * (counts[unsigned(slot), MEAN] - target)
         else:
             for label in range(len(sums)):
                 sums[label] += counts[unsigned(slot), unsigned(label)]
@@ -253,6 +254,14 @@ def _write_choice(
     write_about(cells, node, (integer(drawn), integer(n_close), integer(stays_leaf)))
 
 
+@inlined
+def _has_entry(entries: HostArray, row_bits: int, leaf: Subtree, number: int) -> bool:
+    n_found = 0
+    for place in range(leaf.lo, leaf.hi):
+        n_found += row_of(entries[unsigned(place)], row_bits) == number
+    return n_found > 0
+
+
 @compiled
 def choose_subtrees(
     start: int,
@@ -279,8 +288,14 @@ def choose_subtrees(
     chosen: HostArray,
     close: HostArray,
 ) -> None:
+    """Walk each row down each tree, to the first node that is within its `reach`.
+
+    That node is `chosen` to be regrown. The splits above it stay, and those whose threshold the row
+    may have defined go into `close`. Without `numbers`, every tree is taken to have drawn each row.
+    """
     words = nodes.reshape(-1)
     sums = np.empty((2, counts.shape[1]))
+    knows_draws = len(numbers) > 0
     for tree in range(start, stop):
         for row in range(len(labels)):
             leaf = node = Subtree(
@@ -288,10 +303,7 @@ def choose_subtrees(
             )
             while is_split(words, leaf.slot):
                 leaf = step_down(words, shift, left_sizes, X_encoded[row], leaf)
-            n_found = 0
-            for place in range(leaf.lo, leaf.hi if len(numbers) else 0):
-                n_found += row_of(entries[unsigned(place)], row_bits) == numbers[row]
-            if len(numbers) and not n_found:
+            if knows_draws and not _has_entry(entries, row_bits, leaf, numbers[row]):
                 _write_choice(chosen[tree, row], node, NOT_DRAWN, 0, False)
                 continue
             own_seed = scramble(seed, tree * len(labels) + row)
@@ -309,6 +321,8 @@ def choose_subtrees(
                 own_seed,
                 sums,
             )
+            # This is in (0, 1], so one request in k² reaches k times the usual size. No split is
+            # then too high ever to be made again.
             luck = 1 - uniform(own_seed, 0)
             size = reach.size / math.sqrt(luck)
             n_close = 0

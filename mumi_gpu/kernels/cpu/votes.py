@@ -3,12 +3,13 @@
 from mumi_gpu.kernels.core.arrays import HostArray
 from mumi_gpu.kernels.core.jit import inlined, integer, unsigned
 from mumi_gpu.kernels.core.nodes import is_mixed, vote_of
+from mumi_gpu.kernels.core.task import MEAN
 
 
 @inlined
 def add_mean(counts: HostArray, leaf: int, weight: float, sums: HostArray, row: int) -> None:
     """Add a regression leaf's mean, which is the second of its counts."""
-    sums[row, 0] += weight * counts[leaf, 1]
+    sums[row, 0] += weight * counts[leaf, MEAN]
 
 
 @inlined

@@ -232,6 +232,27 @@ def not_small() -> Split:
 
 
 @inlined
+def _gather_keys(cells: HostArray, starts: HostArray, n: int, keys: HostArray) -> tuple[int, int]:
+    """Copy one feature into `keys`. Return the bits in which any differ, and count the missing."""
+    # A minimum in this loop would be compiled to a branch that cannot be predicted.
+    one_key = cells[unsigned(starts[0])]
+    differing_bits = n_missing = 0
+    for sample in range(n):
+        key = keys[sample] = cells[unsigned(starts[sample])]
+        differing_bits |= key ^ one_key
+        n_missing += key == MISSING
+    return differing_bits, n_missing
+
+
+@inlined
+def _find_lone_cut(keys: HostArray, n: int, differing_bits: int, lone_cut: HostArray) -> bool:
+    """Say whether the keys have just two values, and if so store the lesser, their only cut."""
+    other_key = np.uint32(keys[0] ^ differing_bits)  # two values differ in exactly those bits
+    lone_cut[0] = least = min(keys[0], other_key)
+    return count_least(keys, n, least, max(keys[0], other_key)) > 0
+
+
+@inlined
 def best_small_split(
     samples: TreeSamples,
     lo: int,
@@ -263,7 +284,9 @@ def best_small_split(
     best = 0.0
     best_feature = NO_FEATURE
     best_n_cuts = 0
-    free_row = 0  # of the scratch; the other has the best feature
+    # The scratch has two rows. One keeps the best feature so far, while the other tries the next.
+    trial_row = 0
+    best_row = 1
     n_visited = 0
     any_varied = False
     while n_visited < n_features and (n_visited < rule.max_features or not any_varied):
@@ -272,14 +295,8 @@ def best_small_split(
         if is_known_constant(samples, feature, lo, n):
             continue
         cells = samples.cells[unsigned(feature * samples.stride) :]
-        keys = scratch.keys[unsigned(free_row)]
-        # A minimum in this loop would be compiled to a branch that cannot be predicted.
-        first_key = cells[unsigned(starts[0])]
-        differing_bits = n_missing = 0
-        for sample in range(n):
-            key = keys[sample] = cells[unsigned(starts[sample])]
-            differing_bits |= key ^ first_key
-            n_missing += key == MISSING
+        keys = scratch.keys[unsigned(trial_row)]
+        differing_bits, n_missing = _gather_keys(cells, starts, n, keys)
         if not differing_bits:
             note_constant(samples, feature, lo, n)
             continue
@@ -287,15 +304,11 @@ def best_small_split(
             return not_small()
         any_varied = True
 
-        n_cuts = n
-        other_key = np.uint32(first_key ^ differing_bits)  # if there are only two values
-        least = min(first_key, other_key)
-        if n > 2 * LANES and count_least(keys, n, least, max(first_key, other_key)):
-            scratch.lone_cut[0] = least
-            n_cuts = 1
+        has_lone_cut = n > 2 * LANES and _find_lone_cut(keys, n, differing_bits, scratch.lone_cut)
+        n_cuts = 1 if has_lone_cut else n
         cuts = keys if n_cuts > 1 else scratch.lone_cut
-        sums = scratch.sums[unsigned(free_row)]
-        scores = scratch.scores[unsigned(free_row)]
+        sums = scratch.sums[unsigned(trial_row)]
+        scores = scratch.scores[unsigned(trial_row)]
         sizes = n, n_cuts, rule.min_leaf
         class_weights = all_first, all_second
         if samples.regression:
@@ -308,9 +321,9 @@ def best_small_split(
             best = score
             best_feature = feature
             best_n_cuts = n_cuts
-            free_row = 1 - free_row
+            best_row, trial_row = trial_row, best_row
             if score >= best_possible:  # a later feature could only tie
                 break
     if best_feature == NO_FEATURE:
         return no_split()
-    return _split_at_best_cut(scratch, 1 - free_row, n, best_n_cuts, best_feature, best)
+    return _split_at_best_cut(scratch, best_row, n, best_n_cuts, best_feature, best)
