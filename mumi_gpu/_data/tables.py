@@ -51,6 +51,11 @@ def is_read_only_map(table: Any) -> bool:
     return isinstance(table, mmap.mmap) and memoryview(table).readonly
 
 
+def refuse_lazy(X: Any, name: str = "X") -> None:
+    if hasattr(type(X), "collect"):
+        raise TypeError(f"{name} is a lazy frame. Call its collect() method, and pass the result.")
+
+
 def as_table(X: Any, name: str = "X") -> Any:
     """Check that `X` is a table of numbers, without converting its values."""
     if type(X) is np.ndarray and X.ndim == 2 and X.dtype.kind in "fiub":
@@ -63,8 +68,7 @@ def as_table(X: Any, name: str = "X") -> Any:
         return X
     if isinstance(X, np.ma.MaskedArray):
         X = np.ma.filled(X.astype(np.float64), np.nan)
-    if hasattr(type(X), "collect"):
-        raise TypeError(f"{name} is a lazy frame. Call its collect() method, and pass the result.")
+    refuse_lazy(X, name)
     if not hasattr(X, "columns"):
         return check_array(
             X if sparse.issparse(X) or hasattr(X, "dtype") else _as_array(X),

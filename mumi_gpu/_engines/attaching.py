@@ -26,7 +26,8 @@ def attached_despite_rounding(model: Model, supplied: Supplied, outcomes: Outcom
     store = supplied.stored(outcomes, len(model.classes), model.engine)
     matching.check_people(model, store, supplied.ids, supplied.name)
     sampling = model.tree_params.sampling._replace(lacks_weights=model.row_set.has_weights)
-    return attached(model.with_sampling(sampling)._replace(row_set=None), supplied, outcomes)
+    model = model.with_sampling(sampling)._replace(row_set=None, has_unsure_rows=True)
+    return attached(model, supplied, outcomes)
 
 
 def matched(model: Model, supplied: Supplied, outcomes: Outcomes) -> Model:

@@ -23,8 +23,8 @@ _UNCHECKED_IDS = (
     "ids, and then with."
 )
 _ROUNDED = (
-    "If a step such as PCA rounds them differently than it did, pass the whole pipeline to "
-    "mumi_gpu.adopt."
+    "A step such as PCA may round them differently than it did. mumi_gpu.adopt on the whole "
+    "pipeline allows for that, unless the forest is exact."
 )
 
 

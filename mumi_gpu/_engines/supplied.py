@@ -1,6 +1,9 @@
 """Read the training rows that a caller supplies."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
+
+from sklearn.utils import _safe_indexing
 
 from mumi_gpu._data.ids import as_ids, digest_ids
 from mumi_gpu._data.row_index import RowIndex
@@ -19,6 +22,12 @@ class UserRows(NamedTuple):
     y: Any
     sample_weight: Any = None
     ids: Any = None
+
+    def rereadable(self) -> Self:
+        return self._replace(ids=list(self.ids)) if isinstance(self.ids, Iterator) else self
+
+    def take(self, chosen: Any) -> "UserRows":
+        return UserRows(*(None if part is None else _safe_indexing(part, chosen) for part in self))
 
 
 class Supplied(NamedTuple):

@@ -63,9 +63,8 @@ class FittedForest(BaseEstimator):
         if "_model" in fields:
             del fields["_lock"]
             fields["_model"] = _Private(self._copy_model, self._flatten_model)
-        if self._gone_labels:
             fields["_gone_labels"] = _Private(lambda _: self._gone_labels, tuple)
-            if isinstance(self.class_weight, dict):
+            if self._gone_labels and isinstance(self.class_weight, dict):
                 fields["class_weight"] = _Private(
                     partial(copy.deepcopy, self.class_weight),
                     lambda: self._params_to_save()["class_weight"],

@@ -174,7 +174,7 @@ class MUMIForest(FittedForest):
             The whole table as it is now, in any order, as for :meth:`fit`.
         request_id : str, int or UUID, optional
         """
-        rows = UserRows(X, y, sample_weight, ids)
+        rows = UserRows(X, y, sample_weight, ids).rereadable()
 
         def work(transaction: Transaction) -> Receipt:
             return transaction.carry_out(*syncing.calls_for([(self, rows)])[self])

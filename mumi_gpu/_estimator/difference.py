@@ -25,8 +25,11 @@ class Difference(NamedTuple):
         return self.numbers < 0
 
 
-def compare(model: Model, table: Supplied) -> Difference:
-    """Pair rows by their values and labels, and by ids and weights where both sides have those."""
+def compare(model: Model, table: Supplied, n_holders: HostArray | None = None) -> Difference:
+    """Pair rows by their values and labels, and by ids and weights where both sides have those.
+
+    Among equal rows of the table, it takes those that the fewest other forests hold.
+    """
     index = model.rows.index
     held = np.flatnonzero(index.digests)
     outcomes = encode_outcomes(table.y, model.classes, model.forest.regression, lenient=True)
@@ -36,7 +39,7 @@ def compare(model: Model, table: Supplied) -> Difference:
     def pair(ours: HostArray, theirs: HostArray) -> HostArray:
         if np.array_equal(ours, theirs):
             return np.arange(len(ours))
-        return _pair(_told_apart(ours, own_weights), _told_apart(theirs, table.weights))
+        return _pair(_told_apart(ours, own_weights), _told_apart(theirs, n_holders, table.weights))
 
     if table.ids is None or index.ids is None:
         places = pair(index.digests[held], digests)
@@ -63,11 +66,12 @@ def _with_ids(digests: HostArray, ids: HostArray) -> HostArray:
     return digests_of(digests, ids.view(np.int64))
 
 
-def _told_apart(keys: HostArray, weights: HostArray | None) -> HostArray:
-    """Give equal rows different keys, by their number among the copies from light to heavy."""
+def _told_apart(keys: HostArray, *columns: HostArray | None) -> HostArray:
+    """Give equal rows different keys, by their rank in these columns, of which the last leads."""
     copies = copy_numbers(keys)
-    if weights is not None and copies.any():
-        order = weights.argsort()
+    ranked_by = [column for column in columns if column is not None]
+    if ranked_by and copies.any():
+        order = np.lexsort(ranked_by)
         copies[order] = copy_numbers(keys[order])
     return digests_of(keys, copies)
 

@@ -8,11 +8,12 @@ import numpy as np
 from mumi_gpu import _engines, _masking
 from mumi_gpu._data.vectors import narrowed
 from mumi_gpu._engines.classes import with_classes
-from mumi_gpu._estimator import picking, rounding
+from mumi_gpu._estimator import picking
 from mumi_gpu._estimator.base import FittedForest
 from mumi_gpu._estimator.picking import Skipped
 from mumi_gpu._estimator.plans import Masking, Plan, Removal, for_removal
 from mumi_gpu._estimator.retained import Retained
+from mumi_gpu._estimator.rounding import Rounding, as_held
 from mumi_gpu._estimator.settings import check
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._model import Model
@@ -30,7 +31,7 @@ class Forgetting:
     retained: Any = None
     sample_weight: Any = None
     errors: str = "raise"
-    may_be_rounded: bool = False  # whether a step may have rounded the rows differently before
+    rounding: Rounding | None = None  # if a step may have rounded the rows differently before
 
     def __post_init__(self) -> None:
         check("errors", self.errors)
@@ -91,8 +92,9 @@ class Forgetting:
             return model, *picking.by_id(model, self.ids, self.errors)
         table, labels = picking.as_table_and_labels(estimator, self.X, self.y)
         asked = picking.by_value(model, table, labels, self.errors)
-        if self.may_be_rounded and model.store is not None and (asked.numbers < 0).any():
-            asked = picking.by_value(model, rounding.as_held(model, asked), labels, self.errors)
+        if self.rounding and model.store is not None and (asked.numbers < 0).any():
+            table = as_held(model, asked, self.rounding)
+            asked = picking.by_value(model, table, labels, self.errors)
         if retained is not None and model.is_unlisted:
             model, asked = retained.list_rows(model, asked)
         request = picking.admit(model, asked, self.errors)

@@ -36,7 +36,9 @@ def _votes(model: Model, soft: bool) -> tuple[HostArray, HostArray]:
         raise AttributeError(
             "oob_score_ needs to know which rows each tree drew, and this model does not. An exact "
             "model always does. Any other does if scikit-learn trained it with a bootstrap, and it "
-            "got its rows from fit, from_forest or adopt, in their training order."
+            "got its rows from fit, from_forest or adopt, in their training order. It stops "
+            "knowing when its trees draw again, as in a large sync, after the classes change, or "
+            "when a weighted forest both forgets and learns."
         )
     forest = model.forest
     n_stored = len(model.rows.labels)

@@ -73,7 +73,9 @@ class Replacing(Plan):
             n_forgotten = max(old.n_rows - new.n_rows, 0)
         n_learned = max(new.n_rows - old.n_rows + n_forgotten, 0)
         new = new._replace(
-            n_removed=old.n_forgotten + n_forgotten, knows_earlier_removals=knows_removals
+            n_removed=old.n_forgotten + n_forgotten,
+            knows_earlier_removals=knows_removals,
+            has_unsure_rows=False,
         )
         if np.array_equal(new.classes, old.classes):
             new = new._replace(classes=old.classes)

@@ -32,17 +32,20 @@ def calls_for(tables: Sequence[tuple[FittedForest, UserRows]]) -> dict[FittedFor
     """
     calls: dict[FittedForest, list[Call]] = {}
     compared = {}
+    n_holders = None  # for each row of the table, the forests that have it so far
     for forest, rows in tables:
         model = forest._model
         with model.forest.device.active():
             table = _read(forest, rows)
             if model.store is None:
+                refuse_lacking_ids(model, rows)
                 calls[forest] = [_attaching(model, table) or Rebuilding(rows)]
-            else:
-                compared[forest] = rows, table, difference.compare(model, table)
-    is_new = np.all([found.is_new for _, _, found in compared.values()], axis=0)
+                continue
+            found = difference.compare(model, table, n_holders)
+        compared[forest] = rows, table, found
+        n_holders = ~found.is_new + (0 if n_holders is None else n_holders)
     for forest, (rows, table, found) in compared.items():
-        calls[forest] = _changes(forest._model, rows, table, found, np.flatnonzero(is_new))
+        calls[forest] = _changes(forest._model, rows, table, found, np.flatnonzero(n_holders == 0))
     return calls
 
 
@@ -66,7 +69,7 @@ def _read(forest: FittedForest, rows: UserRows) -> Supplied:
 def _attaching(model: Model, table: Supplied) -> Call | None:
     """A model that never saw its rows can check them only roughly, and might miss an erasure."""
     outcomes = encode_outcomes(table.y, model.classes, model.forest.regression, lenient=True)
-    if not model.can_tell_its_rows or (outcomes.labels < 0).any():
+    if model.may_show_other_rows or not model.can_tell_its_rows or (outcomes.labels < 0).any():
         return None
     try:
         return Attaching(attaching.attached(model, table, outcomes))
@@ -81,11 +84,15 @@ def _changes(
     gone = found.gone
     lacks_ids = table.ids is None and index.ids is not None
     if lacks_ids and (len(new) or index.differ_from_copies(gone, index.ids).any()):
-        raise ValueError("The model's rows have ids, so it needs the table's too: pass ids=.")
+        refuse_lacking_ids(model, rows)
     if len(new):
         refuse_lacking_weights(model, rows)
     is_large = _REBUILD_SHARE * min(len(gone), len(new)) > index.n_remaining
-    if is_large or len(gone) == index.n_remaining:
+    if is_large or len(gone) == index.n_remaining or model.may_show_other_rows:
+        is_own = ~found.is_new
+        is_own[new] = True
+        if is_own.any() and not is_own.all():
+            rows = UserRows(rows.X, table.y, table.weights, table.ids).take(np.flatnonzero(is_own))
         return [Rebuilding(rows, n_forgotten=len(gone))]
 
     calls: list[Call] = []
@@ -99,6 +106,12 @@ def _changes(
         with model.forest.device.active():
             calls.append(Adding(table.source.export(new), table.y[new], ids, weights))
     return calls
+
+
+def refuse_lacking_ids(model: Model, rows: UserRows) -> None:
+    had_ids = model.row_set is not None and model.row_set.ids_hash is not None
+    if rows.ids is None and (had_ids or model.row_index.ids is not None):
+        raise ValueError("The model's rows have ids, so it needs the table's too: pass ids=.")
 
 
 def refuse_lacking_weights(model: Model, rows: UserRows) -> None:
@@ -146,6 +159,7 @@ class Rebuilding:
         self, estimator: FittedForest, model: Model, settings: RequestSettings, journal: Journal
     ) -> Plan:
         refuse_lacking_weights(model, self.rows)
+        refuse_lacking_ids(model, self.rows)
         model = for_removal(model, settings, journal)
         job = estimator._fit_job(self.rows, model.forest.device)
         new = _engines.fit_again(model, job, settings)

@@ -89,6 +89,7 @@ def _from_4(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
         "row_set": None,
         "n_guessed_weights": 0,
         "has_lost_ids": False,
+        "has_unsure_rows": False,
         "rule": header["rule"] | {"min_weight": 0.0},
         "shares": Shares()._asdict(),
     }

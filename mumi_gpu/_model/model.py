@@ -49,6 +49,8 @@ class Model(NamedTuple):
     n_guessed_weights: int = 0
     # Whether its rows had ids, and it can no longer check which row had which.
     has_lost_ids: bool = False
+    # Whether it was once given rows that differed from its hash, on the grounds of rounding.
+    has_unsure_rows: bool = False
     local: LocalState | None = None
     images: ImageState = ImageState()
 
@@ -61,6 +63,11 @@ class Model(NamedTuple):
     def can_tell_its_rows(self) -> bool:
         """Whether it can say for certain that a table is its remaining rows."""
         return self.row_set is not None or isinstance(self.row_index, RowIndex)
+
+    @property
+    def may_show_other_rows(self) -> bool:
+        """Whether its trees may show a person who is not among its remaining rows."""
+        return self.has_unsure_rows or bool(self.masked.any())
 
     @property
     def has_weights(self) -> bool:

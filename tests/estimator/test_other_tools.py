@@ -29,10 +29,10 @@ def test_skops_stores_a_model_without_its_rows(method):
     labels[0] = "z"
     forest = MUMIForestClassifier(4, method=method, class_weight={"a": 2, "z": 3})
     whole = make_pipeline(StandardScaler(), forest).fit(FRAME, labels)
+    trusted = ["mumi_gpu._estimator.classifier.MUMIForestClassifier"]
+    assert skops.io.get_untrusted_types(data=skops.io.dumps(whole)) == trusted
     mumi_gpu.unlearn(whole, FRAME[:1], labels[:1])
     data = skops.io.dumps(whole)
-    trusted = skops.io.get_untrusted_types(data=data)
-    assert trusted == ["mumi_gpu._estimator.classifier.MUMIForestClassifier"]
     loaded = skops.io.loads(data, trusted=trusted)
     assert not loaded[-1].holds_rows_
     assert_same_state(snapshot(loaded[-1]), snapshot(without_rows(forest)))
@@ -104,6 +104,10 @@ def test_leaves_that_hold_counts_as_in_scikit_learn_1_3():
 def test_a_lazy_frame_is_refused_with_the_remedy():
     with pytest.raises(TypeError, match=r"collect\(\)"):
         fit(pl.DataFrame(X).lazy(), y)
+    whole = make_pipeline(StandardScaler(), fit(X, y)).fit(X, y)
+    for call in (mumi_gpu.adopt, mumi_gpu.sync, mumi_gpu.learn, mumi_gpu.unlearn):
+        with pytest.raises(TypeError, match=r"collect\(\)"):
+            call(whole, pl.DataFrame(X).lazy(), y)
 
 
 def test_a_receipt_shows_as_its_sentence():

@@ -1,5 +1,6 @@
 """`mumi_gpu.unlearn`, `learn` and `sync` on whole estimators, with raw tables."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -22,6 +23,7 @@ from sklearn.model_selection import (
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import Pipeline, make_pipeline, make_union
 from sklearn.preprocessing import (
+    FunctionTransformer,
     Normalizer,
     OneHotEncoder,
     OrdinalEncoder,
@@ -255,6 +257,7 @@ def test_other_estimators_are_refused_by_name():
         RandomTreesEmbedding(2),
         make_union(PCA(2), make_pipeline(StandardScaler(), KNNImputer())),
         FrozenEstimator(SelectFromModel(_forest()).fit(VALUES, Y)),
+        FunctionTransformer(KNNImputer().fit(VALUES).transform),
     ],
     ids=lambda step: type(step).__name__,
 )
@@ -282,6 +285,17 @@ ENCODINGS = {
     "frames": lambda: _pipeline(None, _dense(), StandardScaler(), VarianceThreshold()).set_output(
         transform="pandas"
     ),
+    "two column transformers": lambda: _pipeline(
+        None, _dense(), make_column_transformer((StandardScaler(), [-1]), remainder="passthrough")
+    ).set_output(transform="pandas"),
+    "names in another format": lambda: (
+        _pipeline(None, _dense(), StandardScaler())
+        .set_params(
+            columntransformer__verbose_feature_names_out="{feature_name}.{transformer_name}"
+        )
+        .set_output(transform="pandas")
+    ),
+    "fitted template": lambda: _pipeline(None, OneHotEncoder().fit(RAW[["kind"]])),
 }
 
 
@@ -335,6 +349,10 @@ def test_a_category_stays_while_any_row_has_it():
         (_pipeline(None, _dense(), PCA(3)), {"OneHotEncoder", "StandardScaler", "PCA"}),
         (_pipeline(None, _dense(min_frequency=5)), {"OneHotEncoder", "StandardScaler"}),
         (_pipeline(None, _dense(), Normalizer()), {"OneHotEncoder", "StandardScaler"}),
+        (
+            _pipeline(None, _dense(drop="first", handle_unknown="ignore")),
+            {"OneHotEncoder", "StandardScaler"},
+        ),
         (WRAPPERS["calibrated"](), {"CalibratedClassifierCV", "StandardScaler"}),
         (
             WRAPPERS["tuned search"](),
@@ -364,11 +382,87 @@ def test_a_pipeline_with_pca_gets_its_rows_back(last):
     rows = np.nextafter(table[6:], np.float32(9)), labels[6:]
     restarted = mumi_gpu.adopt(without_rows(whole), *rows, ids=IDS[6:])
     np.testing.assert_array_equal(restarted.predict_proba(table), whole.predict_proba(table))
+    # Somebody else may have passed for a rounded row, also before a later restart.
+    for unsure in (copy.deepcopy(restarted), without_rows(restarted)):
+        assert [mumi_gpu.sync(unsure, *rows, ids=IDS[6:]).rebuilt for _ in "12"] == [True, False]
     assert mumi_gpu.unlearn(restarted, ids=["c-9"]).n_forgotten == 2
     with pytest.raises(ValueError, match="each with its label and id"):
         mumi_gpu.adopt(without_rows(whole), *rows, ids=IDS[:-6])
     with pytest.raises(ValueError, match="cannot be the forest's"):
         mumi_gpu.adopt(without_rows(whole), rows[0][::-1], rows[1])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("case", ["lattice", "timestamp", "one column"])
+def test_rounding_never_takes_another_persons_row(case, dtype):
+    rng = np.random.default_rng(0)
+    step = PCA()
+    table = np.unique(rng.integers([18, 0, 20], [80, 4, 300], (3000, 3)), axis=0) * [1, 1, 1000]
+    if case == "timestamp":
+        table = np.c_[rng.normal(40, 10, (3000, 2)), rng.uniform(1.7e9, 1.702e9, 3000)]
+        step = make_column_transformer((PCA(), [0, 1]), remainder="passthrough")
+    elif case == "one column":
+        table = rng.permutation(np.unique(rng.uniform(1, 2, 20_000).round(5)))[:, None]
+    table = table.astype(dtype)
+    labels = rng.integers(0, 2, len(table))
+    whole = make_pipeline(step, RandomForestClassifier(1, max_depth=3)).fit(table, labels)
+    whole = mumi_gpu.adopt(whole, table, labels, ids=range(len(table)))
+    mumi_gpu.unlearn(whole, ids=range(200))
+    assert mumi_gpu.unlearn(whole, table[:200], labels[:200], errors="ignore").n_forgotten == 0
+
+
+@pytest.mark.parametrize("n_folds", [2, 3])
+def test_the_folds_share_out_equal_rows(n_folds):
+    table = np.random.default_rng(0).integers(0, 4, (300, 3))
+    whole = CalibratedClassifierCV(MUMIForestClassifier(3), cv=n_folds).fit(table, Y[:300])
+    assert mumi_gpu.sync(whole, table, Y[:300]).guarantee is None
+    assert mumi_gpu.sync(whole, table, Y[:300], ids=range(300)).guarantee is None
+    n_holders = sum(forest.contains(range(300)).astype(int) for forest in forests_in(whole))
+    assert (n_holders == n_folds - 1).all()
+
+
+def test_rebuilt_folds_keep_to_their_own_rows():
+    whole = _adopted(WRAPPERS["calibrated"]())
+    kept = IDS[20:380]
+    before = [forest.contains(kept) for forest in forests_in(whole)]
+    table = _table(np.r_[20:420])
+    assert mumi_gpu.sync(whole, **table | {"ids": iter(table["ids"])}).rebuilt
+    np.testing.assert_array_equal([forest.contains(kept) for forest in forests_in(whole)], before)
+    assert all(forest.contains(IDS[400:]).all() for forest in forests_in(whole))
+
+
+def test_a_category_stays_in_every_fold_while_one_has_it():
+    raw = RAW.copy()
+    raw.loc[[398, 399], "kind"] = "atlantis"
+    whole = CalibratedClassifierCV(_pipeline(None, OneHotEncoder()), cv=3).fit(raw[TRAIN], Y[TRAIN])
+    whole = mumi_gpu.adopt(whole, raw[TRAIN], Y[TRAIN], ids=IDS[TRAIN])
+    mumi_gpu.unlearn(whole, ids=["c-3"])
+    whole.predict(raw[398:])
+    mumi_gpu.unlearn(whole, ids=["c-199"])
+    assert b"atlantis" not in pickle.dumps(whole)
+
+
+@pytest.mark.parametrize("case", ["on the forest alone", "masked", "masked without rows"])
+def test_sync_finishes_what_an_earlier_request_left(case):
+    method = "local" if "masked" in case else "auto"
+    whole = mumi_gpu.adopt(_fitted(_pipeline()), RAW[TRAIN], Y[TRAIN], method=method)
+    if case == "masked without rows":
+        whole = without_rows(whole)
+        assert "OneHotEncoder" in str(mumi_gpu.unlearn(whole, RAW[6:8], Y[6:8]))
+    else:
+        whole[-1].unlearn(whole[0].transform(RAW[6:8]), Y[6:8])
+    rest = np.r_[:6, 8:400]
+    assert mumi_gpu.sync(whole, RAW.iloc[rest], Y[rest]).rebuilt == (method == "local")
+    assert b"atlantis" not in pickle.dumps(whole)
+    assert mumi_gpu.sync(whole, RAW.iloc[rest], Y[rest]).guarantee is None
+
+
+@pytest.mark.parametrize("case", ["pipeline", "calibrated"])
+def test_sync_does_not_drop_the_ids(case):
+    whole = _adopted(WRAPPERS[case]())
+    for estimator, refit in ((whole, True), (without_rows(whole), False)):
+        with pytest.raises(ValueError, match="pass ids="):
+            mumi_gpu.sync(estimator, RAW[2:400], Y[2:400], refit=refit)
 
 
 def test_metadata_requests_survive_adoption():

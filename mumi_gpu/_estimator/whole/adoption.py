@@ -14,7 +14,7 @@ from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import check_is_fitted
 
 from mumi_gpu._data.ids import as_ids
-from mumi_gpu._data.tables import is_dask
+from mumi_gpu._data.tables import is_dask, refuse_lazy
 from mumi_gpu._data.vectors import as_labels, as_weights
 from mumi_gpu._engines import attaching
 from mumi_gpu._engines.matching import OtherRowsError
@@ -34,10 +34,6 @@ from mumi_gpu._estimator.whole.wrappers import (
 )
 from mumi_gpu._readers.readers import is_regression_forest
 from mumi_gpu._training.certainty import are_certainly_its_rows
-
-
-def _take(rows: UserRows, chosen: Any) -> UserRows:
-    return UserRows(*(None if part is None else _safe_indexing(part, chosen) for part in rows))
 
 
 def adopted(estimator: Any, rows: UserRows, groups: Any, settings: dict[str, Any]) -> Any:
@@ -114,6 +110,7 @@ class _Adoption:
 
     def copy(self, rows: UserRows) -> Any:
         X, y, sample_weight, ids = rows
+        refuse_lazy(X)
         if X is not None and not is_dask(X):
             n_rows = X.shape[0] if hasattr(X, "shape") else len(X)
             ids = None if ids is None else as_ids(ids, n_rows)
@@ -174,8 +171,8 @@ class _Adoption:
         if rows.X is None:
             return model
         state = model._fitted()
-        if self.is_strict and not state.can_tell_its_rows:
-            raise OtherRowsError("The model never saw its rows.")
+        if self.is_strict and (state.may_show_other_rows or not state.can_tell_its_rows):
+            raise OtherRowsError("The trees may show other rows than the model can check.")
         if uses is not None:
             # Equal rows are interchangeable, so each goes to the forests as often as the others.
             order = np.lexsort([uses, _have_other_ids(model, rows)])
@@ -185,14 +182,14 @@ class _Adoption:
                 model._read(lambda state: by_value(state, table, labels, "ignore").numbers) >= 0
             ]
             uses[own] += 1
-            rows = _take(rows._replace(sample_weight=None), own)
+            rows = rows._replace(sample_weight=None).take(own)
         try:
             return model._attach(rows, attaching.attached)
         except OtherRowsError:
             can_be_rounded = (
                 state.is_unlisted and state.engine.allows_rounding and not self.is_strict
             )
-            if not (can_be_rounded and steps.may_round_rows(self.estimator)):
+            if not (can_be_rounded and steps.rounding_in(self.estimator)):
                 raise
         return model._attach(rows, attaching.attached_despite_rounding)
 
@@ -236,7 +233,7 @@ class _Adoption:
             )
             try:
                 for member, (training, _) in zip(members, splits, strict=True):
-                    self.visit(member, _take(rows, training))
+                    self.visit(member, rows.take(training))
             except ValueError as error:
                 cause = error.args[0]
                 raise OtherRowsError(
@@ -253,7 +250,7 @@ class _Adoption:
                 continue  # the rows that it leaves out may be new
             try:
                 for member, training in zip(members, split, strict=True):
-                    self.visit(member, _take(rows, training))
+                    self.visit(member, rows.take(training))
                 return
             except OtherRowsError as error:
                 cause = cause or f" The likeliest split gave: {error.args[0]}"

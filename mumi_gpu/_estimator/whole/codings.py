@@ -49,6 +49,17 @@ class Coding(NamedTuple):
             dropped=self.dropped if kept.all() else None,
         )
 
+    def only(self, places: HostArray) -> Self:
+        """Leave out the columns that are not needed to find these categories."""
+        has_dropped = self.dropped is not None and self.dropped in places
+        kept = np.isin(self.categories, np.append(places, OFF) if has_dropped else places)
+        return self._replace(
+            categories=self.categories[kept],
+            columns=self.columns[kept],
+            values=self.values[kept],
+            dropped=self.dropped if has_dropped else None,
+        )
+
     def shown(self) -> HostArray:
         """Return the categories whose rows can be told from the table."""
         own = self.categories[self.categories != OFF]

@@ -84,7 +84,7 @@ def _unlearn_rows(request: "WholeRequest", X: Any, y: Any, errors: str) -> Recei
                 X=arrival.X,
                 y=arrival.y,
                 errors="ignore" if is_shared else errors,
-                may_be_rounded=steps.may_round_rows(request.estimator),
+                rounding=steps.rounding_in(request.estimator),
             )
         ]
         for arrival in request.arrivals(X, y)
@@ -204,12 +204,18 @@ class WholeRequest:
                 )
         return receipts
 
-    def finish(self, receipts: list[Receipt], skipped: Skipped | None = None) -> Receipt:
-        """Erase the categories that went with the rows, and return the one receipt."""
+    def finish(
+        self, receipts: list[Receipt], skipped: Skipped | None = None, thorough: bool = False
+    ) -> Receipt:
+        """Erase the categories that went with the rows, and return the one receipt.
+
+        If `thorough`, also erase any whose rows went before, as in a call on the forest alone.
+        """
         categories = Categories(self.estimator)
-        if categories:
+        if categories.can_erase:
+            left = dict.fromkeys(self.forests) if thorough else self._rows_that_left()
             with self.forests[0]._model.forest.device.active():
-                categories.erase_unused(self._rows_that_left(), self.transaction.journal)
+                categories.erase_unused(left, self.transaction.journal)
         unchanged = steps.holding_shares(self.estimator, categories.cleaned_encoders())
         return self.receipt(receipts, unchanged, skipped or Skipped())
 

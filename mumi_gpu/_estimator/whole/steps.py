@@ -1,16 +1,20 @@
 """What the fitted steps around a forest keep of the rows."""
 
 from collections.abc import Collection, Iterator
+from inspect import getclosurevars, isfunction, ismethod
 from typing import Any, NamedTuple
 
+import numpy as np
+from sklearn.base import BaseEstimator
 from sklearn.compose import ColumnTransformer
 from sklearn.frozen import FrozenEstimator
 from sklearn.kernel_approximation import Nystroem
 from sklearn.pipeline import FeatureUnion
-from sklearn.preprocessing import PolynomialFeatures, TargetEncoder
+from sklearn.preprocessing import FunctionTransformer, PolynomialFeatures, TargetEncoder
 from sklearn.random_projection import BaseRandomProjection
 from sklearn.utils import get_tags
 
+from mumi_gpu._estimator import rounding
 from mumi_gpu._estimator.whole.wrappers import Wrapper, wrappers_in
 
 # An estimator that has one of these attributes keeps training rows, or trees that show them.
@@ -99,6 +103,8 @@ def _what_is_kept(value: Any) -> str | None:
         # A long list of numbers or words has no estimator further on.
         is_plain = not value or isinstance(value[0], str | int | float)
         parts = value[:3] if is_plain else value
+    elif isinstance(value, FunctionTransformer):
+        parts = _held_by(value)
     elif hasattr(value, "get_params") and not isinstance(value, type):
         attributes = vars(value)
         if isinstance(value, Nystroem) or not attributes.keys().isdisjoint(_KEEPS_ROWS):
@@ -111,11 +117,28 @@ def _what_is_kept(value: Any) -> str | None:
     return next(filter(None, map(_what_is_kept, parts)), None)
 
 
-def may_round_rows(estimator: Any) -> bool:
-    """Say whether a row can reach the forest with other last digits than it had in training."""
-    return any(
-        not vars(step.fitted).keys().isdisjoint(_MIXES_COLUMNS) for step in steps_in(estimator)
-    )
+def _held_by(step: FunctionTransformer) -> list[Any]:
+    """Return the estimators that its function is a method of, or is given or closes over."""
+    held = list((step.kw_args or {}).values())
+    if ismethod(step.func):
+        held.append(step.func.__self__)
+    elif isfunction(step.func):
+        variables = getclosurevars(step.func)
+        held += [*variables.nonlocals.values(), *variables.globals.values()]
+    return [each for each in held if isinstance(each, BaseEstimator)]
+
+
+def rounding_in(estimator: Any) -> rounding.Rounding | None:
+    """Say how far from its values in training a row can reach the forest, if at all."""
+    matrices = [
+        vars(step.fitted)[name]
+        for step in steps_in(estimator)
+        for name in vars(step.fitted).keys() & _MIXES_COLUMNS
+    ]
+    if not matrices:
+        return None
+    is_single = any(getattr(matrix, "dtype", None) == np.float32 for matrix in matrices)
+    return rounding.SINGLE if is_single else rounding.DOUBLE
 
 
 def cross_fitted_step(estimator: Any) -> Step | None:
@@ -143,4 +166,6 @@ def _learns_from_rows(step: Any) -> bool:
     """A step that we do not know is taken to."""
     if isinstance(step, PolynomialFeatures | BaseRandomProjection):
         return False
+    if isinstance(step, FunctionTransformer):
+        return any(map(_learns_from_rows, _held_by(step)))
     return not hasattr(step, "__sklearn_tags__") or bool(get_tags(step).requires_fit)

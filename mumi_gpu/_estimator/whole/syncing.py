@@ -16,7 +16,7 @@ from mumi_gpu._estimator.plans import Call, Plan, Replacing
 from mumi_gpu._estimator.settings import check
 from mumi_gpu._estimator.whole import adoption, requests, steps
 from mumi_gpu._estimator.whole.requests import WholeRequest
-from mumi_gpu._estimator.whole.wrappers import forests_in, has_wrapper, weight_argument
+from mumi_gpu._estimator.whole.wrappers import forests_in, has_wrapper, weight_argument, wrappers_in
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._model import Model
 from mumi_gpu._model.receipt import Receipt
@@ -62,7 +62,7 @@ def adopt(
     """
     check("sync", sync)
     steps.refuse_steps_that_remember(estimator)
-    rows = UserRows(X, y, sample_weight, ids)
+    rows = UserRows(X, y, sample_weight, ids).rereadable()
     if not sync:
         return adoption.adopted(estimator, rows, groups, settings)
     if X is None:
@@ -99,7 +99,7 @@ def sync(
         unless it is frozen. That costs as much as its first fit.
     """
     check("refit", refit)
-    rows = UserRows(X, y, sample_weight, ids)
+    rows = UserRows(X, y, sample_weight, ids).rereadable()
     work = _refit if refit else _attach_or_match
     return requests.run(estimator, request_id, lambda request: work(request, rows))
 
@@ -108,17 +108,18 @@ def _attach_or_match(request: WholeRequest, rows: UserRows) -> Receipt:
     """Only adoption can work out which rows each of several loaded forests has."""
     forests = request.forests
     if len(forests) > 1 and all(forest._model.store is None for forest in forests):
+        syncing.refuse_lacking_ids(forests[0]._model, rows)
         attached = adoption.adopted_if_certain(request.estimator, rows, None, {})
         if attached is not None:
             pairs = zip(forests, requests.our_forests(attached), strict=True)
             calls = {forest: [syncing.Attaching(other._model)] for forest, other in pairs}
-            return request.finish(request.carry_out(calls))
+            return request.finish(request.carry_out(calls), thorough=True)
     return _match(request, rows)
 
 
 def _match(request: WholeRequest, rows: UserRows) -> Receipt:
     _refuse_cross_fitting(request.estimator)
-    return request.finish(request.carry_out(_calls_to_match(request, rows)))
+    return request.finish(request.carry_out(_calls_to_match(request, rows)), thorough=True)
 
 
 def _calls_to_match(request: WholeRequest, rows: UserRows) -> dict[FittedForest, list[Call]]:
@@ -145,6 +146,7 @@ def _refit(request: WholeRequest, rows: UserRows) -> Receipt:
         return request.finish(request.carry_out({estimator: [call]}))
     _refuse_cross_fitting(estimator)
     syncing.refuse_lacking_weights(forests[0]._model, rows)
+    syncing.refuse_lacking_ids(forests[0]._model, rows)
     fresh = _fitted_clone(estimator, forests[0], rows)
     pairs = list(zip(forests, requests.our_forests(fresh), strict=False))
     n_gone = _count_gone(request, rows)
@@ -185,6 +187,12 @@ def _fitted_clone(estimator: Any, forest: Any, rows: UserRows) -> Any:
             "refit=True cannot fit a frozen or prefit forest again, since what stands around it "
             "was fitted on other rows. Fit them yourself, and adopt the result."
         )
+    for wrapper in wrappers_in(estimator):
+        if isinstance(vars(wrapper.estimator).get("cv"), list | tuple):
+            raise ValueError(
+                f"The {type(wrapper.estimator).__name__} has a list of splits as its cv, which are "
+                "positions in the old table. For refit=True, set its cv to a number or a splitter."
+            )
     fresh = clone(estimator)
     if forest.seed_ is not None:  # an exact forest keeps the seed that an auditor may have
         for template in fresh.get_params().values():

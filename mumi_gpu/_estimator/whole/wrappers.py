@@ -10,6 +10,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
 from sklearn.utils import check_array
 
+from mumi_gpu._data.tables import refuse_lazy
 from mumi_gpu._data.vectors import on_host
 
 
@@ -21,6 +22,7 @@ class Wrapper(NamedTuple):
 
     def transform(self, X: Any) -> Any:
         """Return the table as it reaches the members. A resampler acts only in training."""
+        refuse_lazy(X)
         for _, step in self.steps:
             if hasattr(step, "transform"):
                 X = step.transform(X)
