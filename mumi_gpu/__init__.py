@@ -2,7 +2,9 @@
 
 from mumi_gpu._audit.audit import audit
 from mumi_gpu._audit.report import AuditReport
+from mumi_gpu._durable.model import DurableModel
 from mumi_gpu._estimator import MUMIForestClassifier, MUMIForestRegressor
+from mumi_gpu._estimator.whole.chain import verify_receipts
 from mumi_gpu._estimator.whole.requests import learn, unlearn
 from mumi_gpu._estimator.whole.syncing import adopt, sync
 from mumi_gpu._io.container import SaveConflictError
@@ -13,6 +15,7 @@ from mumi_gpu._version import __version__ as __version__
 __all__ = [
     "AuditReport",
     "CannotForgetError",
+    "DurableModel",
     "MUMIForestClassifier",
     "MUMIForestRegressor",
     "Receipt",
@@ -22,4 +25,5 @@ __all__ = [
     "learn",
     "sync",
     "unlearn",
+    "verify_receipts",
 ]

@@ -35,16 +35,18 @@ def _plot(reports: dict[str, AuditReport], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m mumi_gpu", description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rows", type=int, default=10_000, help="training rows (default 10000)")
     parser.add_argument("--forget", type=int, default=300, help="rows to forget (default 300)")
     parser.add_argument(
         "--plot", type=Path, metavar="PNG", help="draw the audits (needs matplotlib)"
     )
-    args = parser.parse_args(argv)
+    parser.set_defaults(refuse=parser.error)
+
+
+def run(args: argparse.Namespace) -> None:
     if not 2 <= args.forget <= args.rows // 2:
-        parser.error("--forget must be from 2 to half of --rows")
+        args.refuse("--forget must be from 2 to half of --rows")
     X, y = make_collisions(args.rows, seed=0)
     held_out = make_collisions(5000, seed=1)
     n = args.forget
@@ -103,6 +105,12 @@ def main(argv: list[str] | None = None) -> None:
     )
     if args.plot:
         _plot(reports, args.plot)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m mumi_gpu", description=__doc__)
+    add_arguments(parser)
+    run(parser.parse_args(argv))
 
 
 if __name__ == "__main__":

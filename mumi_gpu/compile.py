@@ -3,14 +3,17 @@
 It makes every kind of call on small generated rows, on the CPU and on a GPU if there is one.
 """
 
+import copy
 import pickle
+import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from mumi_gpu import MUMIForestClassifier, MUMIForestRegressor
+from mumi_gpu import DurableModel, MUMIForestClassifier, MUMIForestRegressor
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.trees import Trees
 from mumi_gpu._sample_data import make_collisions
@@ -46,6 +49,19 @@ def _use(model: Any, X: Any, y: Any, methods: list[str]) -> None:
     pickle.loads(pickle.dumps(model))
 
 
+def _use_durably(model: Any, X: Any, y: Any) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.db")
+        with (
+            DurableModel.create(path, model, device=model.device) as first,
+            copy.copy(first) as second,
+        ):
+            for row, live in enumerate((first, second, first)):
+                live.unlearn(ids=[row])
+                live.learn(X[row], y[row], ids=[row])
+                live.predict(X[:9])
+
+
 def main() -> None:
     started = time.perf_counter()
     X, labels = make_collisions(2000, seed=0)
@@ -68,6 +84,7 @@ def main() -> None:
             model,
         ):
             _use(each, X, y, methods)
+        _use_durably(model.set_params(method="regrow").fit(X, y, ids=ids), X, y)
         pruned = kind(2, max_leaf_nodes=20, ccp_alpha=1e-4, device=device).fit(X, y)
         pruned.unlearn(X[0], y[0])
         _use(model.set_params(method="exact").fit(X, y, ids=ids), X, y, ["exact"])

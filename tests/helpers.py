@@ -6,7 +6,7 @@ import numpy as np
 
 from mumi_gpu import MUMIForestClassifier, MUMIForestRegressor
 from mumi_gpu._estimator.whole.adoption import estimator_for
-from mumi_gpu._io import state
+from mumi_gpu._io import container, state
 from mumi_gpu.kernels.core.nodes import FREE
 
 
@@ -126,3 +126,8 @@ def hard_shares(forest, X):
     """The hard vote of a scikit-learn forest, counted tree by tree."""
     votes = np.array([tree.predict_proba(X).argmax(axis=1) for tree in forest.estimators_])
     return (votes[:, :, None] == np.arange(len(forest.classes_))).mean(axis=0)
+
+
+def write_file(path, header, arrays):
+    """Write a model's file with any content, and a right checksum."""
+    path.write_bytes(b"".join(container.pack(header, arrays).content))

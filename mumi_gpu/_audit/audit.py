@@ -1,5 +1,6 @@
 """Judge whether a model treats forgotten rows as it treats rows it never saw."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,9 @@ from mumi_gpu._audit.statistics import Measure
 from mumi_gpu._audit.views import Basis
 from mumi_gpu._data.row_index import Overlap
 from mumi_gpu._data.vectors import as_weights
+from mumi_gpu._durable.model import DurableModel
 from mumi_gpu._estimator.calls import MUMIForest
+from mumi_gpu._estimator.transaction import Transaction
 from mumi_gpu._estimator.whole.wrappers import forests_in, has_wrapper
 
 # Held-out rows may equal training rows this much more often than those equal each other.
@@ -91,6 +94,7 @@ def audit(
         raise ValueError(f"n_references must be at least 2, got {n_references}.")
     if retained is None and sample_weight is not None:
         raise ValueError("sample_weight is that of the rows in retained, which is missing.")
+    model = _snapshot(model)
     auditor = Auditor(
         read_rows(model, forgotten, "forgotten", ids),
         read_rows(model, held_out, "held_out", held_out_ids),
@@ -101,6 +105,18 @@ def audit(
         progress,
     )
     return auditor.report(model)
+
+
+def _snapshot(model: Any) -> Any:
+    """Copy a model of ours between two requests, since other threads may go on changing it."""
+    if isinstance(model, DurableModel):
+        return model.snapshot()
+    forests = [each for each in forests_in(model) if isinstance(each, MUMIForest)]
+    if not forests:
+        return model
+    for forest in forests:
+        forest._fitted()
+    return Transaction(forests).run(lambda _: copy.deepcopy(model))
 
 
 class Auditor:

@@ -88,6 +88,17 @@ class RowIndex:
         journal.assign(self, "ids", column)
         journal.assign(self, "_by_id", _Lookup(column))
 
+    def replace_ids(self, rows: HostArray, ids: HostArray, journal: Journal) -> None:
+        assert self._by_id is not None
+        differs = self._by_id.values[rows] != ids
+        if differs.any():
+            self._by_id.remove(rows[differs], journal)
+            self._by_id.add(rows[differs], ids[differs], journal)
+
+    def has_copies_of(self, digests: HostArray) -> bool:
+        """Say whether any of these digests, of remaining rows, belongs to more than one."""
+        return len(digests) > 0 and len(self._by_digest.find_all(digests)) > len(np.unique(digests))
+
     def holds_ids(self, ids: HostArray) -> HostArray:
         """Say which of these ids some remaining row has."""
         return ~self.find_ids(ids)[1]
@@ -137,9 +148,9 @@ class RowIndex:
             going = np.setdiff1d(last, rows)
             by_identity = [part[self._identities(part).argsort()] for part in (staying, going)]
             swapped = np.concatenate(by_identity)
-            ids = self._by_id.values[np.concatenate(by_identity[::-1])]
-            self._by_id.remove(swapped, journal)
-            self._by_id.add(swapped, ids, journal)
+            self.replace_ids(
+                swapped, self._by_id.values[np.concatenate(by_identity[::-1])], journal
+            )
         return last.astype(np.int32)
 
     def _sum(self, rows: HostArray) -> int:

@@ -1,5 +1,6 @@
 """What a fitted estimator keeps beside its model, and how it is read, replaced and copied."""
 
+import contextlib
 import copy
 import copyreg
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from mumi_gpu._estimator.settings import check, check_settings
 from mumi_gpu._forest.journal import Journal
 from mumi_gpu._forest.lock import ReadWriteLock
 from mumi_gpu._io import state
+from mumi_gpu._io.storage import Saved
 from mumi_gpu._model import Model
 from mumi_gpu._model.request import RequestSettings
 from mumi_gpu._training.trainers import FOREST_SETTINGS
@@ -44,6 +46,7 @@ class FittedForest(BaseEstimator):
     _lock: ReadWriteLock
     # Of the files that it was loaded from or saved to, as they were then.
     _checksums: dict[str, str]
+    _attempted_checksums: tuple[str, ...] = ()  # of saves that may or may not have happened
     # The classes that went with their last rows, which no file or pickle may name.
     _gone_labels: frozenset[Any] = frozenset()
 
@@ -59,7 +62,9 @@ class FittedForest(BaseEstimator):
         return copyreg.__newobj__, (type(self),), self._fields()  # type: ignore[attr-defined]
 
     def _fields(self) -> dict[str, Any]:
-        fields = dict(super().__getstate__())
+        # A request in another thread may change the attributes while they are read.
+        with self._lock.planning if "_lock" in vars(self) else contextlib.nullcontext():
+            fields = dict(super().__getstate__())
         if "_model" in fields:
             del fields["_lock"]
             fields["_model"] = _Private(self._copy_model, self._flatten_model)
@@ -111,6 +116,19 @@ class FittedForest(BaseEstimator):
             engine = self._model.engine
             params["class_weight"] = engine.saved_class_weight(weights, self._gone_labels)
         return params
+
+    def _saved(self, model: Model) -> Saved:
+        names = vars(self).get("feature_names_in_")
+        return Saved(self._params_to_save(), model, self.trainer_, names)
+
+    def _take_saved_settings(self, params: dict[str, Any]) -> None:
+        if unknown := sorted(params.keys() - self._get_param_names()):
+            raise ValueError(
+                f"it has the setting {unknown[0]!r}, which this mumi-gpu lacks; upgrade it"
+            )
+        for name, value in params.items():
+            setattr(self, name, value)
+        check_settings(self, params)
 
     def _forest_settings(self) -> dict[str, Any]:
         return {name: getattr(self, name, None) for name in FOREST_SETTINGS}

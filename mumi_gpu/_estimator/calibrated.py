@@ -15,7 +15,7 @@ class MUMICalibratedClassifierCV(CalibratedClassifierCV):
     @property
     def fingerprint_(self) -> str:
         """A hash of its forests' fingerprints."""
-        return requests.joined(forest._model.fingerprint for forest in requests.our_forests(self))
+        return requests.fingerprint_of(self)
 
     def unlearn(
         self, *, ids: Any, errors: Literal["raise", "ignore"] = "raise", request_id: Any = None

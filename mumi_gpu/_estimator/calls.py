@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, BinaryIO, Literal, Self
 
 from mumi_gpu import _engines, _masking
 from mumi_gpu._data.ids import as_ids
@@ -20,7 +20,7 @@ from mumi_gpu._estimator.learning import Learning
 from mumi_gpu._estimator.out_of_bag import out_of_bag_score
 from mumi_gpu._estimator.settings import check, check_settings
 from mumi_gpu._estimator.transaction import Transaction
-from mumi_gpu._io import export, replacing, storage
+from mumi_gpu._io import container, export, replacing, storage
 from mumi_gpu._model import Model
 from mumi_gpu._model.receipt import Receipt
 from mumi_gpu._readers.readers import read_forest
@@ -261,49 +261,78 @@ class MUMIForest(FittedForest):
             lambda model: export.to_treelite(model.forest, soft, self.trainer_ == "mumi")
         )
 
-    def save(self, path: str | os.PathLike[str], *, with_rows: bool = False) -> None:
-        """Write the model to one file. A failure leaves an existing file whole.
+    def save(
+        self, path: str | os.PathLike[str] | BinaryIO, *, with_rows: bool | None = None
+    ) -> None:
+        """Write the model to a path, or to a binary file object. A failure leaves a path whole.
 
-        Only `with_rows` does the file hold the remaining rows and their ids. It is then personal
-        data, and readable by its owner alone.
+        Parameters
+        ----------
+        path : path-like or file object
+        with_rows : bool, optional
+            Whether the file holds the remaining rows and their ids. It is then personal data, and
+            readable by its owner alone. By default it does not, and a path that has rows is
+            refused.
 
         Raises
         ------
         SaveConflictError
-            If this model was loaded from the file or saved to it, and another has been saved there
+            If this model was loaded from the path or saved to it, and another has been saved there
             since. Saving over that could bring its forgotten rows back.
         """
         self._fitted()
         check_settings(self, self.get_params())
-        check("with_rows", with_rows)
-        names = getattr(self, "feature_names_in_", None)
+        if with_rows is not None:
+            check("with_rows", with_rows)
         # Saves take turns with requests, so an older state can never replace a newer one.
         with self._lock.planning:
             model = _masking.ready_to_lose_rows(self._model, self.method)
-            saved = storage.Saved(self._params_to_save(), model, self.trainer_, names)
+            packed = storage.pack_model(self._saved(model), bool(with_rows))
+            if not isinstance(path, str | os.PathLike):
+                for part in packed.content:
+                    path.write(part)
+                return
             target = Path(path).resolve()
-            expected = replacing.last_seen(self._checksums, target)
-            checksum = storage.save_model(target, saved, with_rows, expected)
-            self._checksums = replacing.with_seen(self._checksums, Path(path), target, checksum)
+            seen = replacing.last_seen(self._checksums, target)
+            # An interrupt may hide that the file was replaced, so the attempt is noted first.
+            self._attempted_checksums += (packed.checksum,)
+            expected = () if seen is None else (seen, *self._attempted_checksums)
+            container.write(target, packed, with_rows, expected)
+            self._checksums = replacing.with_seen(
+                self._checksums, Path(path), target, packed.checksum
+            )
+            self._attempted_checksums = ()
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *, device: str = "auto") -> Self:
-        """Read a saved model onto `device`, wherever it was saved. No code in the file is run."""
+    def load(
+        cls,
+        path: str | os.PathLike[str] | BinaryIO,
+        *,
+        device: str = "auto",
+        n_jobs: int | Literal["saved"] | None = "saved",
+    ) -> Self:
+        """Read a saved model onto `device`, wherever it was saved. No code in the file is run.
+
+        `path` may be a binary file object. `n_jobs` replaces the saved setting, and so also holds
+        for the fit that an exact model with rows needs.
+        """
         check("device", device)
+        own: dict[str, Any] = {"device": device}
+        if n_jobs != "saved":
+            check("n_jobs", n_jobs)
+            own["n_jobs"] = n_jobs
+        loaded = cls()
 
         def choose_device(params: dict[str, Any]) -> Device:
-            if unknown := sorted(params.keys() - cls._get_param_names()):
-                raise ValueError(
-                    f"it has the setting {unknown[0]!r}, which this mumi-gpu lacks; upgrade it"
-                )
-            check_settings(cls(**params), params)
-            return select_device(device, params["n_jobs"])
+            loaded._take_saved_settings(params | own)
+            return select_device(device, loaded.n_jobs)
 
+        if not isinstance(path, str | os.PathLike):
+            saved, _ = storage.load_model(path, cls._regression, choose_device)
+            return loaded._set_fitted(saved.model, saved.trainer, saved.feature_names)
         target = Path(path).resolve()  # once, since another process may move a link
-        (params, model, trainer, names), checksum = storage.load_model(
-            target, cls._regression, choose_device
-        )
-        loaded = cls(**params).set_params(device=device)._set_fitted(model, trainer, names)
+        saved, checksum = storage.load_model(target, cls._regression, choose_device)
+        loaded._set_fitted(saved.model, saved.trainer, saved.feature_names)
         loaded._checksums = replacing.with_seen({}, Path(path), target, checksum)
         return loaded
 

@@ -167,7 +167,10 @@ class RemovingIds:
 def _plan_removal(
     model: Model, request: Request, skipped: Skipped, settings: RequestSettings, journal: Journal
 ) -> Plan:
+    asked = request.numbers
     request = model.engine.choose_copies(model, request, journal)
+    if model.forest.edit_log is not None:
+        model.forest.edit_log.note_rows(np.append(asked, request.numbers))
     model.engine.prepare(model, request)
     _take_out(model, request, journal)
     holder = model

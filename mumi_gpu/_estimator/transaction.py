@@ -24,7 +24,7 @@ class Transaction:
 
     def __init__(self, estimators: Iterable[FittedForest], request_id: object = None) -> None:
         self._started = time.perf_counter()
-        self.request_id = _as_request_id(request_id)
+        self.request_id = as_request_id(request_id)
         # Once each, and in the order in which a fork locks them.
         parts = map(_Part, dict.fromkeys(estimators))
         self._parts = sorted(parts, key=lambda part: id(part.lock))
@@ -168,7 +168,7 @@ class _Part:
             self.journal.roll_back()
 
 
-def _as_request_id(request_id: object) -> str | int | None:
+def as_request_id(request_id: object) -> str | int | None:
     if isinstance(request_id, uuid.UUID):
         return str(request_id)
     if isinstance(request_id, np.integer):

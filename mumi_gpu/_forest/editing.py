@@ -49,6 +49,8 @@ def replace_subtrees(
     undone and tried again. With `merging`, a subtree that is one leaf goes to `merge_siblings`.
     """
     device = forest.device
+    if forest.edit_log is not None:
+        forest.edit_log.note_subtrees(forest, new.places.tops)
     # The old subtrees are about as large as the new ones.
     capacity = min(2 * len(new.trees.left) + 256, int(forest.offsets[-1]))
     while True:
@@ -147,6 +149,8 @@ def replace_thresholds(
     forest: Forest, slots: DeviceArray, old: DeviceArray, new: DeviceArray, journal: Journal
 ) -> None:
     """Change the keys of the splits at `slots` from `old` to `new`. All are on the device."""
+    if forest.edit_log is not None:
+        forest.edit_log.note_thresholds(forest, slots)
     keys = node_format.threshold_keys(forest.slots.nodes)
     journal.record(partial(setitem, keys, slots, old))
     keys[slots] = new

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mumi_gpu._forest.edit_log import EditLog
 from mumi_gpu._forest.trees import Trees, offsets_of
 from mumi_gpu.kernels import Device, DeviceArray, HostArray, Task, edit, walk
 from mumi_gpu.kernels.core import nodes as node_format
@@ -37,6 +38,7 @@ class Forest:
     n_features: int
     double: bool  # whether rows are compared in float64
     cursors: DeviceArray  # (n_original,) where the search for each tree's free slots goes on
+    edit_log: "EditLog[Forest] | None" = None
 
     def __post_init__(self) -> None:
         # These are uploaded now. On first use, another stream might read them before they arrive.

@@ -9,22 +9,25 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import filelock
+
 
 @contextlib.contextmanager
 def taking_turns(path: Path) -> Iterator[None]:
-    """Shut out other saves to this folder. The lock ends with the process, and leaves no file."""
-    if sys.platform == "win32":
+    """Shut out other saves to this path. The lock leaves no file behind."""
+    with contextlib.ExitStack() as stack:
+        folder = None
+        try:
+            folder = os.open(path.parent, os.O_RDONLY)
+            stack.callback(os.close, folder)
+            filelock.lock_descriptor(folder)
+        except (FileNotFoundError, NotADirectoryError):
+            raise
+        except OSError:  # Windows cannot open a folder, and some mounts have no locks
+            stack.enter_context(filelock.SoftFileLock(path.with_name(f".{path.name}.lock")))
         yield
-        return
-    import fcntl
-
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)
-        yield
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+        if folder is not None:
+            os.fsync(folder)
 
 
 def last_seen(checksums: dict[str, str], target: Path) -> str | None:

@@ -29,14 +29,18 @@ _PER_CLASS = ("rates", "draw_weights", "weight_scales", "class_rows")
 
 def flatten(model: Model, with_row_set: bool = True) -> tuple[Header, Arrays]:
     """A file that has the rows themselves needs no set to check them by."""
+    with model.forest.device.active():
+        trees = Trees.join(model.forest.read_all())
+    header, arrays = flatten_around_trees(model, with_row_set)
+    return header, trees._replace(counts=trees.counts[trees.left == 0]).arrays() | arrays
+
+
+def flatten_around_trees(model: Model, with_row_set: bool) -> tuple[Header, Arrays]:
     forest = model.forest
     params = model.tree_params
     index = model.row_index
-    with forest.device.active():
-        trees = Trees.join(forest.read_all())
     sampling = params.sampling._asdict()
-    arrays = trees._replace(counts=trees.counts[trees.left == 0]).arrays()
-    arrays |= {name: sampling.pop(name) + 0.0 for name in _PER_CLASS}  # one zero, not two
+    arrays = {name: sampling.pop(name) + 0.0 for name in _PER_CLASS}  # one zero, not two
     if (balanced_for := sampling.pop("balanced_for")) is not None:
         arrays["balanced_for"] = balanced_for
     arrays |= {"tree_weights": forest.weights, "masked": model.masked}
@@ -87,25 +91,31 @@ def restore(header: Header, arrays: Arrays, classes: HostArray, device: Device) 
     header, arrays = migrate(header, arrays)
     trees = _checked_trees(header, arrays)
     n_trees = len(trees.offsets) - 1
-    n_classes = trees.as_classes().counts.shape[1]
-    require(classes.shape == (n_classes,), "its classes do not match its trees")
     require(
         0 < as_count(header["n_original"]) <= n_trees,
         "the number of original trees is out of range",
     )
     check_array(arrays, "tree_weights", np.float64, (n_trees,), least=1e-300)
-    check_array(arrays, "masked", np.int64, (n_classes,), least=0)
-    params = _checked_params(header, arrays, n_classes)
-    index = _checked_row_index(arrays)
-    require(
-        not (trees.regression and params.rule.entropy), "it is a regressor that splits by entropy"
-    )
-    require(header["engine"] in KINDS, "it is a kind of forest that this mumi-gpu does not have")
-    engine = KINDS[header["engine"]].engine.restore(header, arrays, params)
     with device.active():
         forest = Forest.build(
             trees, arrays["tree_weights"], header["n_original"], header["n_features"], device
         )
+    return restore_around(forest, header, arrays, classes)
+
+
+def restore_around(forest: Forest, header: Header, arrays: Arrays, classes: HostArray) -> Model:
+    """Rebuild a model that has this forest, from a header and arrays of today's format."""
+    n_classes = forest.n_classes
+    require(classes.shape == (n_classes,), "its classes do not match its trees")
+    require(header["n_features"] == forest.n_features, "its features do not match its trees")
+    check_array(arrays, "masked", np.int64, (n_classes,), least=0)
+    params = _checked_params(header, arrays, n_classes)
+    index = _checked_row_index(arrays)
+    require(
+        not (forest.regression and params.rule.entropy), "it is a regressor that splits by entropy"
+    )
+    require(header["engine"] in KINDS, "it is a kind of forest that this mumi-gpu does not have")
+    engine = KINDS[header["engine"]].engine.restore(header, arrays, params)
     require(isinstance(header["fingerprint"], str), "its fingerprint is not text")
     row_set = _checked_row_set(header["row_set"], n_classes)
     require(row_set is None or isinstance(index, MaskedRows), "it has both rows and their hash")
@@ -221,11 +231,8 @@ def _checked_trees(header: Header, arrays: Arrays) -> Trees:
     check_array(arrays, "left", np.int32, (n_nodes,))
     check_array(arrays, "feature", np.int32, (n_nodes,), least=0)
     check_array(arrays, "missing_right", np.bool_, (n_nodes,))
-    require(trees.feature.max() < n_features, "a feature index is out of range")
     require(
-        trees.threshold.shape == (n_nodes,)
-        and trees.threshold.dtype in (np.float32, np.float64)
-        and not np.isnan(trees.threshold).any(),
+        trees.threshold.shape == (n_nodes,) and trees.threshold.dtype in (np.float32, np.float64),
         "a threshold is not a number",
     )
     for start, stop in zip(trees.offsets[:-1], trees.offsets[1:], strict=True):
@@ -239,13 +246,31 @@ def _checked_trees(header: Header, arrays: Arrays) -> Trees:
             "a tree has a cycle or a child index out of range",
         )
     is_leaf = trees.left == 0
-    if trees.regression:
-        check_array(arrays, "counts", np.float64, (int(is_leaf.sum()), 2))
-        require(np.abs(trees.counts[:, WEIGHT]).max() < 1e38, "a leaf is too heavy")
-        require((trees.counts[:, WEIGHT] > 0).all(), "a leaf is empty")
-    else:
-        check_array(arrays, "counts", np.float32, (int(is_leaf.sum()), n_classes), least=0)
-        require(trees.counts.any(axis=1).all(), "a leaf is empty")
+    check_array(arrays, "counts", trees.task.count_type.type, (int(is_leaf.sum()), n_classes))
     counts = np.zeros((n_nodes, n_classes), trees.counts.dtype)
     counts[is_leaf] = trees.counts
-    return trees._replace(counts=counts, missing_right=trees.missing_right.view(np.uint8) > 0)
+    trees = trees._replace(counts=counts, missing_right=trees.missing_right.view(np.uint8) > 0)
+    check_nodes(trees, n_features)
+    return trees
+
+
+def check_nodes(trees: Trees, n_features: int) -> None:
+    """Check the values in trees whose links are sound, and whose splits have no counts."""
+    require(trees.feature.max(initial=0) < n_features, "a feature index is out of range")
+    check_thresholds(trees.threshold)
+    counts = trees.counts
+    if trees.regression:
+        require(
+            counts.shape[1] == 2 and np.isfinite(counts).all(), "counts has a value out of range"
+        )
+        weights = counts[:, WEIGHT]
+        require(weights.max(initial=0) < 1e38, "a leaf is too heavy")
+    else:
+        is_in_range = counts.min(initial=0) >= 0 and counts.max(initial=0) < np.inf
+        require(is_in_range, "counts has a value out of range")
+        weights = np.einsum("nc->n", counts)  # many times quicker than a sum along short rows
+    require(((weights > 0) | (trees.left > 0)).all(), "a leaf is empty")
+
+
+def check_thresholds(thresholds: HostArray) -> None:
+    require(not np.isnan(thresholds).any(), "a threshold is not a number")

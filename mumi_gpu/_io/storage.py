@@ -2,24 +2,23 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from mumi_gpu._data.row_index import RowIndex
 from mumi_gpu._data.sources import open_table
 from mumi_gpu._data.store import RowStore, digest_source
-from mumi_gpu._data.vectors import Outcomes, as_targets
 from mumi_gpu._forest.trees import Trees
-from mumi_gpu._io import container, state
+from mumi_gpu._io import container, row_arrays, state
 from mumi_gpu._model import Model
-from mumi_gpu._model.saved import Arrays, check_array, require
+from mumi_gpu._model.saved import Arrays, Header, require
 from mumi_gpu.kernels import Device, HostArray
 
 _WIDEST_LABEL = 1 << 12
 _MOST_LABEL_BYTES = 1 << 26
-_SPARSE_PARTS = ("data", "indices", "indptr")
+# What is raised in making sense of a file whose parts are of the wrong kinds.
+SIGNS_OF_DAMAGE = (KeyError, TypeError, IndexError, OverflowError, AttributeError, RecursionError)
 
 
 class Saved(NamedTuple):
@@ -29,62 +28,75 @@ class Saved(NamedTuple):
     feature_names: HostArray | None
 
 
-def save_model(path: Path, saved: Saved, with_rows: bool, expected: str | None) -> str:
-    """Return the file's new checksum. If it exists, it must have any `expected` one."""
-    model, params = saved.model.engine.for_file(saved.model, saved.params)
+def describe(saved: Saved) -> Header:
+    """Return the part of a header that is the estimator's, beside the model's own."""
+    params = saved.params
     if isinstance(params.get("class_weight"), dict):  # JSON would turn its keys into text
         params = params | {"class_weight": list(params["class_weight"].items())}
     if isinstance(params["random_state"], np.random.RandomState):
         params = params | {"random_state": None}
     if callable(params["oob_score"]):  # a file holds no code
         params = params | {"oob_score": False}
-    header, arrays = state.flatten(model, with_row_set=not with_rows)
-    header |= {
+    return {
         "params": params,
         "trainer": saved.trainer,
-        "classes": _describe_labels(model.classes),
+        "classes": _describe_labels(saved.model.classes),
         "feature_names": _describe_labels(saved.feature_names),
     }
+
+
+def classes_in(header: Header) -> HostArray:
+    return _labels_from(header["classes"])
+
+
+def params_in(header: Header) -> dict[str, Any]:
+    params = dict(header["params"])
+    if isinstance(params.get("class_weight"), list):
+        params["class_weight"] = dict(params["class_weight"])
+    return params
+
+
+def saved_from(header: Header, model: Model) -> Saved:
+    names = None if header["feature_names"] is None else _labels_from(header["feature_names"])
+    require(
+        names is None or names.shape == (model.forest.n_features,),
+        "its feature names do not match its trees",
+    )
+    return Saved(params_in(header), model, str(header["trainer"]), names)
+
+
+def pack_model(saved: Saved, with_rows: bool) -> container.Packed:
+    model, params = saved.model.engine.for_file(saved.model, saved.params)
+    header, arrays = state.flatten(model, with_row_set=not with_rows)
+    header |= describe(saved._replace(model=model, params=params))
     arrays |= _row_arrays(model) if with_rows else {}
-    return container.write(path, header, arrays, with_rows, expected)
+    return container.pack(header, arrays)
 
 
 def load_model(
-    path: Path, regression: bool, choose_device: Callable[[dict[str, Any]], Device]
+    source: Path | BinaryIO, regression: bool, choose_device: Callable[[dict[str, Any]], Device]
 ) -> tuple[Saved, str]:
     """Also return the checksum. `choose_device` gets the saved settings, which it must check."""
+    name = source if isinstance(source, Path) else "the file"
     try:
-        header, arrays = container.read(path)
-        params = dict(header["params"])
+        header, arrays = container.read(source)
+        params = params_in(header)
         is_regressor = Trees.saved_task(arrays).is_regression
         other = "Regressor" if is_regressor else "Classifier"
         require(
             is_regressor == regression, f"it holds a {other.lower()}; use MUMIForest{other}.load"
         )
-        if isinstance(params.get("class_weight"), list):
-            params["class_weight"] = dict(params["class_weight"])
-        classes = _labels_from(header["classes"])
-        model = state.restore(header | {"params": params}, arrays, classes, choose_device(params))
-        names = None if header["feature_names"] is None else _labels_from(header["feature_names"])
-        require(
-            names is None or names.shape == (model.forest.n_features,),
-            "its feature names do not match its trees",
-        )
+        device = choose_device(params)
+        model = state.restore(header | {"params": params}, arrays, classes_in(header), device)
+        saved = saved_from(header, model)
         if "rows.labels" in arrays:
-            with model.forest.device.active():
+            with device.active():
                 model = model.engine.attached(_with_rows(model, arrays), sample_weight=None)
-        return Saved(params, model, str(header["trainer"]), names), header["sha256"]
+        return saved._replace(model=model), header["sha256"]
     except ValueError as error:
-        raise ValueError(f"Cannot load {path}: {error}") from error
-    except (
-        KeyError,
-        TypeError,
-        IndexError,
-        OverflowError,
-        AttributeError,
-        RecursionError,
-    ) as error:
-        raise ValueError(f"Cannot load {path}: it is corrupt ({error!r})") from error
+        raise ValueError(f"Cannot load {name}: {error}") from error
+    except SIGNS_OF_DAMAGE as error:
+        raise ValueError(f"Cannot load {name}: it is corrupt ({error!r})") from error
 
 
 def _row_arrays(model: Model) -> Arrays:
@@ -95,44 +107,17 @@ def _row_arrays(model: Model) -> Arrays:
     order = store.index.in_digest_order()
     with store.device.active():
         store.check_unchanged()
-        table = store.source.export(order)
-        outcomes = store.host_outcomes(order)
-    arrays = {name: part for name, part in outcomes._asdict().items() if part is not None}
-    index = store.index
-    arrays["digests"] = index.digests[order]
-    if index.ids is not None:
-        arrays["ids"] = index.ids[order]
-    if index.weights is not None and (index.weights[order] != 1).any():
-        arrays["weights"] = index.weights[order]
-    if sparse.issparse(table):
-        arrays |= {part: getattr(table, part) for part in _SPARSE_PARTS}
-    else:
-        arrays["X"] = table
-    return {f"rows.{name}": np.ascontiguousarray(array) for name, array in arrays.items()}
+        arrays = row_arrays.arrays_of(store, order, store.source.export(order))
+    arrays["digests"] = store.index.digests[order]
+    return {f"rows.{name}": array for name, array in arrays.items()}
 
 
 def _with_rows(model: Model, arrays: Arrays) -> Model:
     forest = model.forest
     known = model.row_index
     require(isinstance(known, RowIndex) and len(known.digests), "it has rows and no digests")
-    shape = (len(known.digests), forest.n_features)
-    ids = arrays.get("rows.ids")
-    check_array(arrays, "rows.labels", np.int32, shape[:1], least=0)
-    if ids is not None:
-        check_array(arrays, "rows.ids", np.uint64, shape[:1], least=1)
-    if "rows.X" in arrays:
-        table = arrays["rows.X"]
-    else:
-        table = sparse.csr_array(tuple(arrays[f"rows.{part}"] for part in _SPARSE_PARTS), shape)
-        table.check_format()
-    labels = arrays["rows.labels"]
-    require(
-        table.shape == shape and labels.max() < forest.n_classes, "its rows do not fit its trees"
-    )
-    outcomes = Outcomes(labels)
-    if forest.regression:
-        check_array(arrays, "rows.targets", np.float64, shape[:1])
-        outcomes = Outcomes(labels, as_targets(arrays["rows.targets"]))
+    own = {name.removeprefix("rows."): arrays[name] for name in arrays if name.startswith("rows.")}
+    table, outcomes, ids, _ = row_arrays.checked_rows(own, len(known.digests), forest)
     source = open_table(forest.device, table, forest.double, hold=True)
     require(
         np.array_equal(digest_source(source, outcomes), known.digests),

@@ -111,6 +111,20 @@ class Engine(ABC):
     def may_have_lost_classes(self, model: Model) -> bool:
         """Say whether a label that the model does not know may be that of removed rows."""
 
+    # Following the requests that another process has made on the same model
+
+    @property
+    def repeats_requests(self) -> bool:
+        """Whether it keeps its caches by making them again. Otherwise new subtrees are grafted."""
+        return False
+
+    def index_new_rows(self, model: Model, request: Request) -> None:  # noqa: B027
+        """Enter rows that were just added to the store in any cache that lists the rows."""
+
+    def index_for_grafts(self) -> LeafIndex | None:
+        """Drop the caches that grafts would outdate, but for an index that the caller will sort."""
+        return None
+
     # Evidence
 
     @abstractmethod

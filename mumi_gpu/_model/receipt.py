@@ -101,6 +101,19 @@ class Receipt:
     def to_json(self) -> str:
         return json.dumps(self.to_dict())
 
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """Read what `to_json` wrote, in this release or an earlier one."""
+        try:
+            fields = json.loads(text)
+            lists = {name: tuple(fields.get(name, ())) for name in ("skipped", "unchanged_steps")}
+            receipt = cls(**fields | lists)
+        except (AttributeError, TypeError, json.JSONDecodeError) as error:
+            raise ValueError(f"This is not the JSON of a receipt: {error}") from error
+        if missing := {"time", "fingerprint_before", "fingerprint_after"} - fields.keys():
+            raise ValueError(f"This is not the JSON of a receipt: it lacks {sorted(missing)}.")
+        return receipt
+
     def __repr__(self) -> str:
         changes = ((name, getattr(self, name)) for name in _CHANGES)
         done = ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in changes if n)

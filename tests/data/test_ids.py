@@ -12,7 +12,7 @@ import pytest
 import mumi_gpu
 from mumi_gpu._data.ids import as_ids, digest_ids
 from mumi_gpu._io import container
-from tests.helpers import assert_same_state, blobs, fit, snapshot, without
+from tests.helpers import assert_same_state, blobs, fit, snapshot, without, write_file
 
 X, y = blobs(130, 3, 2)
 RELEASED = Path(__file__).parents[1] / "io" / "released" / "format_4"
@@ -176,7 +176,7 @@ def test_a_person_keeps_the_spelling_of_a_released_file(tmp_path):
     fit_with(range(20)).save(path, with_rows=True)
     header, arrays = container.read(path)
     arrays["rows.ids"][:3] = pd.util.hash_array(texts, categorize=False)
-    container.write(path, header, arrays)
+    write_file(path, header, arrays)
     model = mumi_gpu.MUMIForestClassifier.load(path, device="cpu")
     model.learn(X[20:23], y[20:23], ids=people)
     model = _saved_again(model, path)

@@ -22,7 +22,7 @@ import mumi_gpu
 from mumi_gpu import MUMIForestClassifier, SaveConflictError
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._io import container
-from tests.helpers import fit, without_rows
+from tests.helpers import fit, without_rows, write_file
 
 pytestmark = pytest.mark.slow
 
@@ -193,7 +193,7 @@ def test_small_hostile_files_load_or_are_refused_under_a_cap(small, tmp_path):
         ({}, {"masked_digests": many << np.uint64(32)}, "True"),
     ]
     for number, (fields, replaced, _) in enumerate(cases):
-        container.write(tmp_path / str(number), header | fields, arrays | replaced)
+        write_file(tmp_path / str(number), header | fields, arrays | replaced)
     done = _python(HOSTILE, tmp_path / "plain", *(tmp_path / str(n) for n in range(len(cases))))
     assert done.stdout.split() == [expected for _, _, expected in cases], done.stderr
 

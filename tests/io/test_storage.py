@@ -30,6 +30,7 @@ from tests.helpers import (
     fit_regressor,
     snapshot,
     without_rows,
+    write_file,
 )
 
 DATA = Path(__file__).with_name("released")
@@ -141,7 +142,7 @@ def test_a_full_disk_leaves_the_old_file(saved, small, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)
         with pytest.raises(OSError, match="No space"):
-            model.save(saved)
+            model.save(saved, with_rows=False)
     assert saved.read_bytes() == before
     assert list(saved.parent.iterdir()) == [saved]
     model.save(saved)
@@ -153,7 +154,7 @@ def test_a_killed_save_leaves_the_old_file(saved):
         "import os, sys, mumi_gpu\n"
         "os.fsync = lambda _: os._exit(9)\n"
         "model = mumi_gpu.MUMIForestClassifier.load(sys.argv[1])\n"
-        "model.set_params(voting='soft').save(sys.argv[1])"
+        "model.set_params(voting='soft').save(sys.argv[1], with_rows=False)"
     )
     assert subprocess.run([sys.executable, "-c", script, saved]).returncode == 9
     assert load(saved).voting == "hard"
@@ -177,7 +178,7 @@ def test_a_killed_save_leaves_the_old_file(saved):
 def test_bad_trees_are_refused_even_with_a_right_checksum(saved, name, index, value, message):
     header, arrays = container.read(saved)
     arrays[name][index] = value
-    container.write(saved, header, arrays)
+    write_file(saved, header, arrays)
     with pytest.raises(ValueError, match=message):
         load(saved)
 
@@ -193,14 +194,14 @@ def test_other_files_are_refused(saved):
         saved.write_bytes(broken)
         with pytest.raises(ValueError, match=message):
             load(saved)
-    container.write(saved, header | {"version": 99}, arrays)
+    write_file(saved, header | {"version": 99}, arrays)
     with pytest.raises(ValueError, match="version 99, newer"):
         load(saved)
-    container.write(saved, header | {"params": header["params"] | {"novelty": 1}}, arrays)
+    write_file(saved, header | {"params": header["params"] | {"novelty": 1}}, arrays)
     with pytest.raises(ValueError, match="setting 'novelty', which this mumi-gpu lacks"):
         load(saved)
     for version in (0, 2, 3):
-        container.write(saved, header | {"version": version}, arrays)
+        write_file(saved, header | {"version": version}, arrays)
         with pytest.raises(ValueError, match=f"version {version}, which no release wrote"):
             load(saved)
     save_file({"weights": np.ones(2)}, saved)
@@ -234,7 +235,7 @@ def test_a_fuzzed_file_is_refused_or_works(saved, small, method):
         else:
             raw = arrays[name].reshape(-1).view(np.uint8)
             raw[rng.integers(len(raw))] = rng.integers(256)
-        container.write(saved, header, arrays)
+        write_file(saved, header, arrays)
         try:
             model = load(saved)
         except ValueError:

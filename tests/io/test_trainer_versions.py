@@ -9,7 +9,7 @@ from scipy import sparse
 from mumi_gpu import MUMIForestClassifier, audit
 from mumi_gpu._engines.exact import trainer as exact
 from mumi_gpu._io import container
-from tests.helpers import blobs, file_of, fit
+from tests.helpers import blobs, file_of, fit, write_file
 
 X, y = blobs(400, 4, 2)
 WEIGHTS = 1 + np.arange(400) % 3
@@ -87,7 +87,7 @@ def test_a_newer_forest_predicts_and_is_not_fitted_again(tmp_path):
         model.save(tmp_path / "current", with_rows=with_rows)
         header, arrays = container.read(tmp_path / "current")
         assert header["trainer_version"] == exact.TRAINER_VERSION
-        container.write(path, header | {"trainer_version": exact.TRAINER_VERSION + 1}, arrays)
+        write_file(path, header | {"trainer_version": exact.TRAINER_VERSION + 1}, arrays)
         return load(path)
 
     newer = as_newer(with_rows=False)

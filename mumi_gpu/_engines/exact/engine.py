@@ -125,6 +125,11 @@ class ExactEngine(Engine):
         """Its file does not tell whether any row was removed."""
         return True
 
+    @property
+    def repeats_requests(self) -> bool:
+        """The same rows give the same trees in every process."""
+        return self.trainer is not None
+
     def fingerprint(self, model: Model, request: object) -> str:
         """The forest is decided by its rows, settings and seed, so this is a hash of those."""
         params = model.tree_params

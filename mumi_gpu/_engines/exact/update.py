@@ -47,6 +47,8 @@ def plan_update(model: Model, trainer: Trainer, request: Request, sign: int) -> 
         edited = forest
         pool = trainer.records
         if len(leaf_slots):
+            if forest.edit_log is not None:
+                forest.edit_log.note_subtrees(forest, leaf_slots)
             recount_leaves(
                 forest.device,
                 forest.task,

@@ -94,6 +94,15 @@ class RegrowEngine(Engine):
     ) -> Edit:
         if balance.has_drifted(model):
             return self.plan_all(model, settings, journal)
+        self.index_new_rows(model, request)
+        self.prepare(model, request)
+        sampling = model.tree_params.sampling
+        rates, _ = bags.rates_and_weights(sampling, request.host_labels, request.weights)
+        seed = _seed_for_learning(model)
+        choice = self._chooser(model, settings, seed).for_learning(request, rates)
+        return self._plan(model, choice, seed, settings, journal)
+
+    def index_new_rows(self, model: Model, request: Request) -> None:
         sampling = model.tree_params.sampling
         rates, draw_weights = bags.rates_and_weights(sampling, request.host_labels, request.weights)
         if self.index is not None and not bags.index_new_rows(
@@ -108,10 +117,11 @@ class RegrowEngine(Engine):
             draw_weights,
         ):
             self.index = None
-        self.prepare(model, request)
-        seed = _seed_for_learning(model)
-        choice = self._chooser(model, settings, seed).for_learning(request, rates)
-        return self._plan(model, choice, seed, settings, journal)
+
+    def index_for_grafts(self) -> LeafIndex | None:
+        self._has_sought_grid = False
+        self.grid = None
+        return self.index
 
     def plan_all(self, model: Model, settings: RequestSettings, journal: Journal) -> Edit:
         if model.tree_params.sampling.balanced_for is not None:

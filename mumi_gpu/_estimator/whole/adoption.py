@@ -63,7 +63,7 @@ def _refuse_empty_wrapper(estimator: Any) -> None:
         raise ValueError("This search has no forest to adopt, since it has refit=False.")
 
 
-def _keep_metadata_requests(forest: Any, model: MUMIForest) -> None:
+def keep_metadata_requests(forest: Any, model: Any) -> None:
     if "_metadata_request" not in getattr(forest, "__dict__", ()):
         return
     with config_context(enable_metadata_routing=True):
@@ -158,7 +158,7 @@ class _Adoption:
         model = kind.from_forest(
             forest, X, y, ids=ids, sample_weight=sample_weight, **self.settings
         )
-        _keep_metadata_requests(forest, model)
+        keep_metadata_requests(forest, model)
         state = model._model
         if self.is_strict:
             with state.forest.device.active():

@@ -1,6 +1,6 @@
 """Forget and learn in every forest of an estimator, as one request."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -132,11 +132,17 @@ def learn(
 
 
 def run(estimator: Any, request_id: Any, work: Callable[["WholeRequest"], Receipt]) -> Receipt:
+    forests = checked_forests(estimator)
+    transaction = Transaction(forests, request_id)
+    return transaction.run(lambda _: work(WholeRequest(estimator, forests, transaction)))
+
+
+def checked_forests(estimator: Any) -> list[FittedForest]:
+    """Return our forests, unless something around them would keep a forgotten person."""
     forests = our_forests(estimator)
     steps.refuse_steps_that_remember(estimator)
     _refuse_fitted_templates(estimator, forests)
-    transaction = Transaction(forests, request_id)
-    return transaction.run(lambda _: work(WholeRequest(estimator, forests, transaction)))
+    return forests
 
 
 def our_forests(estimator: Any) -> list[FittedForest]:
@@ -163,8 +169,12 @@ def _refuse_fitted_templates(estimator: Any, forests: list[FittedForest]) -> Non
                 )
 
 
-def joined(fingerprints: Iterable[str]) -> str:
-    return hashed(sorted(fingerprints))
+def fingerprint_of(estimator: Any) -> str:
+    return _joined(estimator, [forest._model.fingerprint for forest in our_forests(estimator)])
+
+
+def _joined(estimator: Any, fingerprints: list[str]) -> str:
+    return hashed(sorted(fingerprints)) if has_wrapper(estimator, "calibrated") else fingerprints[0]
 
 
 class WholeRequest:
@@ -224,7 +234,6 @@ class WholeRequest:
     ) -> Receipt:
         befores = [receipt.fingerprint_before for receipt in receipts]
         afters = [receipt.fingerprint_after for receipt in receipts]
-        is_joined = has_wrapper(self.estimator, "calibrated")
         return Receipt.total(
             receipts,
             n_skipped=skipped.n_skipped,
@@ -232,8 +241,8 @@ class WholeRequest:
             unchanged_steps=unchanged,
             seconds=self.transaction.seconds,
             request_id=self.transaction.request_id,
-            fingerprint_before=joined(befores) if is_joined else befores[0],
-            fingerprint_after=joined(afters) if is_joined else afters[0],
+            fingerprint_before=_joined(self.estimator, befores),
+            fingerprint_after=_joined(self.estimator, afters),
         )
 
     def _rows_that_left(self) -> dict[Any, HostArray | None]:

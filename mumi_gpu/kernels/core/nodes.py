@@ -166,8 +166,18 @@ def threshold_keys(nodes: Array) -> Array:
     return nodes[:, 0]
 
 
+def offsets_to_left(nodes: HostArray, shift: int) -> HostArray:
+    """Return the offset from each node to its left child, which is 0 in a leaf."""
+    return nodes.view(f"i{nodes.itemsize}")[:, 1] >> shift
+
+
 def unpack(nodes: HostArray, shift: int) -> tuple[HostArray, HostArray, HostArray, HostArray]:
     """Return the offsets to left children (0 in a leaf), features, sides for NaN and thresholds."""
     links = nodes.view(f"i{nodes.itemsize}")[:, 1]
     flag = 1 << (shift - 1)
-    return links >> shift, links & (flag - 1), links & flag != 0, threshold_keys(nodes)
+    return (
+        offsets_to_left(nodes, shift),
+        links & (flag - 1),
+        links & flag != 0,
+        threshold_keys(nodes),
+    )

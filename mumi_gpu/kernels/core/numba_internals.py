@@ -6,12 +6,14 @@
 import contextlib
 import functools
 import hashlib
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
 import numba
 from numba.core import caching, cgutils, config
+from numba.core.compiler_lock import global_compiler_lock
 
 
 @functools.cache
@@ -41,8 +43,6 @@ def _cache_type(numbas_locator: Any) -> type:
 
 
 _GIVEN, _IN_PACKAGE, _IN_HOME = map(_cache_type, caching.CacheImpl._locator_classes[:3])
-# Numba unpickles an index before it checks the stamp, and an old one may name a type that is gone.
-_OUTDATED = (AttributeError, ImportError)
 
 
 class KernelCache(caching.NullCache):
@@ -63,19 +63,30 @@ class KernelCache(caching.NullCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         for cache in self._caches:
-            with contextlib.suppress(OSError):
-                try:
-                    if (found := cache.load_overload(signature, context)) is not None:
-                        return found
-                except _OUTDATED:
+            try:
+                if (found := cache.load_overload(signature, context)) is not None:
+                    return found
+            except Exception:
+                # The files are pickles, so one that is cut short or outdated can raise anything.
+                with contextlib.suppress(OSError):
                     cache.flush()
         return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         for cache in self._caches:
-            with contextlib.suppress(OSError, *_OUTDATED):
+            with contextlib.suppress(Exception):  # as above, since it reads the index first
                 cache.save_overload(signature, compiled)
                 return
+
+
+# A child that was forked during another thread's compiling would find this lock held for good.
+# Hooks run in reverse order, so this one follows those of the models, which compile under theirs.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
 
 
 def compiler(allocates: bool, **options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -1,0 +1,1 @@
+"""A model in one file, which several processes change and predict from."""
