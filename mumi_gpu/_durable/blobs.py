@@ -8,6 +8,8 @@ import enum
 import json
 import struct
 import zlib
+from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -45,18 +47,23 @@ class Shelf:
 
     def read(self, number: int = 0) -> memoryview:
         first, stop = self._ids(number)
-        query = "SELECT data FROM chunks WHERE id >= ? AND id < ? ORDER BY id"
-        whole = bytearray().join([data for (data,) in self._database.execute(query, first, stop)])
-        if len(whole) >= _PREFIX.size:
-            length, checksum = _PREFIX.unpack_from(whole)
-            content = memoryview(whole)[_PREFIX.size :][:length]
-            if checksum == self._checksum(number, content):
-                return content
-        raise ValueError(
-            f"it is damaged: a part of its {self._kind.name.lower()} is lost or altered"
-        )
+        found = self._database.execute("SELECT data FROM chunks WHERE id = ?", first).fetchone()
+        whole = b"" if found is None else found[0]
+        if _length_of(whole) > ONE_CHUNK:
+            whole = b"".join([data for _, data in self._chunks(first, stop)])
+        return self._checked(number, whole)
 
-    def write(self, content: bytes, number: int = 0) -> None:
+    def read_all(self) -> dict[int, memoryview]:
+        """Return every blob by its number, which is much quicker than reading each."""
+        chunks = self._chunks(*self._all_ids())
+        blobs = {}
+        for key, own in groupby(chunks, lambda chunk: chunk[0] >> _PLACE_BITS):
+            number = key - self._first_key
+            blobs[number] = self._checked(number, b"".join([data for _, data in own]))
+        return blobs
+
+    def write(self, content: bytes, number: int = 0, may_shrink: bool = True) -> None:
+        """Unless it `may_shrink`, the caller knows that the old blob had no more chunks."""
         first, stop = self._ids(number)
         whole = _PREFIX.pack(len(content), self._checksum(number, content)) + content
         starts = range(0, len(whole), _CHUNK_BYTES)
@@ -66,7 +73,8 @@ class Shelf:
                 first + place,
                 whole[start : start + _CHUNK_BYTES].ljust(_CHUNK_BYTES, b"\0"),
             )
-        self._delete(first + len(starts), stop)
+        if may_shrink:
+            self._delete(first + len(starts), stop)
 
     def read_arrays(self, number: int = 0) -> tuple[Header, Arrays]:
         arrays = safetensors.numpy.load(bytes(self.read(number)))
@@ -87,11 +95,28 @@ class Shelf:
 
     def next_number(self) -> int:
         """Return one more than the highest number in use."""
-        first = self._first_key << _PLACE_BITS
-        stop = first + (1 << (_NUMBER_BITS + _PLACE_BITS))
+        first, stop = self._all_ids()
         query = "SELECT max(id) FROM chunks WHERE id >= ? AND id < ?"
         (last,) = self._database.execute(query, first, stop).fetchone()
         return 0 if last is None else ((last - first) >> _PLACE_BITS) + 1
+
+    def _chunks(self, first: int, stop: int) -> Iterator[tuple[int, bytes]]:
+        query = "SELECT id, data FROM chunks WHERE id >= ? AND id < ? ORDER BY id"
+        return self._database.execute(query, first, stop)
+
+    def _checked(self, number: int, whole: bytes) -> memoryview:
+        if len(whole) >= _PREFIX.size:
+            length, checksum = _PREFIX.unpack_from(whole)
+            content = memoryview(whole)[_PREFIX.size : _PREFIX.size + length]
+            if checksum == self._checksum(number, content):
+                return content
+        raise ValueError(
+            f"it is damaged: a part of its {self._kind.name.lower()} is lost or altered"
+        )
+
+    def _all_ids(self) -> tuple[int, int]:
+        first = self._first_key << _PLACE_BITS
+        return first, first + (1 << (_NUMBER_BITS + _PLACE_BITS))
 
     def _ids(self, number: int) -> tuple[int, int]:
         require(0 <= number < 1 << _NUMBER_BITS, "a number in it is out of range")
@@ -104,6 +129,10 @@ class Shelf:
     def _checksum(self, number: int, content: bytes | memoryview) -> int:
         """It covers the key too, so that no blob can pass for another."""
         return zlib.crc32(content, zlib.crc32((self._first_key + number).to_bytes(8)))
+
+
+def _length_of(chunk: bytes) -> int:
+    return int.from_bytes(chunk[:4], "little")
 
 
 def delete_all(database: Database) -> None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from mumi_gpu._durable.pieces import Start
 from mumi_gpu._durable.row_blocks import RowLayout
 from mumi_gpu._forest import paths
 from mumi_gpu._forest.forest import Forest
@@ -22,42 +23,49 @@ class Edits(NamedTuple):
     subtrees: list[NodePath]  # that were replaced; they are sorted, and none is within another
     splits: list[NodePath]  # outside those, whose thresholds have moved
     blocks: list[int]  # of rows
+    starts: dict[NodePath, Start]  # for each of the paths, once they have been written
 
     @classmethod
     def tidied(cls, subtrees: list[NodePath], splits: list[NodePath], blocks: list[int]) -> Self:
         subtrees = paths.outermost(subtrees)
         tops = set(subtrees)
         outside = [path for path in sorted(set(splits)) if tops.isdisjoint(path.with_ancestors())]
-        return cls(subtrees, outside, sorted(set(blocks)))
+        return cls(subtrees, outside, sorted(set(blocks)), starts={})
 
     @classmethod
     def joined(cls, edits: Sequence[Self]) -> Self:
-        return cls.tidied(
+        if len(edits) == 1:
+            return edits[0]
+        tidied = cls.tidied(
             [path for each in edits for path in each.subtrees],
             [path for each in edits for path in each.splits],
             [block for each in edits for block in each.blocks],
         )
+        return tidied._replace(starts=dict(item for each in edits for item in each.starts.items()))
 
     def to_json(self) -> dict[str, Any]:
+        def described(some: list[NodePath]) -> list[tuple[Any, ...]]:
+            return [(path.tree, path.turns.hex(), *self.starts[path]) for path in some]
+
         return {
-            "subtrees": [(tree, turns.hex()) for tree, turns in self.subtrees],
-            "splits": [(tree, turns.hex()) for tree, turns in self.splits],
+            "subtrees": described(self.subtrees),
+            "splits": described(self.splits),
             "blocks": self.blocks,
         }
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(
-            [_checked_path(*path) for path in fields["subtrees"]],
-            [_checked_path(*path) for path in fields["splits"]],
-            [as_count(block) for block in fields["blocks"]],
-        )
+        subtrees = dict(_checked_place(*each) for each in fields["subtrees"])
+        splits = dict(_checked_place(*each) for each in fields["splits"])
+        blocks = [as_count(block) for block in fields["blocks"]]
+        return cls.tidied(list(subtrees), list(splits), blocks)._replace(starts=subtrees | splits)
 
 
-def _checked_path(tree: int, digits: str) -> NodePath:
+def _checked_place(tree: int, digits: str, number: int, depth: int) -> tuple[NodePath, Start]:
     turns = bytes.fromhex(digits)
-    require(not turns.strip(b"\0\1"), "it is damaged: a path has a turn to no child")
-    return NodePath(as_count(tree), turns)
+    is_sound = type(tree) is type(number) is type(depth) is int and 0 <= depth <= len(turns)
+    require(is_sound and not turns.strip(b"\0\1"), "it is damaged: a path leads to no node")
+    return NodePath(tree, turns), Start(number, depth)
 
 
 class Watcher:

@@ -95,6 +95,7 @@ class ForestFile:
         return layout
 
     def write_edits(self, estimator: FittedForest, layout: RowLayout, edits: Edits) -> None:
+        """Also fill in the `starts` of the edits."""
         model = estimator._model
         forest = model.forest
         self._describe(estimator, layout, describe_replay(model.rows, layout.n_numbers))
@@ -106,9 +107,9 @@ class ForestFile:
         tops, splits = np.split(paths.follow(forest, changed).slots, [len(edits.subtrees)])
         listings, _ = listing.list_subtrees(forest, tops)
         for path, nodes in zip(edits.subtrees, listings, strict=True):
-            pieces.replace_subtree(path, nodes)
+            edits.starts[path] = pieces.replace_subtree(path, nodes)
         for path, key in zip(edits.splits, listing.keys_at(forest, splits).tolist(), strict=True):
-            pieces.replace_threshold(path, key)
+            edits.starts[path] = pieces.replace_threshold(path, key)
 
     def read_description(self) -> Description:
         header, arrays = self._header.read_arrays()
@@ -121,8 +122,7 @@ class ForestFile:
         node_type = description.node_type
         check_limits(n_features, node_type.n_counts)
         require(n_trees and node_type.n_counts, "it has no trees or no classes")
-        pieces = Pieces(self._pieces, n_trees, node_type)
-        listings = [pieces.read_subtree(NodePath(tree)) for tree in range(n_trees)]
+        listings = Pieces(self._pieces, n_trees, node_type).read_trees()
         trees, _ = listing.as_trees(listings, node_type)
         del listings
         state.check_nodes(trees, n_features)
@@ -147,11 +147,11 @@ class ForestFile:
     def _read_nodes(self, forest: Forest, edits: Edits) -> NewNodes:
         pieces = self._pieces_of(forest)
         node_type = NodeType.of(forest)
-        listings = [pieces.read_subtree(path) for path in edits.subtrees]
+        listings = [pieces.read_subtree(path, edits.starts[path]) for path in edits.subtrees]
         trees, keys = listing.as_trees(listings, node_type)
         state.check_nodes(trees, forest.n_features)
         split_keys: HostArray = np.array(
-            [pieces.read_key(path) for path in edits.splits], node_type.key_type
+            [pieces.read_key(path, edits.starts[path]) for path in edits.splits], node_type.key_type
         )
         state.check_thresholds(decode(split_keys))
         return NewNodes(edits.subtrees, trees, keys, edits.splits, split_keys)

@@ -81,12 +81,13 @@ def as_trees(listings: Sequence[HostArray], node_type: NodeType) -> tuple[Trees,
     left = np.zeros(n_nodes, np.int32)
     feature = np.zeros(n_nodes, np.int32)
     missing_right = np.zeros(n_nodes, np.bool_)
-    keys = np.zeros(n_nodes, np.uint64)
+    keys: HostArray = np.zeros(n_nodes, node_type.key_type)
     counts = np.zeros((n_nodes, node_type.n_count_words), np.uint32)
     for first, listing in zip(offsets.tolist(), listings, strict=False):
         _with_siblings_together(listing, first, left, feature, missing_right, keys, counts)
-    keys = keys.astype(node_type.key_type, copy=False)
-    threshold = np.where(left > 0, decode(keys), 0)
+    threshold = np.zeros(n_nodes, np.float64 if node_type.double else np.float32)
+    splits = np.flatnonzero(left > 0)
+    threshold[splits] = decode(keys[splits])
     task = node_type.task
     trees = Trees(
         offsets, left, feature, missing_right, threshold, counts.view(task.count_type), task
@@ -173,6 +174,12 @@ def end_of(listing: HostArray, top: int) -> int:
         if not n_open:
             return place + 1
     return -1
+
+
+@compiled
+def is_piece(listing: HostArray) -> bool:
+    """Say whether it is one whole subtree, and more than a link."""
+    return end_of(listing, 0) == len(listing) and listing[0, HEAD] != LINK
 
 
 @compiled

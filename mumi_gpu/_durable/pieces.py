@@ -19,15 +19,22 @@ from mumi_gpu.kernels import HostArray
 _LEAST_NODES = 64  # so that pieces of wide nodes are not mostly links
 
 
-class _Found(NamedTuple):
+class Start(NamedTuple):
+    """A piece on the way to a node, from which the search for it can start."""
+
     number: int
+    depth: int  # of the piece's top
+
+
+class _Found(NamedTuple):
+    start: Start
     piece: HostArray
-    start: int  # of the subtree within the piece
+    first: int  # the subtree's place within the piece
     stop: int
 
     @property
     def subtree(self) -> HostArray:
-        return self.piece[self.start : self.stop]
+        return self.piece[self.first : self.stop]
 
 
 class Pieces:
@@ -37,32 +44,40 @@ class Pieces:
         self._shelf = shelf
         self._n_trees = n_trees
         self._n_words = node_type.n_words
+        self._most_nodes = max(ONE_CHUNK // (4 * self._n_words), _LEAST_NODES)
+        self._may_shrink = 4 * self._n_words * self._most_nodes > ONE_CHUNK
         self._next_number: int | None = None
         self._expanded: set[int] = set()
-        self.most_nodes = max(ONE_CHUNK // (4 * self._n_words), _LEAST_NODES)
+        self._fetched: dict[int, memoryview] = {}
 
-    def read_subtree(self, path: NodePath) -> HostArray:
+    def read_trees(self) -> list[HostArray]:
+        self._fetched = self._shelf.read_all()
+        return [self.read_subtree(NodePath(tree), Start(tree, 0)) for tree in range(self._n_trees)]
+
+    def read_subtree(self, path: NodePath, start: Start) -> HostArray:
         """Return its listing, without links. No two subtrees that are read may overlap."""
         parts = []
-        waiting: list[HostArray | int] = [self._find(path).subtree]
+        waiting: list[HostArray | int] = []
+
+        def expand(nodes: HostArray) -> None:
+            stop = len(nodes)
+            for place in reversed(_links_in(nodes)):
+                waiting.extend([nodes[place + 1 : stop], int(nodes[place, LOW])])
+                stop = place
+            parts.append(nodes[:stop])
+
+        expand(self._find(path, start).subtree)
         while waiting:
             part = waiting.pop()
             if isinstance(part, int):
-                part = self._read_once(part)
-            links = _links_in(part)
-            if not links:
+                expand(self._read_once(part))
+            else:
                 parts.append(part)
-                continue
-            stop = len(part)
-            for place in reversed(links):
-                waiting += [part[place + 1 : stop], int(part[place, LOW])]
-                stop = place
-            parts.append(part[:stop])
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return np.concatenate(parts)
 
-    def read_key(self, path: NodePath) -> int:
+    def read_key(self, path: NodePath, start: Start) -> int:
         """Return that of a split's threshold."""
-        node = self._find(path).subtree[0]
+        node = self._find(path, start).subtree[0]
         require(node[HEAD] >= SPLIT, "it is damaged: a leaf stands where a split should")
         return int(node[HIGH]) << 32 | int(node[LOW])
 
@@ -70,42 +85,45 @@ class Pieces:
         """Write a tree that the file does not have."""
         self._write(tree, nodes)
 
-    def replace_subtree(self, path: NodePath, nodes: HostArray) -> None:
-        found = self._find(path)
+    def replace_subtree(self, path: NodePath, nodes: HostArray) -> Start:
+        """The result holds until a subtree above this one is replaced."""
+        found = self._find(path, Start(path.tree, 0))
         waiting = [found.subtree]
         while waiting:
             part = waiting.pop()
-            for number in part[_links_in(part), LOW].tolist():
+            for place in _links_in(part):
+                number = int(part[place, LOW])
                 waiting.append(self._read(number))
                 self._shelf.delete(number)
-        piece = found.piece
-        self._write(
-            found.number, np.concatenate([piece[: found.start], nodes, piece[found.stop :]])
-        )
+        piece = np.concatenate([found.piece[: found.first], nodes, found.piece[found.stop :]])
+        self._write(found.start.number, piece)
+        return found.start
 
-    def replace_threshold(self, path: NodePath, key: int) -> None:
-        found = self._find(path)
-        found.piece[found.start, [HIGH, LOW]] = divmod(key, 1 << 32)
-        self._write(found.number, found.piece)
+    def replace_threshold(self, path: NodePath, key: int) -> Start:
+        found = self._find(path, Start(path.tree, 0))
+        piece = found.piece.copy()
+        piece[found.first, [HIGH, LOW]] = divmod(key, 1 << 32)
+        self._write(found.start.number, piece)
+        return found.start
 
-    def _find(self, path: NodePath) -> _Found:
+    def _find(self, path: NodePath, start: Start) -> _Found:
         require(0 <= path.tree < self._n_trees, "it is damaged: it names a tree that it lacks")
         turns = np.frombuffer(path.turns, np.uint8)
-        number = path.tree
-        depth = 0
+        number, top_depth = start
         while True:
             piece = self._read(number)
-            place, depth = listing.descend(piece, turns, depth)
+            place, depth = listing.descend(piece, turns, top_depth)
             if piece[place, HEAD] != LINK:
                 break
             number = int(piece[place, LOW])
+            top_depth = depth
         require(depth == len(turns), "it is damaged: it names a node that it lacks")
-        return _Found(number, piece, place, listing.end_of(piece, place))
+        return _Found(Start(number, top_depth), piece, place, listing.end_of(piece, place))
 
     def _read(self, number: int) -> HostArray:
-        piece = np.frombuffer(self._shelf.read(number), np.uint32).reshape(-1, self._n_words)
-        is_tree = listing.end_of(piece, 0) == len(piece) and piece[0, HEAD] != LINK
-        require(is_tree, "it is damaged: a piece of a tree is not whole")
+        content = self._fetched.pop(number, None) or self._shelf.read(number)
+        piece = np.frombuffer(content, np.uint32).reshape(-1, self._n_words)
+        require(listing.is_piece(piece), "it is damaged: a piece of a tree is not whole")
         return piece
 
     def _read_once(self, number: int) -> HostArray:
@@ -115,15 +133,15 @@ class Pieces:
         return self._read(number)
 
     def _write(self, number: int, nodes: HostArray) -> None:
-        if len(nodes) <= self.most_nodes:
-            self._shelf.write(nodes.tobytes(), number)
+        if len(nodes) <= self._most_nodes:
+            self._shelf.write(nodes.tobytes(), number, self._may_shrink)
             return
         first = self._next_number or max(self._shelf.next_number(), self._n_trees)
-        pieces, offsets = listing.cut(nodes, self.most_nodes, first)
+        pieces, offsets = listing.cut(nodes, self._most_nodes, first)
         self._next_number = first + len(offsets) - 2
         numbers = [number, *range(first, self._next_number)]
         for own, (start, stop) in zip(numbers, pairwise(offsets.tolist()), strict=True):
-            self._shelf.write(pieces[start:stop].tobytes(), own)
+            self._shelf.write(pieces[start:stop].tobytes(), own, self._may_shrink)
 
 
 def _links_in(nodes: HostArray) -> list[int]:

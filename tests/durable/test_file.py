@@ -102,6 +102,7 @@ def _forget_for_ever(live, first, acknowledged):
         acknowledged.value = row
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_moment_loses_nothing_acknowledged(live):
     acknowledged = fork.RawValue("i", -1)
     for delay in np.random.default_rng(0).uniform(0, 0.02, 12):
@@ -135,6 +136,7 @@ def _fill_the_disk(live, most_bytes):
     assert live.contains([0]).all()
 
 
+@pytest.mark.slow
 def test_a_full_disk_changes_nothing(live):
     # The first stops the journal, and the second the file itself, after some of its pages.
     for most_bytes in (5000, live.path.stat().st_size - 8192):
@@ -146,6 +148,7 @@ def test_a_full_disk_changes_nothing(live):
     live.verify()
 
 
+@pytest.mark.slow
 def test_an_interrupt_at_any_statement_leaves_the_handle_with_the_file(live, monkeypatch):
     execute = Database.execute
     n_left = [0]
@@ -178,6 +181,7 @@ def _forget_and_look(live, rows):
         assert ends.index(seen) >= ends.index(receipt.fingerprint_after)
 
 
+@pytest.mark.slow
 def test_threads_and_forked_children_form_one_chain(live):
     with ThreadPoolExecutor(2) as pool:
         threads = [pool.submit(_forget_and_look, live, range(n, 40, 4)) for n in (0, 1)]

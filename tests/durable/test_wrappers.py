@@ -12,7 +12,13 @@ from mumi_gpu import DurableModel, MUMIForestClassifier
 from tests.durable.helpers import assert_in_step
 from tests.estimator.test_whole import RAW, VALUES, WRAPPERS, Y, _adopted, _pipeline, _table
 
-CASES = ["pipeline", "calibrated", "tuned search", "fixed frozen", "exact"]
+CASES = [
+    "pipeline",
+    *(
+        pytest.param(case, marks=pytest.mark.slow)
+        for case in ("calibrated", "tuned search", "fixed frozen", "exact")
+    ),
+]
 
 
 @pytest.mark.parametrize("case", CASES)

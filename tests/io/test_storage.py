@@ -145,7 +145,7 @@ def test_a_full_disk_leaves_the_old_file(saved, small, monkeypatch):
             model.save(saved, with_rows=False)
     assert saved.read_bytes() == before
     assert list(saved.parent.iterdir()) == [saved]
-    model.save(saved)
+    model.save(saved, with_rows=False)
     assert saved.stat().st_mode & 0o777 == 0o600
 
 
