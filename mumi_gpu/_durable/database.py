@@ -51,6 +51,7 @@ class Database:
         self.lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
         self._seen_version: int | None = None
+        self._inode = 0  # of the file that the connection has open
         with _registry_lock:
             _databases.add(self)
 
@@ -104,7 +105,7 @@ class Database:
     def has_changed(self) -> bool:
         """Say whether another connection may have committed since this one's last transaction."""
         try:
-            return self._connection is None or self._setting("data_version") != self._seen_version
+            return not self._is_connected() or self._setting("data_version") != self._seen_version
         except sqlite3.Error:  # a transaction will wait for the file, or say what is wrong with it
             return True
 
@@ -135,10 +136,15 @@ class Database:
         except (*SIGNS_OF_DAMAGE, SafetensorError) as error:
             raise ValueError(f"Cannot read {self.path}: it is damaged ({error!r})") from error
 
+    def _is_connected(self) -> bool:
+        """Another file may have been moved to the path, as after retraining."""
+        return self._connection is not None and os.stat(self.path).st_ino == self._inode
+
     def _connect(self) -> None:
-        if self._connection is not None:
+        if self._is_connected():
             return
-        self.path.stat()  # SQLite would not say that the file is missing
+        self.close()
+        self._inode = os.stat(self.path).st_ino  # SQLite would not say that the file is missing
         self._connection = sqlite3.connect(
             f"{self.path.as_uri()}?mode=rw",
             uri=True,

@@ -42,6 +42,13 @@ class Ledger:
         (last,) = self._database.execute("SELECT max(generation) FROM receipts").fetchone()
         return int(last or 0)
 
+    def stamp(self, generation: int) -> object:
+        """Return what tells this file's past, up to a generation, from that of any other file."""
+        if not generation:
+            return Shelf(self._database, Kind.CONTENTS).read_json()["stamp"]
+        query = "SELECT receipt FROM receipts WHERE generation = ?"
+        return self._database.execute(query, generation).fetchone()
+
     def append(self, generation: int, entry: Entry, changes: Changes | None) -> None:
         """Without `changes`, the whole model was written anew."""
         request_id = entry.receipt.request_id

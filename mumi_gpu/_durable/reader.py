@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from mumi_gpu._durable.database import Database
-from mumi_gpu._durable.ledger import Ledger
 from mumi_gpu._durable.replica import Options, Replica, Update
 from mumi_gpu._forest.lock import ReadWriteLock
 
@@ -57,10 +56,9 @@ class Reader:
         replica = self._replica
         with database.reading():
             if replica is not None:
-                latest = Ledger(database).generation()
-                if latest == replica.generation:
+                if replica.is_current(database):
                     return None
-                if update := replica.read_update(database, latest):
+                if update := replica.read_update(database):
                     return update
             return Replica.read(database, self._options, with_rows=False)
 

@@ -30,6 +30,7 @@ class Update(NamedTuple):
     """All that a replica must read to catch up, so that it need not hold the file meanwhile."""
 
     generation: int
+    stamp: object
     news: list[News]
     new_shell: Any | None
 
@@ -40,6 +41,7 @@ class Replica:
 
     options: Options
     generation: int
+    stamp: object  # the ledger's, for that generation
     estimator: Any
     forests: list[FittedForest]
     layouts: list[RowLayout]
@@ -66,11 +68,24 @@ class Replica:
                     saved = saved._replace(model=file.with_rows(saved.model, description))
             _fill(forest, saved, options)
         layouts = [description.row_layout for description in descriptions]
-        return cls(options, Ledger(database).generation(), estimator, forests, layouts)
+        ledger = Ledger(database)
+        latest = ledger.generation()
+        return cls(options, latest, ledger.stamp(latest), estimator, forests, layouts)
 
-    def read_update(self, database: Database, latest: int) -> Update | None:
+    def is_current(self, database: Database) -> bool:
+        ledger = Ledger(database)
+        return ledger.generation() == self.generation and self._is_in_past_of(ledger)
+
+    def _is_in_past_of(self, ledger: Ledger) -> bool:
+        return ledger.stamp(self.generation) == self.stamp
+
+    def read_update(self, database: Database) -> Update | None:
         """Return None if the whole estimator must be read again."""
-        changes = Ledger(database).changes_between(self.generation, latest)
+        ledger = Ledger(database)
+        if not self._is_in_past_of(ledger):
+            return None
+        latest = ledger.generation()
+        changes = ledger.changes_between(self.generation, latest)
         if changes is None:
             return None
         news = []
@@ -79,7 +94,7 @@ class Replica:
             if not catching_up.can_catch_up(forest._model, news[-1]):
                 return None
         new_shell = _read_shell(database, self.options) if changes.has_new_shell else None
-        return Update(latest, news, new_shell)
+        return Update(latest, ledger.stamp(latest), news, new_shell)
 
     def take(self, update: Update) -> None:
         """No prediction may run meanwhile. If this raises, the replica must be dropped."""
@@ -96,6 +111,7 @@ class Replica:
                 _fill(forest, saved, self.options)
         self.layouts = [news.description.row_layout for news in update.news]
         self.generation = update.generation
+        self.stamp = update.stamp
 
 
 def _read_shell(database: Database, options: Options) -> Any:

@@ -44,6 +44,7 @@ class Writer:
             recording.stop()
             replica.generation += 1
             self._ledger.append(replica.generation, Entry(request_hash, receipt), changes)
+            replica.stamp = self._ledger.stamp(replica.generation)
             return receipt, replica
 
         with self._database.lock:
@@ -105,10 +106,9 @@ class Writer:
         return replica
 
     def _catch_up(self, replica: Replica) -> bool:
-        latest = self._ledger.generation()
-        if latest == replica.generation:
+        if replica.is_current(self._database):
             return True
-        update = replica.read_update(self._database, latest)
+        update = replica.read_update(self._database)
         if update is not None:
             replica.take(update)
         return update is not None

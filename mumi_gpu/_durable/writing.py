@@ -1,6 +1,7 @@
 """Write an estimator to the file: all of it, or what one request has changed."""
 
 import operator
+import secrets
 from typing import Any
 
 from mumi_gpu import _masking
@@ -41,7 +42,8 @@ def write_whole(database: Database, estimator: Any) -> list[RowLayout]:
     refuse_unfit(forests)
     blobs.delete_all(database)
     has_shell = estimator is not forests[0]
-    Shelf(database, Kind.CONTENTS).write_json({"n_forests": len(forests), "has_shell": has_shell})
+    contents = {"n_forests": len(forests), "has_shell": has_shell, "stamp": secrets.token_hex(16)}
+    Shelf(database, Kind.CONTENTS).write_json(contents)
     if has_shell:
         Shelf(database, Kind.SHELL).write(shell.dumps(estimator, forests))
     layouts = []

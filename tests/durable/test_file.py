@@ -222,6 +222,21 @@ def test_an_altered_file_is_refused(tmp_path, statement, message):
         DurableModel.open(path).verify()
 
 
+@pytest.mark.parametrize("n_requests", [0, 1, 2])
+def test_a_handle_follows_a_file_that_takes_the_place_of_its_own(live, tmp_path, n_requests):
+    live.predict(X[:1])
+    with DurableModel.create(
+        tmp_path / "new", fit(X, 1 - Y, ids=range(1000), n_estimators=3)
+    ) as new:
+        for row in range(n_requests):
+            new.unlearn(ids=[row])
+        expected = new.predict_proba(X)
+    new.path.replace(live.path)
+    np.testing.assert_array_equal(live.predict_proba(X), expected)
+    assert live.unlearn(ids=[999]).n_forgotten == 1
+    assert_in_step(live)
+
+
 def test_other_files_are_refused(tmp_path):
     path = tmp_path / "other"
     fit(X, Y, n_estimators=1).save(path)
