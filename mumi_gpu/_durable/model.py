@@ -25,6 +25,10 @@ from mumi_gpu._model.receipt import Receipt
 from mumi_gpu.kernels import HostArray
 
 
+def _as_names(trusted: Collection[str]) -> tuple[str, ...]:
+    return (trusted,) if isinstance(trusted, str) else tuple(trusted)
+
+
 class DurableModel:
     """An estimator in one file, which the processes of a machine share. Use `create` or `open`.
 
@@ -66,16 +70,17 @@ class DurableModel:
         forests = requests.checked_forests(estimator)
         writing.refuse_unfit(forests)
         target = Path(path).resolve()
+        names = _as_names(trusted)
         database = Database.new_file(target)
 
         def write() -> None:
             database.make_tables()
-            Transaction(forests).run(lambda _: writing.write_whole(database, estimator))
+            Transaction(forests).run(lambda _: writing.write_whole(database, estimator, names))
 
         try:
             with database.lock, contextlib.closing(database):
                 database.transact(write, exclusive=True)
-            return cls.open(target, device=device, n_jobs=n_jobs, trusted=trusted)
+            return cls.open(target, device=device, n_jobs=n_jobs, trusted=names)
         except BaseException:
             target.unlink()
             raise
@@ -101,8 +106,7 @@ class DurableModel:
             The full names of any classes or functions in the pipeline that are not scikit-learn's
             own. The error for a missing one lists them.
         """
-        names = (trusted,) if isinstance(trusted, str) else tuple(trusted)
-        return cls(Path(path).resolve(), Options(device, n_jobs, names))
+        return cls(Path(path).resolve(), Options(device, n_jobs, _as_names(trusted)))
 
     def predict(self, X: Any) -> Any:
         return self._reader.use(lambda estimator: estimator.predict(X))

@@ -1,6 +1,6 @@
 """Tell a repeated request from another one with the same ``request_id``."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from mumi_gpu._model.fingerprint import hashed
 
 
 def hash_request(call: str, request_id: str | int, arguments: dict[str, Any]) -> str:
-    """The same values hash alike in a list, an array or a frame."""
+    """The same values hash alike in a list, an array or a frame without column names."""
     parts: list[object] = [call, request_id]
     for name, value in sorted(arguments.items()):
         parts.append(name)
@@ -21,7 +21,8 @@ def hash_request(call: str, request_id: str | int, arguments: dict[str, Any]) ->
             parts.append(value)
         elif name == "ids":
             digests = digest_ids(as_ids(value))
-            parts.append(np.sort(digests) if call == "unlearn" else digests)  # a set has no order
+            # The order counts, since the first receipt names skipped ids by their positions.
+            parts.append(np.sort(digests) if isinstance(value, Set) else digests)
         else:
             parts += [hashed(len(column), _hash_values(column)) for column in _columns_of(value)]
     return hashed(*parts)
@@ -34,7 +35,11 @@ def _columns_of(table: Any) -> Iterator[Any]:
         entries.sum_duplicates()
         yield from (*entries.coords, entries.data)
     elif hasattr(table, "columns"):
-        yield from (np.asarray(table[name]).ravel() for name in table.columns)
+        names = list(table.columns)
+        if all(isinstance(name, str) for name in names):  # a pipeline takes them in any order
+            names.sort()
+            yield np.array(names, object)
+        yield from (np.asarray(table[name]).ravel() for name in names)
     else:
         array = np.atleast_1d(np.asarray(table, None if hasattr(table, "dtype") else object))
         yield from array.T if array.ndim == 2 else [array.ravel()]

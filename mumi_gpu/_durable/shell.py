@@ -4,9 +4,15 @@ skops stores it, since it runs no code on load but that of the types which it is
 """
 
 import copy
+import io
+import pickle
 from collections.abc import Collection
 from importlib import import_module
 from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
 
 from mumi_gpu._estimator.base import FittedForest
 from mumi_gpu._estimator.whole.adoption import keep_metadata_requests
@@ -19,6 +25,7 @@ _TRUSTED_MODULES = (
     "mumi_gpu._estimator.regressor",
     "sklearn.calibration",
     "sklearn.compose._column_transformer",
+    "sklearn.feature_selection._mutual_info",
     "sklearn.feature_selection._univariate_selection",
     "sklearn.metrics._classification",
     "sklearn.metrics._ranking",
@@ -27,17 +34,71 @@ _TRUSTED_MODULES = (
     "sklearn.model_selection._split",
     "sklearn.utils._metadata_requests",
 )
-_TRUSTED_TYPES = {"numpy.dtype", "numpy.number", "builtins.object", "datetime.date"}
+_TRUSTED_TYPES = {
+    "mumi_gpu._durable.shell.Distribution",
+    "numpy.dtype",
+    "numpy.number",
+    "builtins.object",
+    "datetime.date",
+}
 
 
-def dumps(estimator: Any, forests: list[FittedForest]) -> bytes:
+class Distribution:
+    """Takes the place of one of SciPy's in a randomised search, which skops cannot store."""
+
+    def __init__(self, name: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        self.name = name
+        self.args = args
+        self.keywords = keywords
+
+    def rvs(self, random_state: Any = None) -> Any:
+        family = vars(stats)[self.name]
+        return family.rvs(*self.args, **self.keywords, random_state=random_state)
+
+
+class _Simplifier(pickle.Pickler):
+    """Pickles an estimator without its forests, and with plain parts for some that skops lacks."""
+
+    def __init__(self, file: io.BytesIO, forests: list[FittedForest]) -> None:
+        super().__init__(file)
+        self._stand_ins = {id(forest): type(forest)() for forest in forests}
+        for forest in forests:
+            keep_metadata_requests(forest, self._stand_ins[id(forest)])
+
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._stand_ins:
+            return copy.copy, (self._stand_ins[id(value)],)
+        if isinstance(value, pd.Index):
+            return np.array, (value.to_numpy(),)
+        if isinstance(value, range):
+            return list, (list(value),)
+        if isinstance(value, stats.distributions.rv_frozen):
+            return Distribution, (value.dist.name, value.args, value.kwds)
+        return NotImplemented
+
+
+def dumps(estimator: Any, forests: list[FittedForest], trusted: Collection[str]) -> bytes:
+    """Return only what can be loaded again, since the whole file would be lost otherwise."""
     import skops.io  # slow, and not needed for a bare forest
 
-    stand_ins = {id(forest): type(forest)() for forest in forests}
-    for forest in forests:
-        keep_metadata_requests(forest, stand_ins[id(forest)])
-    # deepcopy takes what is already in its memo as the copy, so the forests are never copied.
-    return bytes(skops.io.dumps(copy.deepcopy(estimator, stand_ins)))
+    try:
+        file = io.BytesIO()
+        _Simplifier(file, forests).dump(estimator)
+        content = bytes(skops.io.dumps(pickle.loads(file.getvalue())))
+        loads(content, trusted)
+    except _UntrustedError as error:
+        raise ValueError(f"Cannot store the estimator, since {error}.") from None
+    except Exception as error:  # any object's own code may run here
+        raise ValueError(
+            "Cannot store the estimator's steps, since skops cannot write and read one of their "
+            "parts. Use named functions in place of lambdas, and text or numbers as categories. "
+            f"The cause was: {error!r}"
+        ) from error
+    return content
+
+
+class _UntrustedError(ValueError):
+    pass
 
 
 def loads(content: bytes, trusted: Collection[str]) -> Any:
@@ -45,9 +106,9 @@ def loads(content: bytes, trusted: Collection[str]) -> Any:
 
     names = skops.io.get_untrusted_types(data=content)
     if unknown := [name for name in names if name not in trusted and not _is_usual(name)]:
-        raise ValueError(
-            f"its estimator has parts whose code would run when it is used: {unknown}. If you "
-            "trust them, list these names in trusted="
+        raise _UntrustedError(
+            f"it has parts whose code would run when it is used: {unknown}. If you trust them, "
+            "list these names in trusted="
         )
     return skops.io.loads(content, trusted=names)
 

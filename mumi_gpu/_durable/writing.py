@@ -2,6 +2,7 @@
 
 import operator
 import secrets
+from collections.abc import Collection
 from typing import Any
 
 from mumi_gpu import _masking
@@ -37,7 +38,7 @@ def refuse_unfit(forests: list[FittedForest]) -> None:
             )
 
 
-def write_whole(database: Database, estimator: Any) -> list[RowLayout]:
+def write_whole(database: Database, estimator: Any, trusted: Collection[str]) -> list[RowLayout]:
     forests = our_forests(estimator)
     refuse_unfit(forests)
     blobs.delete_all(database)
@@ -45,7 +46,7 @@ def write_whole(database: Database, estimator: Any) -> list[RowLayout]:
     contents = {"n_forests": len(forests), "has_shell": has_shell, "stamp": secrets.token_hex(16)}
     Shelf(database, Kind.CONTENTS).write_json(contents)
     if has_shell:
-        Shelf(database, Kind.SHELL).write(shell.dumps(estimator, forests))
+        Shelf(database, Kind.SHELL).write(shell.dumps(estimator, forests, trusted))
     layouts = []
     for number, forest in enumerate(forests):
         with forest._model.forest.device.active():
@@ -69,7 +70,7 @@ class Recording:
             replica.forests = our_forests(replica.estimator)  # a refit may change their number
             for forest in replica.forests:
                 draws.forget_unless_shared(forest._model, first_unchecked=0)
-            replica.layouts = write_whole(database, replica.estimator)
+            replica.layouts = write_whole(database, replica.estimator, replica.options.trusted)
             return None
         for number, (forest, edits) in enumerate(
             zip(replica.forests, changes.forests, strict=True)
@@ -81,7 +82,8 @@ class Recording:
             with model.forest.device.active():
                 ForestFile(database, number).write_edits(forest, layout, edits)
         if changes.has_new_shell:
-            Shelf(database, Kind.SHELL).write(shell.dumps(replica.estimator, replica.forests))
+            content = shell.dumps(replica.estimator, replica.forests, replica.options.trusted)
+            Shelf(database, Kind.SHELL).write(content)
         return changes
 
     def stop(self) -> None:

@@ -187,11 +187,13 @@ def test_a_request_that_is_sent_again_returns_the_first_receipt(path):
         first.learn(frame, Y[700:702], ids=["a", "b"], request_id="1"),
     ]
     content = path.read_bytes()
-    assert second.unlearn(ids=iter(["2", "1"]), request_id=np.int64(1)) == receipts[0]
+    assert second.unlearn(ids=iter(["1", "2"]), request_id=np.int64(1)) == receipts[0]
     again = second.learn(X[700:702].tolist(), list(Y[700:702]), ids=("a", "b"), request_id="1")
     assert again == receipts[1]
     for other in (
         lambda: second.unlearn(ids=[3], request_id=1),
+        lambda: second.unlearn(ids=[2, 1], request_id=1),  # its skipped positions would differ
+        lambda: second.learn(frame.add_prefix("x"), Y[700:702], ids=["a", "b"], request_id="1"),
         lambda: second.unlearn(ids=[1, 2], request_id="1"),
         lambda: second.learn(frame + 1, Y[700:702], ids=["a", "b"], request_id="1"),
         lambda: second.learn(frame, Y[700:702], ids=["b", "a"], request_id="1"),

@@ -1,11 +1,14 @@
 """Whole estimators in a durable file."""
 
 import numpy as np
+import pandas as pd
 import pytest
-from sklearn.compose import TransformedTargetRegressor
-from sklearn.ensemble import RandomForestRegressor
+from scipy import stats
+from sklearn.compose import TransformedTargetRegressor, make_column_transformer
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+from sklearn.model_selection import RandomizedSearchCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 import mumi_gpu
 from mumi_gpu import DurableModel, MUMIForestClassifier
@@ -62,6 +65,39 @@ def test_targets_are_transformed(tmp_path):
     live.unlearn(RAW[:1], prices[:1])
     mumi_gpu.unlearn(whole, RAW[:1], prices[:1])
     np.testing.assert_array_equal(live.predict(RAW), whole.predict(RAW))
+
+
+def test_column_indexes_and_distributions_are_stored(tmp_path):
+    columns = make_column_transformer((StandardScaler(), RAW.select_dtypes("number").columns))
+    choices = {
+        "randomforestclassifier__max_depth": stats.randint(2, 6),
+        "randomforestclassifier__n_estimators": range(2, 4),
+    }
+    search = RandomizedSearchCV(
+        make_pipeline(columns, RandomForestClassifier(random_state=0)),
+        choices,
+        n_iter=2,
+        cv=2,
+        random_state=0,
+    )
+    live = DurableModel.create(tmp_path / "model.db", mumi_gpu.adopt(search.fit(RAW, Y), RAW, Y))
+    np.testing.assert_allclose(live.predict_proba(RAW), search.predict_proba(RAW))
+    live.sync(RAW[9:], Y[9:], refit=True)
+    search.fit(RAW[9:], Y[9:])
+    np.testing.assert_allclose(live.predict_proba(RAW), search.predict_proba(RAW))
+
+
+@pytest.mark.parametrize("trusted", [(), ["pandas.Timestamp"]])
+def test_steps_that_could_not_be_read_again_are_not_committed(tmp_path, trusted):
+    path = tmp_path / "model.db"
+    live = DurableModel.create(path, _adopted(_pipeline()), trusted=trusted)
+    before = live.predict_proba(RAW)
+    table = _table(slice(400))
+    table["X"] = table["X"].assign(kind=pd.Timestamp("2020-01-01", tz="UTC"))
+    with pytest.raises(ValueError, match="Cannot store"):
+        live.sync(**table, refit=True)
+    np.testing.assert_array_equal(DurableModel.open(path).predict_proba(RAW), before)
+    assert live.unlearn(ids=["c-3"]).n_forgotten == 2
 
 
 def doubled(X):

@@ -150,8 +150,9 @@ def our_forests(estimator: Any) -> list[FittedForest]:
     for forest in forests:
         if not isinstance(forest, FittedForest):
             raise TypeError(
-                f"A {type(forest).__name__} cannot forget or learn. If it is a random forest, or a "
-                "wrapper that mumi_gpu.adopt takes, first adopt the fitted estimator."
+                f"A {type(forest).__name__} cannot forget or learn by this call. If it is a "
+                "random forest, or a wrapper that mumi_gpu.adopt takes, first adopt the fitted "
+                "estimator. A DurableModel has its own methods."
             )
         forest._fitted()
     return forests
