@@ -45,7 +45,7 @@ def test_receipts_chain_across_a_restart_and_match_the_file(small, tmp_path, fir
     model = load(tmp_path / "model")
     for row, method in enumerate(("regrow", "local", "global"), 1):
         receipts.append(model.set_params(method=method).unlearn(ids=[row], request_id="é-1"))
-    model.save(tmp_path / "model")
+    model.save(tmp_path / "model", with_rows=False)
     records = [json.loads(receipt.to_json()) for receipt in receipts]
     chain = [start, *(record["fingerprint_after"] for record in records)]
     assert [(r["fingerprint_before"], r["fingerprint_after"]) for r in records] == list(
@@ -123,7 +123,7 @@ def test_processes_that_save_at_once_bring_nobody_back(small, tmp_path):
         with pytest.raises(SaveConflictError, match="Load the file again"):
             stale.save(tmp_path / name)
     assert path.read_bytes() == content
-    model.fit(*small).save(path)  # a newly trained model has no past to lose
+    model.fit(*small).save(path, with_rows=False)  # a newly trained model has no past to lose
 
 
 @posix
