@@ -34,6 +34,11 @@ _LARGEST_EXPONENT = 100
 _MANY = 32  # fewer ids are spelled more quickly one by one
 
 
+def rereadable(ids: Any) -> Any:
+    """Return ids that can be read more than once, which an iterator's cannot."""
+    return list(ids) if isinstance(ids, Iterator) else ids
+
+
 def as_ids(ids: Any, n_rows: int | None = None) -> HostArray:
     """Return ids as a vector on the host. With `n_rows`, there must be one for each row."""
     _check_container(ids, are_paired=n_rows is not None)

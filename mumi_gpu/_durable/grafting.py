@@ -1,7 +1,5 @@
 """Put subtrees that another process has grown into a forest, and sort its leaf index to match."""
 
-from itertools import pairwise
-
 import numpy as np
 
 from mumi_gpu._data.leaf_index import LeafIndex
@@ -11,7 +9,7 @@ from mumi_gpu._durable.forest_file import NewNodes
 from mumi_gpu._forest import editing, paths
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu._forest.trees import offsets_of
+from mumi_gpu._forest.trees import batches_of, offsets_of
 from mumi_gpu._model.saved import require
 from mumi_gpu.kernels import HostArray
 from mumi_gpu.kernels.core.jit import compiled
@@ -93,7 +91,7 @@ def _sort_index(
     rows, sizes = device.fetch(ranges.samples.rows, ranges.samples.sizes)
     order = np.arange(len(rows), dtype=np.int32)
     trees = new.trees
-    for some in _batches(offsets, store.source.shape[1]):
+    for some in batches_of(offsets * store.source.shape[1], _VALUES_PER_BATCH):
         first = offsets[some.start]
         X_encoded = device.to_host(store.source.take(rows[first : offsets[some.stop]]).compared)
         _sort_by_leaf(
@@ -111,13 +109,6 @@ def _sort_index(
             left_sizes,
         )
     index.write(device, ranges, device.to_device(order), journal=None)
-
-
-def _batches(offsets: HostArray, n_features: int) -> list[slice]:
-    """Group neighbouring subtrees, so that their rows' values take little memory."""
-    groups = offsets[:-1] * n_features // _VALUES_PER_BATCH
-    firsts = np.flatnonzero(np.diff(groups, prepend=-1)).tolist()
-    return [slice(*ends) for ends in pairwise([*firsts, len(groups)])]
 
 
 @compiled

@@ -2,14 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from mumi_gpu._data.ids import as_ids
+from mumi_gpu._data.ids import as_ids, rereadable
 from mumi_gpu._data.tables import refuse_lazy
 from mumi_gpu._durable import writing
 from mumi_gpu._durable.database import Database
@@ -217,8 +217,7 @@ class DurableModel:
     def _request(self, call: Callable[..., Receipt], request_id: Any, **arguments: Any) -> Receipt:
         request_id = as_request_id(request_id)
         refuse_lazy(arguments["X"])
-        if isinstance(arguments["ids"], Iterator):  # it is read twice
-            arguments["ids"] = list(arguments["ids"])
+        arguments["ids"] = rereadable(arguments["ids"])
         request_hash = None
         if request_id is not None:
             request_hash = hash_request(call.__name__, request_id, arguments)

@@ -1,7 +1,6 @@
 """Read the training rows that a caller supplies."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from sklearn.utils import _safe_indexing
 
@@ -22,9 +21,6 @@ class UserRows(NamedTuple):
     y: Any
     sample_weight: Any = None
     ids: Any = None
-
-    def rereadable(self) -> Self:
-        return self._replace(ids=list(self.ids)) if isinstance(self.ids, Iterator) else self
 
     def take(self, chosen: Any) -> "UserRows":
         return UserRows(*(None if part is None else _safe_indexing(part, chosen) for part in self))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal, Self
 
 from mumi_gpu import _engines, _masking
-from mumi_gpu._data.ids import as_ids
+from mumi_gpu._data.ids import as_ids, rereadable
 from mumi_gpu._data.tables import is_dask
 from mumi_gpu._data.vectors import encode_outcomes
 from mumi_gpu._engines import attaching
@@ -174,7 +174,7 @@ class MUMIForest(FittedForest):
             The whole table as it is now, in any order, as for :meth:`fit`.
         request_id : str, int or UUID, optional
         """
-        rows = UserRows(X, y, sample_weight, ids).rereadable()
+        rows = UserRows(X, y, sample_weight, rereadable(ids))
 
         def work(transaction: Transaction) -> Receipt:
             return transaction.carry_out(*syncing.calls_for([(self, rows)])[self])

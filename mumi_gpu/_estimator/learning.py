@@ -1,12 +1,11 @@
 """Plan a request that adds rows."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from mumi_gpu._data.ids import as_ids, digests_as_held
+from mumi_gpu._data.ids import as_ids, digests_as_held, rereadable
 from mumi_gpu._data.vectors import as_labels, as_weights, on_host
 from mumi_gpu._engines import classes
 from mumi_gpu._estimator import picking
@@ -32,8 +31,7 @@ class Learning:
     sample_weight: Any = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.ids, Iterator):  # it may be read more than once
-            self.ids = list(self.ids)
+        self.ids = rereadable(self.ids)
 
     def plan(
         self, estimator: FittedForest, model: Model, settings: RequestSettings, journal: Journal

@@ -1,6 +1,7 @@
 """Trees as plain arrays: the form in which they are read, grown, saved and exported."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -197,6 +198,12 @@ def weakest_split(trees: Sequence[Trees], entropy: bool) -> float:
 
 def offsets_of(sizes: HostArray, xp: Any) -> HostArray:
     return xp.concatenate([xp.zeros(1, np.int64), xp.cumsum(sizes, dtype=np.int64)])
+
+
+def batches_of(offsets: HostArray, budget: int) -> list[slice]:
+    """Group neighbouring ranges, which start at `offsets`, into batches of about `budget` items."""
+    firsts = np.flatnonzero(np.diff(offsets[:-1] // budget, prepend=-1))
+    return [slice(*ends) for ends in pairwise([*firsts.tolist(), len(offsets) - 1])]
 
 
 @compiled

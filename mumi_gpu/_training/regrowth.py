@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -14,7 +13,7 @@ from mumi_gpu._data.tables import Encoded
 from mumi_gpu._forest import pruning
 from mumi_gpu._forest.forest import Forest
 from mumi_gpu._forest.journal import Journal
-from mumi_gpu._forest.trees import Trees, offsets_of
+from mumi_gpu._forest.trees import Trees, batches_of, offsets_of
 from mumi_gpu._training import growth
 from mumi_gpu._training.params import TreeParams
 from mumi_gpu.kernels import Array, Device, DeviceArray, HostArray
@@ -156,8 +155,7 @@ class Regrowth:
         # Threads share a batch's trees, so it needs several, unless its rows must be fetched.
         if fitting <= fetched:
             budget = max(budget, _LEAST_PER_BATCH * int(np.median(sizes)))
-        firsts = np.flatnonzero(np.diff(offsets_of(sizes, np)[:-1] // budget, prepend=-1))
-        return [slice(*ends) for ends in pairwise([*firsts.tolist(), len(sizes)])]
+        return batches_of(offsets_of(sizes, np), budget)
 
 
 def _pruned(grown: growth.Grown, limits: pruning.Limits) -> growth.Grown:

@@ -8,6 +8,7 @@ from typing import Any
 
 from sklearn.base import clone
 
+from mumi_gpu._data.ids import rereadable
 from mumi_gpu._engines.supplied import UserRows
 from mumi_gpu._estimator import syncing
 from mumi_gpu._estimator.base import FittedForest
@@ -62,7 +63,7 @@ def adopt(
     """
     check("sync", sync)
     steps.refuse_steps_that_remember(estimator)
-    rows = UserRows(X, y, sample_weight, ids).rereadable()
+    rows = UserRows(X, y, sample_weight, rereadable(ids))
     if not sync:
         return adoption.adopted(estimator, rows, groups, settings)
     if X is None:
@@ -99,7 +100,7 @@ def sync(
         unless it is frozen. That costs as much as its first fit.
     """
     check("refit", refit)
-    rows = UserRows(X, y, sample_weight, ids).rereadable()
+    rows = UserRows(X, y, sample_weight, rereadable(ids))
     work = _refit if refit else _attach_or_match
     return requests.run(estimator, request_id, lambda request: work(request, rows))
 
