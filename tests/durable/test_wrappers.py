@@ -13,7 +13,7 @@ from sklearn.preprocessing import FunctionTransformer, StandardScaler
 import mumi_gpu
 from mumi_gpu import DurableModel, MUMIForestClassifier
 from tests.durable.helpers import assert_in_step
-from tests.estimator.test_whole import RAW, VALUES, WRAPPERS, Y, _adopted, _pipeline, _table
+from tests.estimator.whole_estimators import RAW, VALUES, WRAPPERS, Y, _adopted, _pipeline, _table
 
 CASES = [
     "pipeline",
